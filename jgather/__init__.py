@@ -1,0 +1,1 @@
+"""Differentiable gather and scatter operators for JAX."""

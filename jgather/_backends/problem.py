@@ -1,0 +1,60 @@
+"""What a kernel is asked to do, as static facts, and what a module of kernels offers."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import jax
+import numpy as np
+
+Combine = Literal["sum", "set", "prod", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A gather or scatter, reshaped (never transposed) to four axes.
+
+    The table is `[batch, outer, rows, width]`, and the values read from it or combined into it are
+    `[batch, outer, lookups, width]`. The int32 ids are `[batch, lookups, 1]`, or with `per_column`
+    `[batch, lookups, width]`, and then `outer` is 1. No length is 0.
+
+    Ids may hold any value. One outside `[0, rows)`, or `[-rows, rows)` with `wrap_negative`, reads the
+    fill value and updates nothing.
+    """
+
+    operation: Literal["gather"] | Combine
+    table_dtype: np.dtype
+    values_dtype: np.dtype  # The table's, or half precision summed into a float32 table.
+    batch: int
+    outer: int
+    rows: int
+    lookups: int
+    width: int
+    per_column: bool = False
+    wrap_negative: bool = False
+    onto_zeros: bool = False  # A sum's table is known to be zeros, so it need not be read.
+    deterministic: bool = False
+
+    @property
+    def table_shape(self) -> tuple[int, int, int, int]:
+        return (self.batch, self.outer, self.rows, self.width)
+
+    @property
+    def values_shape(self) -> tuple[int, int, int, int]:
+        return (self.batch, self.outer, self.lookups, self.width)
+
+    @property
+    def ids_shape(self) -> tuple[int, int, int]:
+        return (self.batch, self.lookups, self.width if self.per_column else 1)
+
+
+class Kernels(Protocol):
+    """The kernels of one platform. A module with these functions satisfies it."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why no kernel can run `problem` on this machine, if none can."""
+
+    def drawback(self, problem: Problem) -> str | None:
+        """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
+
+    def run(self, problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+        """The result of `problem`. For a gather, `values` is the scalar fill value."""
