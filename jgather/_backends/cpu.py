@@ -1,0 +1,115 @@
+"""The CPU kernels: which problems they take, where they beat XLA, and the call itself."""
+
+import ctypes
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._backends import library
+from jgather._backends.problem import Problem
+
+_INTERFACE = 1
+_HANDLER = "jgather_cpu"
+
+# In the order of the enums in kernels/cpu/problem.h.
+_OPERATIONS = ("gather", "set", "sum", "prod", "max", "min")
+_DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32")
+_STARTS = ("zeros", "table", "in place")
+
+# The kernels number rows and lookups in 32 bits, and elements in 64.
+_MAX_ROWS = 2**31 - 1
+
+# With this many rows for each lookup, a pass over the table would cost more than the updates.
+_ROWS_PER_SPARSE_LOOKUP = 4
+
+
+def load() -> ctypes.CDLL | str:
+    """The kernel library, or why there is none."""
+    return library.load("libjgather_cpu", "cpu", _INTERFACE, (_HANDLER,))
+
+
+def refusal(problem: Problem) -> str | None:
+    """Why no kernel can run `problem` on this machine, if none can."""
+    if isinstance(reason := load(), str):
+        return reason
+    columns = problem.width if problem.per_column else 1
+    if problem.batch * problem.outer * max(problem.rows, problem.lookups) * columns > _MAX_ROWS:
+        return "the CPU kernels take fewer than 2**31 rows and lookups in all"
+    if not _has_loops(problem):
+        return f"there is no CPU kernel for {problem.operation} on {problem.values_dtype}"
+    return None
+
+
+def drawback(problem: Problem) -> str | None:
+    """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
+    if problem.operation == "gather":
+        return "XLA fuses a gather with the operations round it"
+    return None
+
+
+def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    """The result of `problem`. For a gather, `values` is the scalar fill value."""
+    shape = problem.values_shape if problem.operation == "gather" else problem.table_shape
+    fields, start = _fields(problem), _start(problem)
+    results = (
+        jax.ShapeDtypeStruct(shape, problem.table_dtype),
+        jax.ShapeDtypeStruct((_scratch_bytes(fields),), np.uint8),
+    )
+    call = jax.ffi.ffi_call(_HANDLER, results, input_output_aliases={2: 0} if start == "in place" else None)
+    operands = (ids, values) if start == "zeros" else (ids, values, table)
+    return call(*operands, problem=fields)[0]
+
+
+def _only_copies(problem: Problem) -> bool:
+    return problem.operation in ("gather", "set")
+
+
+def _has_loops(problem: Problem) -> bool:
+    dtype = problem.table_dtype
+    if _only_copies(problem):
+        # XLA may pack elements that are narrower than a byte.
+        return dtype == np.bool_ or (
+            jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
+        )
+    return {dtype.name, problem.values_dtype.name} <= set(_DTYPES) and _scratch_bytes(_fields(problem)) >= 0
+
+
+def _is_sparse(problem: Problem) -> bool:
+    return problem.lookups * _ROWS_PER_SPARSE_LOOKUP <= problem.rows
+
+
+def _start(problem: Problem) -> str:
+    if problem.operation == "sum" and problem.onto_zeros:
+        return "zeros"
+    return "in place" if problem.operation != "gather" and _is_sparse(problem) else "table"
+
+
+def _fields(problem: Problem) -> np.ndarray:
+    """The `Problem` of kernels/cpu/problem.h."""
+    dtypes = (problem.table_dtype, problem.values_dtype)
+    fields = (
+        _OPERATIONS.index(problem.operation),
+        *(_DTYPES.index("bytes" if _only_copies(problem) else dtype.name) for dtype in dtypes),
+        problem.table_dtype.itemsize,
+        problem.batch,
+        problem.outer,
+        problem.rows,
+        problem.lookups,
+        problem.width,
+        problem.per_column,
+        problem.wrap_negative,
+        _STARTS.index(_start(problem)),
+        os.cpu_count() or 1,
+    )
+    return np.array(fields, np.int64)
+
+
+def _scratch_bytes(fields: np.ndarray) -> int:
+    """Negative if the library has no loops for the operation and its types."""
+    kernels = load()
+    assert not isinstance(kernels, str), kernels
+    measure = kernels.jgather_cpu_scratch_bytes
+    measure.restype = ctypes.c_int64
+    return measure(fields.ctypes)

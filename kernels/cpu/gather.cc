@@ -1,0 +1,38 @@
+// A gather is an overwriting scatter with each entry read the other way round.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "job.h"
+
+namespace jgather {
+namespace {
+
+void fill_rows(const Job& job, Range lookups) {
+  char* to = job.output + lookups.begin * job.width;
+  const int64_t bytes = lookups.size() * job.width;
+  std::memcpy(to, job.values, job.problem.element_bytes);
+  for (int64_t filled = job.problem.element_bytes; filled < bytes; filled *= 2) {
+    std::memcpy(to + filled, to, std::min(filled, bytes - filled));
+  }
+}
+
+void gather_block(const Job& job, Range lookups) {
+  Entry block[kBlock];
+  const Entries entries = job.loops.decode(job.ids, lookups, {0, job.slices * job.rows}, block);
+  if (entries.count < lookups.size()) fill_rows(job, lookups);
+  for (int64_t i = 0; i < entries.count; ++i) std::swap(block[i].row, block[i].lookup);
+  job.loops.scatter(job.output, job.table, entries, job.width, job.width);
+}
+
+}  // namespace
+
+void gather(const Job& job) {
+  const int64_t lookups = job.slices * job.lookups, per_task = ceil_div(kTaskBytes, job.width);
+  job.threads.for_each(ceil_div(lookups, per_task), [&](int64_t task, int64_t) {
+    const int64_t end = std::min((task + 1) * per_task, lookups);
+    for (int64_t at = task * per_task; at < end; at += kBlock) gather_block(job, {at, std::min(at + kBlock, end)});
+  });
+}
+
+}  // namespace jgather

@@ -1,0 +1,70 @@
+#include "job.h"
+
+#include <algorithm>
+
+namespace jgather {
+namespace {
+
+// A table up to this size is near enough to a core to be updated in any order.
+constexpr int64_t kCachedTableBytes = 2 << 20;
+
+// Narrower rows of values share cache lines, so reading them out of order wastes most of each line.
+constexpr int64_t kWideRowBytes = 64;
+
+void dispatch(const Job& job, Scratch& scratch) {
+  switch (choose_method(job)) {
+    case Method::kGather:
+      return scratch.measuring() ? void() : gather(job);
+    case Method::kStreamed:
+      return scatter_streamed(job, scratch);
+    case Method::kBucketed:
+      return scatter_bucketed(job, scratch);
+    case Method::kSparse:
+      return scatter_sparse(job, scratch);
+  }
+}
+
+}  // namespace
+
+Job::Job(const Problem& problem, const Operands& operands, const Threads& threads, InstructionSet instructions)
+    : problem(problem), threads(threads), loops(find_loops(problem, instructions)), start(problem.start) {
+  const int64_t columns = problem.per_column ? problem.width : 1;
+  slices = problem.batch * problem.outer;
+  rows = problem.rows * columns;
+  lookups = problem.lookups * columns;
+  width = problem.width / columns * (problem.table_dtype == Dtype::kBytes ? problem.element_bytes : 1);
+  ids = {operands.ids, problem.rows, problem.wrap_negative ? problem.rows : 0, columns, lookups, rows, problem.outer};
+  table = static_cast<const char*>(start == Start::kInPlace ? operands.output : operands.table);
+  values = static_cast<const char*>(operands.values);
+  output = static_cast<char*>(operands.output);
+}
+
+Method choose_method(const Job& job) {
+  if (job.problem.operation == Operation::kGather) return Method::kGather;
+  if (job.start == Start::kInPlace) return job.direct() ? Method::kStreamed : Method::kSparse;
+  const int64_t row_bytes = job.width * job.loops.tile_bytes;
+  if (job.rows * row_bytes <= kCachedTableBytes) return Method::kStreamed;
+  const bool mostly_untouched = job.lookups * kWideRowBytes < job.rows * row_bytes;
+  return row_bytes >= kWideRowBytes || mostly_untouched ? Method::kBucketed : Method::kStreamed;
+}
+
+int64_t scratch_bytes(const Problem& problem) {
+  const Threads threads;
+  const Job job(problem, {}, threads, InstructionSet::kBaseline);
+  if (job.loops.scatter == nullptr) return -1;
+  Scratch scratch;
+  dispatch(job, scratch);
+  // Never empty, since a null buffer would mean measuring.
+  return std::max<int64_t>(scratch.bytes(), 1);
+}
+
+void run(const Job& job, void* scratch_buffer) {
+  if (job.start != Start::kInPlace) {
+    const int64_t output_rows = job.problem.operation == Operation::kGather ? job.lookups : job.rows;
+    advise_huge_pages(job.output, job.slices * output_rows * job.width * job.loops.table_bytes);
+  }
+  Scratch scratch(scratch_buffer);
+  dispatch(job, scratch);
+}
+
+}  // namespace jgather

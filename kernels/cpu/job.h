@@ -1,0 +1,96 @@
+// One call, in the terms that all methods share, and the methods themselves.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "loops.h"
+#include "memory.h"
+#include "problem.h"
+#include "threads.h"
+
+namespace jgather {
+
+struct Operands {
+  const void* table;  // Not read unless the operation is a gather or starts from Start::kTable.
+  const int32_t* ids;
+  const void* values;  // For a gather, the fill value.
+  void* output;
+};
+
+// A tile of this size stays in a core's own cache while values stream past it.
+constexpr int64_t kTileBytes = 64 << 10;
+
+// Less work than this is not worth waking a thread for.
+constexpr int64_t kTaskBytes = 128 << 10;
+
+// A long stream of lookups is cut into at most this many chunks, however many threads there are.
+constexpr int64_t kMaxChunks = 64;
+
+// A stack of `slices` tables of `rows` by `width`, each with `lookups` rows of values. With one id for each
+// column, every element is a row. An element that is only copied is so many columns of one byte.
+struct Job {
+  Job(const Problem& problem, const Operands& operands, const Threads& threads, InstructionSet instructions);
+
+  // Whether the arithmetic is in the table's type, so that the output can be its own tile.
+  bool direct() const { return loops.tile_bytes == loops.table_bytes; }
+  // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
+  bool mergeable() const { return loops.merge != nullptr; }
+
+  // The ids with each batch entry as one slice, for methods that order them once for all outer slices.
+  Ids batch_ids() const {
+    Ids once = ids;
+    once.outer = 1;
+    return once;
+  }
+
+  // Where the tile that begins at an element of the table lives: in the output if it can, or else `spare`.
+  char* home(int64_t element, char* spare) const { return direct() ? output + element * loops.table_bytes : spare; }
+
+  // Gives a tile the values that these elements of the table start from.
+  void open(char* tile, Range elements) const {
+    if (start == Start::kZeros) {
+      std::memset(tile, 0, elements.size() * loops.tile_bytes);
+    } else if (const char* from = table + elements.begin * loops.table_bytes; from != tile) {
+      loops.widen(tile, from, elements.size());
+    }
+  }
+
+  void merge(char* tile, const char* other, int64_t count) const {
+    const Entry whole{0, 0};
+    loops.merge(tile, other, {&whole, 1}, count, 0);
+  }
+
+  // Rounds a finished tile into the output.
+  void close(const char* tile, Range elements) const {
+    if (!direct()) loops.narrow(output + elements.begin * loops.table_bytes, tile, elements.size());
+  }
+
+  const Problem& problem;
+  const Threads& threads;
+  Loops loops;
+  Start start;
+  int64_t slices, rows, lookups, width;
+  Ids ids;
+  const char* table;
+  const char* values;
+  char* output;
+};
+
+void gather(const Job& job);
+void scatter_streamed(const Job& job, Scratch& scratch);
+void scatter_bucketed(const Job& job, Scratch& scratch);
+void scatter_sparse(const Job& job, Scratch& scratch);
+
+enum class Method { kGather, kStreamed, kBucketed, kSparse };
+
+// Depends on the problem's shape and types alone, as the bits of the result must.
+Method choose_method(const Job& job);
+
+// The bytes of scratch that `run` needs, or -1 if there are no loops for the problem's types.
+int64_t scratch_bytes(const Problem& problem);
+
+// `job.threads` must not outnumber `job.problem.max_threads`.
+void run(const Job& job, void* scratch_buffer);
+
+}  // namespace jgather

@@ -1,0 +1,85 @@
+#include "threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+namespace jgather {
+namespace {
+
+// XLA's threads flush subnormals and other threads do not, so the bits would depend on who ran a task.
+class DefaultFloatingPoint {
+ public:
+  DefaultFloatingPoint() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatingPoint() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+// One thread's tasks. It takes them from the front and idle threads take them from the back, so that
+// threads write far apart and seldom wait for the same page fault.
+class alignas(64) Share {
+ public:
+  void assign(uint64_t begin, uint64_t end) { range_ = end << 32 | begin; }
+
+  std::optional<int64_t> take(bool from_front) {
+    uint64_t range = range_.load();
+    for (;;) {
+      const uint64_t begin = range & UINT32_MAX, end = range >> 32;
+      if (begin == end) return std::nullopt;
+      const uint64_t rest = from_front ? range + 1 : range - (uint64_t{1} << 32);
+      if (range_.compare_exchange_weak(range, rest)) return from_front ? begin : end - 1;
+    }
+  }
+
+ private:
+  std::atomic<uint64_t> range_;
+};
+
+// Owned jointly, since the pool may start a thread after the loop is over. It then finds no task, and so
+// never touches `body`.
+struct Loop {
+  Loop(int64_t tasks, int64_t threads, const Threads::Body& body) : body(body), shares(threads), left(tasks) {
+    for (int64_t t = 0; t < threads; ++t) shares[t].assign(tasks * t / threads, tasks * (t + 1) / threads);
+  }
+
+  void work(int64_t thread) {
+    const DefaultFloatingPoint environment;
+    int64_t done = 0;
+    for (size_t step = 0; step < shares.size(); ++step) {
+      Share& share = shares[(thread + step) % shares.size()];
+      for (; const auto task = share.take(step == 0); ++done) body(*task, thread);
+    }
+    left -= done;
+  }
+
+  const Threads::Body& body;
+  std::vector<Share> shares;
+  std::atomic<int64_t> left;
+};
+
+}  // namespace
+
+void Threads::for_each(int64_t tasks, const Body& body) const {
+  const int64_t threads = std::min(count_, tasks);
+  if (threads <= 1) {
+    const DefaultFloatingPoint environment;
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  const auto loop = std::make_shared<Loop>(tasks, threads, body);
+  for (int64_t thread = 1; thread < threads; ++thread) schedule_([loop, thread] { loop->work(thread); });
+  loop->work(0);
+  // Only tasks that are already running remain.
+  while (loop->left > 0) std::this_thread::yield();
+}
+
+}  // namespace jgather
