@@ -1,0 +1,59 @@
+"""Runs a canonical call, for one device or for XLA to partition, on the back end chosen for it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jgather._backends import flat, xla, xla_scatters
+from jgather._backends.choice import choose
+from jgather._backends.problem import Combine
+from jgather._backends.site import Site, xla_flags_ask_for_determinism
+from jgather._canonical import Layout, Plan, count_from_start, in_range
+
+
+def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, site: Site) -> jax.Array:
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if layout.is_empty:
+        return jnp.broadcast_to(fill, layout.values_shape)
+    problem = flat.describe(table, ids, fill, plan, None) if layout.is_static else None
+    kernels = choose(problem, site, plan.backend).kernels
+    if kernels and problem:
+        rows = flat.flatten_ids(ids, layout, plan, problem)
+        scalar_fill = jnp.zeros((), fill.dtype) if fill.ndim else fill
+        values = kernels.run(problem, table.reshape(problem.table_shape), rows, scalar_fill)
+        values, is_filled = values.reshape(layout.values_shape), fill.ndim == 0
+    else:
+        values, is_filled = xla.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis), False
+    if is_filled or plan.in_bounds:
+        return values
+    return jnp.where(in_range(ids, layout.sizes, plan), values, fill)
+
+
+def scatter(
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array,
+    *,
+    plan: Plan,
+    combine: Combine,
+    onto_zeros: bool,
+    site: Site,
+) -> jax.Array:
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if layout.is_empty:
+        return table
+    if xla_flags_ask_for_determinism():
+        plan = dataclasses.replace(plan, deterministic=True)
+    problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
+    kernels, reason = choose(problem, site, plan.backend)
+    if kernels and problem:
+        rows = flat.flatten_ids(ids, layout, plan, problem)
+        operands = table.reshape(problem.table_shape), rows, values.reshape(problem.values_shape)
+        return kernels.run(problem, *operands).reshape(table.shape)
+    if plan.backend == "native" and combine == "sum":
+        raise ValueError(
+            f'{plan.operator}: backend="native" has no kernel for a sum into {table.dtype} data of shape '
+            f'{table.shape}: {reason}. Pass backend="auto" to use XLA where no kernel can run.'
+        )
+    return xla_scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)

@@ -1,0 +1,1 @@
+"""The index policy, written once for every operator."""

@@ -1,0 +1,44 @@
+"""Accepts indices in any ordinary spelling without losing a bit of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+IndexLike = jax.Array | np.ndarray | np.integer | int | Sequence[Any]
+Indices = jax.Array | np.ndarray
+
+
+def as_indices(operator: str, value: Any, name: str = "indices") -> Indices:
+    """`value` as an integer array. Host values stay on the host, where JAX cannot cut them to 32 bits."""
+    indices = value if isinstance(value, jax.Array | np.ndarray) else _from_python(operator, name, value)
+    if indices.dtype == object and all(_is_int(item) for item in indices.flat):
+        return indices
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        advice = (
+            "jnp.nonzero(mask) turns a mask into indices" if indices.dtype == bool else "use .astype(int)"
+        )
+        raise TypeError(
+            f"{operator}: {name} must be integers, got {indices.dtype} of shape {indices.shape}; {advice}."
+        )
+    return indices
+
+
+def _from_python(operator: str, name: str, value: Any) -> Indices:
+    try:
+        indices = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{operator}: {name} must form a regular array ({error})") from None
+    if indices.dtype.kind == "f":
+        # NumPy makes floats of an empty list, and of ints that share no 64-bit type.
+        exact = np.asarray(value, dtype=object)
+        return exact if all(_is_int(item) for item in exact.flat) else indices
+    return indices
+
+
+def _is_int(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)

@@ -1,0 +1,92 @@
+"""Reading and matching the sharding in an array's type. Without a mesh, nothing here does anything."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+Spec = tuple[tuple[str, ...], ...]  # For each axis of an array, the explicit mesh axes that split it.
+OutSharding = NamedSharding | PartitionSpec | None
+
+
+def type_of(x: Any) -> Any:
+    return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+
+
+def spec_of(x: Any) -> Spec:
+    """How an array, or an array's type, is split over explicit mesh axes."""
+    entries = type_of(x).sharding.spec.partitions
+    return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+
+
+def mesh_of(*arrays: Any) -> jax.sharding.AbstractMesh:
+    """The mesh that the arrays are on, else the one in context, which may be empty."""
+    meshes = (type_of(x).sharding.mesh for x in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def partition_spec(spec: Sequence[tuple[str, ...]]) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in spec))
+
+
+def mesh_axes(spec: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(name for names in spec for name in names)
+
+
+def without(names: tuple[str, ...], taken: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in taken)
+
+
+def reshard(x: jax.Array, spec: Sequence[tuple[str, ...]], mesh: jax.sharding.AbstractMesh) -> jax.Array:
+    current = jax.typeof(x).sharding.spec
+    if spec_of(x) == tuple(spec) and not current.reduced and not current.unreduced:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, partition_spec(spec)))
+
+
+def reshard_like(x: jax.Array, model: Any) -> jax.Array:
+    return reshard(x, spec_of(model), mesh_of(model, x))
+
+
+def unshard(x: jax.Array, axes: Iterable[int]) -> jax.Array:
+    """`x`, whole along `axes` on every device."""
+    whole = set(axes)
+    return reshard(x, [() if axis in whole else names for axis, names in enumerate(spec_of(x))], mesh_of(x))
+
+
+def full_like(model: Any, value: Any, dtype: DTypeLike, shape: Sequence[Any] | None = None) -> jax.Array:
+    """A constant array split like `model`, except along axes that `shape` shrinks."""
+    model = type_of(model)
+    shape = model.shape if shape is None else tuple(shape)
+    kept = zip(spec_of(model), model.shape, shape, strict=True)
+    spec = [names if old == new else () for names, old, new in kept]
+    sharding = NamedSharding(mesh_of(model), partition_spec(spec)) if any(spec) else None
+    return jax.lax.broadcast(jnp.asarray(value, dtype), shape, out_sharding=sharding)
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """The arrays, all varying over the same `shard_map` axes.
+
+    The casts transpose to sums over devices. Without them a replicated table's gradient is silently partial.
+    """
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def place(x: jax.Array, out_sharding: OutSharding) -> jax.Array:
+    """Applies an operator's `out_sharding`: a change of type on an explicit mesh, else a constraint."""
+    if out_sharding is None:
+        return x
+    mesh = out_sharding.mesh if isinstance(out_sharding, NamedSharding) else mesh_of(x)
+    if not mesh.explicit_axes:
+        return jax.lax.with_sharding_constraint(x, out_sharding)
+    if isinstance(out_sharding, PartitionSpec):
+        out_sharding = NamedSharding(mesh, out_sharding)
+    return jax.sharding.reshard(x, out_sharding)
