@@ -1,0 +1,58 @@
+"""The two places where the CUDA kernels can be tested: a GPU, and the emulator on a CPU."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+
+from jgather._backends import cuda
+
+KERNELS = Path(__file__).parents[2] / "kernels" / "cuda"
+HANDLER = "jgather_cuda_scatter_add"
+
+
+def require_gpu():
+    """Skips without a GPU, unless the run was meant for one."""
+    if jax.default_backend() != "gpu":
+        stop = pytest.fail if os.environ.get("JGATHER_REQUIRE_GPU") else pytest.skip
+        stop("needs an NVIDIA GPU and a CUDA build of JAX")
+
+
+@functools.cache
+def emulator():
+    """The kernels' own source, compiled for the CPU and registered there under the CUDA handler's name."""
+    compiler = shutil.which("g++")
+    if compiler is None or platform.system() != "Linux":
+        pytest.skip("the CUDA emulator needs Linux and g++")
+    if subprocess.run([compiler, "-fsyntax-only", KERNELS / "emulator/cuda_fp16.h"], check=False).returncode:
+        pytest.skip("the CUDA emulator needs a g++ that has _Float16")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "emulator.so")
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+        # An x86 CPU forgives the misaligned vector that would fault on a GPU.
+        flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        includes = ["-I", KERNELS / "emulator", "-isystem", jax.ffi.include_dir()]
+        subprocess.run([compiler, *flags, *includes, KERNELS / "emulator/emulator.cc", "-o", path], check=True)
+        library = ctypes.CDLL(str(path))
+    jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(library.jgather_emulator_scatter_add))
+    return library
+
+
+@contextlib.contextmanager
+def emulated():
+    """Inside, the CUDA back end plans with the emulator, sees its Ampere GPU, and runs on the CPU."""
+    with (
+        mock.patch.object(cuda, "_load", return_value=emulator()),
+        mock.patch.object(cuda, "_machine_refusal", cuda._machine_refusal.__wrapped__),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):
+        yield
