@@ -158,7 +158,13 @@ def test_only_the_shared_tile_depends_on_the_order_of_threads(method, per_column
 )
 def test_the_handler_refuses_a_malformed_call(change, message):
     assert cuda.refusal(sum_of(70, 50, 4)) is None
-    call = {"scratch": 2**16, "method": "sorted", "values": np.ones((1, 1, 50, 4), F32), "dtype": F32, **change}
+    call = {
+        "scratch": 2**16,
+        "method": "sorted",
+        "values": np.ones((1, 1, 50, 4), F32),
+        "dtype": F32,
+        **change,
+    }
     results = (
         jax.ShapeDtypeStruct((1, 1, 70, 4), call["dtype"]),
         jax.ShapeDtypeStruct((call["scratch"],), np.uint8),

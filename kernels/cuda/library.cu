@@ -1,4 +1,5 @@
-// What jgather/_backends/cuda.py calls: the FFI handler, the size of its scratch, and facts about this machine.
+// What jgather/_backends/cuda.py calls: the FFI handler, the size of its scratch, and facts about this
+// machine.
 #include <algorithm>
 #include <string_view>
 
@@ -15,7 +16,8 @@ namespace ffi = xla::ffi;
 // Plans `method` in `scratch`, and calls `use(plan)`.
 template <class Use>
 void WithPlan(std::string_view method, const Shape& shape, Scratch& scratch, Use use) {
-  Require(std::min({shape.batch, shape.outer, shape.rows, shape.lookups, shape.width}) > 0, "no axis may be empty");
+  Require(std::min({shape.batch, shape.outer, shape.rows, shape.lookups, shape.width}) > 0,
+          "no axis may be empty");
   Require(!shape.per_column || shape.outer == 1, "per-column ids allow no outer axis");
   // Rows are numbered in 32 bits, and only the offsets of elements in 64. Doubles cannot overflow here.
   const double rows = double(shape.batch) * shape.outer * std::max(shape.rows, shape.lookups);
@@ -37,9 +39,11 @@ Dtype DtypeOf(const ffi::AnyBuffer& buffer) {
 Shape ShapeOf(const ffi::BufferR3<ffi::S32>& ids, const ffi::AnyBuffer& values, const ffi::AnyBuffer& table) {
   const auto of_ids = ids.dimensions(), of_values = values.dimensions(), of_table = table.dimensions();
   Require(of_values.size() == 4 && of_table.size() == 4, "the table and the values must have four axes");
-  const Shape shape{of_table[0], of_table[1], of_table[2], of_ids[1], of_table[3], of_ids[2] != 1, DtypeOf(values)};
+  const Shape shape{of_table[0], of_table[1],    of_table[2],    of_ids[1],
+                    of_table[3], of_ids[2] != 1, DtypeOf(values)};
   Require(of_values[0] == shape.batch && of_values[1] == shape.outer && of_values[2] == shape.lookups &&
-              of_values[3] == shape.width && of_ids[0] == shape.batch && (of_ids[2] == 1 || of_ids[2] == shape.width),
+              of_values[3] == shape.width && of_ids[0] == shape.batch &&
+              (of_ids[2] == 1 || of_ids[2] == shape.width),
           "the shapes of the table, the ids and the values must agree");
   Require(DtypeOf(table) == shape.values_dtype || DtypeOf(table) == Dtype::kFloat32,
           "the table must be float32 or have the dtype of the values");
@@ -52,8 +56,8 @@ bool IsAligned(const ffi::AnyBuffer& buffer) {
 
 // `given` is empty for a sum onto zeros, and otherwise holds the table, which XLA has aliased to the result.
 ffi::Error ScatterAdd(cudaStream_t stream, ffi::BufferR3<ffi::S32> ids, ffi::AnyBuffer values,
-                      ffi::RemainingArgs given, ffi::Result<ffi::AnyBuffer> table, ffi::Result<ffi::AnyBuffer> space,
-                      std::string_view method, bool wrap_negative) {
+                      ffi::RemainingArgs given, ffi::Result<ffi::AnyBuffer> table,
+                      ffi::Result<ffi::AnyBuffer> space, std::string_view method, bool wrap_negative) {
   try {
     const Shape shape = ShapeOf(ids, values, *table);
     Require(IsAligned(values) && IsAligned(*table), "the table and the values must be aligned to 16 bytes");
@@ -94,7 +98,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cuda_scatter_add, ScatterAdd,
 
 // `lengths` is batch, outer, rows, lookups and width. Negative if the method cannot run them. Needs no GPU.
 JGATHER_EXPORT int64_t jgather_cuda_scratch_bytes(const char* method, const int64_t* lengths, bool per_column,
-                                              bool half_values) {
+                                                  bool half_values) {
   const Dtype dtype = half_values ? Dtype::kFloat16 : Dtype::kFloat32;
   Scratch scratch;
   try {
@@ -120,7 +124,8 @@ JGATHER_EXPORT const char* jgather_cuda_describe_machine(Machine* machine) {
   for (int gpu = 0; gpu < gpus && status == cudaSuccess; ++gpu) {
     int major = 0, minor = 0;
     status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu);
-    if (status == cudaSuccess) status = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu);
+    if (status == cudaSuccess)
+      status = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu);
     machine->oldest_gpu = std::min(machine->oldest_gpu, 10 * major + minor);
     machine->newest_gpu = std::max(machine->newest_gpu, 10 * major + minor);
   }

@@ -56,7 +56,9 @@ class Vector {
     for (int i = 0; i < N; ++i) sums[i] += (*this)[i];
   }
 
-  __device__ float operator[](int i) const { return Format::Widen(words_[i / kPerWord] >> i % kPerWord * 16); }
+  __device__ float operator[](int i) const {
+    return Format::Widen(words_[i / kPerWord] >> i % kPerWord * 16);
+  }
 
  private:
   alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Word words_[N / kPerWord];

@@ -1,8 +1,8 @@
 // A segmented sum over sorted ids: any shape, no atomics, the same bits on every run.
 //
-// The sorted entries are cut into equal chunks, so the work is even however the ids fall. A run of equal targets
-// that a chunk holds whole is committed at once. The pieces of a longer run are carried, still sorted, to a far
-// shorter list that is summed in the same way, until one chunk is left.
+// The sorted entries are cut into equal chunks, so the work is even however the ids fall. A run of equal
+// targets that a chunk holds whole is committed at once. The pieces of a longer run are carried, still
+// sorted, to a far shorter list that is summed in the same way, until one chunk is left.
 #pragma once
 
 #include <algorithm>
@@ -58,8 +58,8 @@ class SortedSum {
     if (rows.written) {
       const int64_t vectors = row_bytes / kVectorBytes;
       const int lane_bits = std::max(kFewestClearingLaneBits, CeilLog2(CeilDiv(vectors, kClearsPerThread)));
-      Launch(ClearUnwritten, GridOfThreads(table_rows() << lane_bits), job.stream, written_, table_rows(), vectors,
-             lane_bits, static_cast<float4*>(job.table.data));
+      Launch(ClearUnwritten, GridOfThreads(table_rows() << lane_bits), job.stream, written_, table_rows(),
+             vectors, lane_bits, static_cast<float4*>(job.table.data));
     }
   }
 
@@ -75,7 +75,8 @@ class SortedSum {
   int64_t table_rows() const { return shape_.slabs() * shape_.rows; }
   int LengthFor(Dtype dtype) const { return VectorLength(shape_.width, kVectorBytes / BytesOf(dtype)); }
 
-  // Flags spare the rows that are hit from being written twice. With narrow rows or few hits, a memset is cheaper.
+  // Flags spare the rows that are hit from being written twice. With narrow rows or few hits, a memset is
+  // cheaper.
   bool FlagsPay() const {
     const int64_t row_bytes = shape_.width * BytesOf(shape_.values_dtype);
     return row_bytes >= 128 && row_bytes % kVectorBytes == 0 && shape_.rows <= 8 * shape_.lookups;
@@ -111,7 +112,8 @@ class SortedSum {
     Launch(ListEntries, GridOfThreads(listed_.count), job.stream, job.ids, numbering, listed_);
     if (targets == 1) return listed_;
 
-    cub::DoubleBuffer<uint32_t> keys(listed_.targets, spare_.targets), sources(listed_.sources, spare_.sources);
+    cub::DoubleBuffer<uint32_t> keys(listed_.targets, spare_.targets),
+        sources(listed_.sources, spare_.sources);
     size_t bytes = 0;
     const auto sort = [&](void* space) {
       Check(cub::DeviceRadixSort::SortPairs(space, bytes, keys, sources, listed_.count, 0, CeilLog2(targets),

@@ -10,8 +10,8 @@ namespace jgather::gpu {
 constexpr int kEntriesPerStep = 4;
 constexpr uint32_t kNoSource = UINT32_MAX;
 
-// Entry i adds row `sources[i]` of the values to row `targets[i]` of the table, both counted at outer index 0.
-// Bad ids, padding and unused carries have no source. `count` is a multiple of kEntriesPerStep.
+// Entry i adds row `sources[i]` of the values to row `targets[i]` of the table, both counted at outer index
+// 0. Bad ids, padding and unused carries have no source. `count` is a multiple of kEntriesPerStep.
 struct Entries {
   uint32_t* targets;
   uint32_t* sources;
@@ -20,7 +20,7 @@ struct Entries {
 
 struct Numbering {
   uint32_t ids, ids_per_batch;
-  uint32_t columns;                     // Ids per lookup.
+  uint32_t columns;                       // Ids per lookup.
   uint32_t batch_targets, batch_sources;  // The strides of the batch axis.
   uint32_t last_target;
 };
@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kThreads, 4) SumRuns(Level level, Rows rows, T
                        int64_t{outer} * level.outer_sources * rows.slices + slice;
 
   const uint32_t* targets = level.entries.targets;
-  const uint32_t begin = chunk * level.chunk_length, end = min(begin + level.chunk_length, level.entries.count);
+  const uint32_t begin = chunk * level.chunk_length,
+                 end = min(begin + level.chunk_length, level.entries.count);
   const uint32_t first = targets[begin], last = targets[end - 1];
   const bool first_began_earlier = begin > 0 && targets[begin - 1] == first;
   const bool last_goes_on = end < level.entries.count && targets[end] == last;
@@ -109,7 +110,8 @@ __global__ void __launch_bounds__(kThreads, 4) SumRuns(Level level, Rows rows, T
     }
     const Step step_targets = LoadStep(targets + i);
     // Fetched a step ahead, so that the next loads of values need not wait for their addresses.
-    const Step next_sources = LoadStep(level.entries.sources + min(i + kEntriesPerStep, end - kEntriesPerStep));
+    const Step next_sources =
+        LoadStep(level.entries.sources + min(i + kEntriesPerStep, end - kEntriesPerStep));
 #pragma unroll
     for (int k = 0; k < kEntriesPerStep; ++k) {
       if (sources.at[k] == kNoSource) continue;
@@ -132,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, 4) SumRuns(Level level, Rows rows, T
 }
 
 // 2^lane_bits threads clear each row of `vectors` that SumRuns did not write.
-__global__ void ClearUnwritten(const uint8_t* written, int64_t rows, int64_t vectors, int lane_bits, float4* table) {
+__global__ void ClearUnwritten(const uint8_t* written, int64_t rows, int64_t vectors, int lane_bits,
+                               float4* table) {
   const int64_t row = GridThread() >> lane_bits, lanes = int64_t{1} << lane_bits;
   if (row >= rows || written[row]) return;
   for (int64_t i = GridThread() & (lanes - 1); i < vectors; i += lanes) table[row * vectors + i] = float4{};

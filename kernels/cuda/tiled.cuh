@@ -1,7 +1,7 @@
 // Two methods that read the values in order, sum them in shared memory and need no sort.
 //
-// Many lookups are cut into parts, which adds blocks and bounds the float32 drift of a hot row. Each part then
-// writes a float32 table to scratch, and a second kernel merges those in a fixed order.
+// Many lookups are cut into parts, which adds blocks and bounds the float32 drift of a hot row. Each part
+// then writes a float32 table to scratch, and a second kernel merges those in a fixed order.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@ constexpr int kMaxSharedFloats = kMaxSharedBytes / sizeof(float);
 
 class TiledSum {
  protected:
-  // Cuts each row of `slices` into tiles of at most `most_slices`, and gives a block at most `most_slabs` slabs.
+  // Cuts each row of `slices` into tiles of at most `most_slices`, and gives a block at most `most_slabs`
+  // slabs.
   void PlanTiles(const Shape& shape, int64_t slices, int64_t most_slices, int64_t most_slabs) {
     tiling_.slabs = shape.slabs();
     tiling_.outer = shape.outer;
@@ -41,14 +42,15 @@ class TiledSum {
     if (tiling_.parts > 1) tiling_.partials = scratch.Take<float>(tiling_.parts * cells_);
   }
 
-  void LaunchParts(void (*kernel)(Tiling, Ids, const void*, Table), int64_t shared_floats, const Job& job) const {
+  void LaunchParts(void (*kernel)(Tiling, Ids, const void*, Table), int64_t shared_floats,
+                   const Job& job) const {
     const int64_t blocks = int64_t{tiling_.parts} * tiling_.slab_tiles * tiling_.slice_tiles;
     Launch(kernel, {blocks, shared_floats * int64_t{sizeof(float)}}, job.stream, tiling_, job.ids, job.values,
            job.table);
     if (tiling_.parts == 1) return;
     const uint32_t lanes = std::min(kWarp, 1 << CeilLog2(CeilDiv(tiling_.parts, kLookupsInFlight)));
-    Launch(MergeParts, {CeilDiv(cells_, kThreads / lanes), kThreads * sizeof(double)}, job.stream, tiling_.partials,
-           tiling_.parts, cells_, lanes, job.table);
+    Launch(MergeParts, {CeilDiv(cells_, kThreads / lanes), kThreads * sizeof(double)}, job.stream,
+           tiling_.partials, tiling_.parts, cells_, lanes, job.table);
   }
 
   Tiling tiling_{};
@@ -72,7 +74,8 @@ class FewRowsSum : TiledSum {
     WithFormat(dtype_, [&](auto format) {
       using Format = decltype(format);
       WithLength<kLongestVector>(length_, [&](auto length) {
-        LaunchParts(SumInPrivateTables<Format, decltype(length)::value>, job.ids.rows * length_ * kThreads, job);
+        LaunchParts(SumInPrivateTables<Format, decltype(length)::value>, job.ids.rows * length_ * kThreads,
+                    job);
       });
     });
   }

@@ -8,8 +8,8 @@ namespace jgather::gpu {
 
 constexpr int kLookupsInFlight = 8;
 
-// A block owns every row of `tile_slices` slices in `tile_slabs` slabs, for one part of the lookups. Its threads
-// are laid out as [tile_slabs, groups, tile_slices], and the groups take that part's lookups in turn.
+// A block owns every row of `tile_slices` slices in `tile_slabs` slabs, for one part of the lookups. Its
+// threads are laid out as [tile_slabs, groups, tile_slices], and the groups take that part's lookups in turn.
 struct Tiling {
   uint32_t slabs, outer, lookups, slices;
   bool per_column;
@@ -34,25 +34,30 @@ class Lane {
 
   // Calls `add(row, vector)` for each of this thread's lookups whose id is in range.
   template <class Format, int N, class Add>
-  __device__ void ForEachTerm(const Ids& ids, const void* all_values, Add add) const {
+  __device__ void ForEachTerm(const Ids& ids, const void* values, Add add) const {
     if (!active()) return;
-    const uint32_t id_stride = tiling_.per_column ? tiling_.slices : 1;
-    const int32_t* own_ids =
-        ids.data + int64_t{slab_ / tiling_.outer} * tiling_.lookups * id_stride + (tiling_.per_column ? slice_ : 0);
-    const auto* values =
-        static_cast<const Vector<Format, N>*>(all_values) + int64_t{slab_} * tiling_.lookups * tiling_.slices + slice_;
-    const uint32_t begin = part_ * tiling_.part_length, end = min(begin + tiling_.part_length, tiling_.lookups);
+    const uint32_t begin = part_ * tiling_.part_length,
+                   end = min(begin + tiling_.part_length, tiling_.lookups);
+    uint32_t lookup = begin + group;
+    const uint32_t id_columns = tiling_.per_column ? tiling_.slices : 1;
+    const int32_t* next_id = ids.data +
+                             (int64_t{slab_ / tiling_.outer} * tiling_.lookups + lookup) * id_columns +
+                             (tiling_.per_column ? slice_ : 0);
+    const auto* next_term = static_cast<const Vector<Format, N>*>(values) +
+                            (int64_t{slab_} * tiling_.lookups + lookup) * tiling_.slices + slice_;
+    const int64_t id_step = int64_t{tiling_.groups} * id_columns,
+                  term_step = int64_t{tiling_.groups} * tiling_.slices;
 
-    for (uint32_t first = begin + group; first < end; first += kLookupsInFlight * tiling_.groups) {
+    while (lookup < end) {
       int32_t loaded_ids[kLookupsInFlight];
       Vector<Format, N> terms[kLookupsInFlight] = {};
 #pragma unroll
       for (int k = 0; k < kLookupsInFlight; ++k) {
-        const uint32_t lookup = first + k * tiling_.groups;
-        loaded_ids[k] = INT32_MAX;
-        if (lookup >= end) continue;
-        loaded_ids[k] = own_ids[int64_t{lookup} * id_stride];
-        terms[k] = values[int64_t{lookup} * tiling_.slices];
+        loaded_ids[k] = lookup < end ? *next_id : INT32_MAX;
+        if (lookup < end) terms[k] = *next_term;
+        lookup += tiling_.groups;
+        next_id += id_step;
+        next_term += term_step;
       }
 #pragma unroll
       for (int k = 0; k < kLookupsInFlight; ++k) {
@@ -89,7 +94,8 @@ class Lane {
 
 // Shared memory is [rows, threads]: each thread sums into a table of its own, free of bank conflicts.
 template <class Format, int N>
-__global__ void __launch_bounds__(kThreads, N == 1 ? 4 : 3) SumInPrivateTables(Tiling tiling, Ids ids, const void* values, Table table) {
+__global__ void __launch_bounds__(kThreads, N == 1 ? 4 : 3)
+    SumInPrivateTables(Tiling tiling, Ids ids, const void* values, Table table) {
   using Cell = Vector<Float32, N>;
   const Lane lane(tiling);
   Cell* own = SharedMemory<Cell>() + threadIdx.x;
@@ -120,11 +126,13 @@ __global__ void __launch_bounds__(kThreads, N == 1 ? 4 : 3) SumInPrivateTables(T
 
 // Shared memory is [tile_slabs, rows, tile_slices]: one copy of the tile, which all groups add to.
 template <class Format>
-__global__ void __launch_bounds__(kThreads) SumInSharedTile(Tiling tiling, Ids ids, const void* values, Table table) {
+__global__ void __launch_bounds__(kThreads)
+    SumInSharedTile(Tiling tiling, Ids ids, const void* values, Table table) {
   const Lane lane(tiling);
   float* tile = SharedMemory<float>();
   const uint32_t slab_cells = ids.rows * tiling.tile_slices;
-  for (uint32_t i = threadIdx.x; i < tiling.tile_slabs * slab_cells; i += kThreads) tile[i] = table.EmptySum();
+  for (uint32_t i = threadIdx.x; i < tiling.tile_slabs * slab_cells; i += kThreads)
+    tile[i] = table.EmptySum();
   __syncthreads();
 
   const uint32_t column = lane.local_slab * slab_cells + lane.local_slice;
@@ -133,12 +141,14 @@ __global__ void __launch_bounds__(kThreads) SumInSharedTile(Tiling tiling, Ids i
   });
   __syncthreads();
 
-  lane.CommitRows<1>(ids.rows, table,
-                     [&](uint32_t row, float (&sums)[1]) { sums[0] = tile[column + row * tiling.tile_slices]; });
+  lane.CommitRows<1>(ids.rows, table, [&](uint32_t row, float (&sums)[1]) {
+    sums[0] = tile[column + row * tiling.tile_slices];
+  });
 }
 
 // Threads are [lanes, cells of this block]. Doubles keep any number of parts from drifting.
-__global__ void MergeParts(const float* partials, uint32_t parts, int64_t cells, uint32_t lanes, Table table) {
+__global__ void MergeParts(const float* partials, uint32_t parts, int64_t cells, uint32_t lanes,
+                           Table table) {
   const uint32_t block_cells = kThreads / lanes, lane = threadIdx.x / block_cells;
   const int64_t cell = int64_t{blockIdx.x} * block_cells + threadIdx.x % block_cells;
   double total = table.EmptySum();

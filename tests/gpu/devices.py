@@ -41,7 +41,9 @@ def emulator():
         # An x86 CPU forgives the misaligned vector that would fault on a GPU.
         flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         includes = ["-I", KERNELS / "emulator", "-isystem", jax.ffi.include_dir()]
-        subprocess.run([compiler, *flags, *includes, KERNELS / "emulator/emulator.cc", "-o", path], check=True)
+        subprocess.run(
+            [compiler, *flags, *includes, KERNELS / "emulator/emulator.cc", "-o", path], check=True
+        )
         library = ctypes.CDLL(str(path))
     jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(library.jgather_emulator_scatter_add))
     return library

@@ -47,7 +47,7 @@ def wild_ids(rng, problem):
 
 
 def whole_inputs(rng, problem):
-    """A table, ids and values whose sums are exact in float32 in any order, but often not in half precision."""
+    """A table, ids and values. Their sums are exact in float32 in any order, and round in half precision."""
     table = rng.integers(-200, 200, problem.table_shape, np.int16).astype(problem.table_dtype)
     values = rng.integers(-90, 91, problem.values_shape, np.int16).astype(problem.values_dtype)
     return table, wild_ids(rng, problem), values

@@ -1,4 +1,5 @@
-// Builds library.cu, unchanged, as an FFI handler for XLA's CPU back end, so that tests can run it without a GPU.
+// Builds library.cu, unchanged, as an FFI handler for XLA's CPU back end, so that tests can run it without a
+// GPU.
 //
 // Blocks, and the threads between two barriers, run one at a time in a seeded random order. Memory that a GPU
 // leaves undefined starts as NaN, and writes beside any buffer or past the shared memory are errors.
@@ -26,7 +27,8 @@ struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
 namespace {
 
 constexpr char kPoison = char(0xff);  // NaN in every format.
-// Not NaN, which would survive being added to. An odd number of vectors keeps alignment to the promised minimum.
+// Not NaN, which would survive being added to. An odd number of vectors keeps alignment to the promised
+// minimum.
 constexpr char kGuard = 0x3c;
 constexpr size_t kGuardBytes = 257 * jgather::gpu::kVectorBytes;
 
@@ -143,7 +145,8 @@ JGATHER_EXPORT XLA_FFI_Error* jgather_emulator_scatter_add(XLA_FFI_CallFrame* fr
     return std::find_if(copies.begin(), copies.end(),
                         [&](const GuardedCopy& copy) { return copy.original() == copies[i].original(); });
   };
-  for (size_t i = 0; i < buffers.size(); ++i) static_cast<XLA_FFI_Buffer*>(buffers[i])->data = shared_copy(i)->data();
+  for (size_t i = 0; i < buffers.size(); ++i)
+    static_cast<XLA_FFI_Buffer*>(buffers[i])->data = shared_copy(i)->data();
 
   XLA_FFI_Error* error = jgather::gpu::jgather_cuda_scatter_add(frame);
 
@@ -152,5 +155,6 @@ JGATHER_EXPORT XLA_FFI_Error* jgather_emulator_scatter_add(XLA_FFI_CallFrame* fr
     if (int64_t(i) >= frame->args.size) shared_copy(i)->CopyOut();
   }
   if (error || std::all_of(copies.begin(), copies.end(), std::mem_fn(&GuardedCopy::IsIntact))) return error;
-  return xla::ffi::internal::CreateError(frame->api, xla::ffi::Error::Internal("a kernel wrote outside a buffer"));
+  return xla::ffi::internal::CreateError(frame->api,
+                                         xla::ffi::Error::Internal("a kernel wrote outside a buffer"));
 }
