@@ -21,9 +21,6 @@ _STARTS = ("zeros", "table", "in place")
 # The kernels number rows and lookups in 32 bits, and elements in 64.
 _MAX_ROWS = 2**31 - 1
 
-# With this many rows for each lookup, a pass over the table would cost more than the updates.
-_ROWS_PER_SPARSE_LOOKUP = 4
-
 
 def load() -> ctypes.CDLL | str:
     """The kernel library, or why there is none."""
@@ -76,14 +73,12 @@ def _has_loops(problem: Problem) -> bool:
     return {dtype.name, problem.values_dtype.name} <= set(_DTYPES) and _scratch_bytes(_fields(problem)) >= 0
 
 
-def _is_sparse(problem: Problem) -> bool:
-    return problem.lookups * _ROWS_PER_SPARSE_LOOKUP <= problem.rows
-
-
 def _start(problem: Problem) -> str:
     if problem.operation == "sum" and problem.onto_zeros:
         return "zeros"
-    return "in place" if problem.operation != "gather" and _is_sparse(problem) else "table"
+    # To update a table that is still needed, XLA first copies it, on one thread. Reading it in the kernel
+    # is several times faster, but wastes a pass over a table that could have been overwritten.
+    return "in place" if problem.operation != "gather" and problem.lookups < problem.rows else "table"
 
 
 def _fields(problem: Problem) -> np.ndarray:

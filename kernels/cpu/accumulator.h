@@ -17,45 +17,48 @@ namespace jgather {
 
 class Accumulator {
  public:
-  // For `tasks` streams of at most `longest` lookups, into rows of at most `width`.
+  // For `tasks` streams of at most `longest` lookups, each of which updates at most `width` elements.
   Accumulator(const Job& job, Scratch& scratch, int64_t tasks, int64_t longest, int64_t width) : job_(job) {
     // No row can be hit more often than this.
     const int64_t hits = std::min(longest, job.problem.lookups);
     const bool can_drift = job.problem.operation == Operation::kSum && job.problem.table_dtype != Dtype::kInt32;
     stretch_ = can_drift && hits > 2 * kBlock ? ceil_div(std::sqrt(hits), kBlock) * kBlock : INT64_MAX;
     const int64_t threads = std::min(job.problem.max_threads, tasks), capacity = longest / stretch_;
-    moved_entries_ = scratch.take_slots(threads, capacity * sizeof(Entry));
+    moved_from_ = scratch.take_slots(threads, capacity * sizeof(Entry));
     moved_rows_ = scratch.take_slots(threads, capacity * width * job.loops.tile_bytes);
   }
 
   // `entries_of(range)` gives the entries for a range of at most `step` positions of `stream`.
   template <typename EntriesOf>
-  void add(int64_t thread, char* tile, const char* values, int64_t width, Range stream, int64_t step,
+  void add(int64_t thread, char* tile, const char* values, const Strides& strides, Range stream, int64_t step,
            EntriesOf entries_of) const {
     const Loops& loops = job_.loops;
-    const int64_t row_bytes = width * loops.tile_bytes;
-    Entry* moved = reinterpret_cast<Entry*>(moved_entries_[thread]);
-    uint32_t moved_count = 0;
+    const int64_t width = strides.width, row_bytes = width * loops.tile_bytes;
+    Entry* moved = reinterpret_cast<Entry*>(moved_from_[thread]);
+    int64_t moved_count = 0;
     for (int64_t at = stream.begin; at < stream.end;) {
       const Range stretch{at, at + std::min(stretch_, stream.end - at)};
       for (; at < stretch.end; at = std::min(at + step, stretch.end)) {
-        loops.scatter(tile, values, entries_of(Range{at, std::min(at + step, stretch.end)}), width, job_.width);
+        loops.scatter(tile, values, entries_of(Range{at, std::min(at + step, stretch.end)}), strides);
       }
       if (at == stream.end) break;
       const int64_t position = stretch.begin + scramble(stretch.begin - stream.begin) % stretch_;
       const Entries picked = entries_of(Range{position, position + 1});
       if (picked.count == 0) continue;
-      char* row = tile + picked.data->row * row_bytes;
-      std::memcpy(moved_rows_[thread] + moved_count * row_bytes, row, row_bytes);
-      loops.fill_identity(row, width);
-      moved[moved_count] = {picked.data->row, moved_count};
-      ++moved_count;
+      const Entry entry{picked.data->row, static_cast<uint32_t>(moved_count * strides.slices)};
+      for (int64_t slice = 0; slice < strides.slices; ++slice) {
+        char* row = tile + (slice * strides.rows + entry.row) * row_bytes;
+        std::memcpy(moved_rows_[thread] + (entry.lookup + slice) * row_bytes, row, row_bytes);
+        loops.fill_identity(row, width);
+      }
+      moved[moved_count++] = entry;
     }
-    if (moved_count > 0) loops.merge(tile, moved_rows_[thread], {moved, moved_count}, width, width);
+    if (moved_count == 0) return;
+    loops.merge(tile, moved_rows_[thread], {moved, moved_count}, {width, width, strides.slices, strides.rows, 1});
   }
 
   void add(int64_t thread, char* tile, const char* values, int64_t width, const Entry* entries, Range stream) const {
-    add(thread, tile, values, width, stream, stream.size(),
+    add(thread, tile, values, {width, job_.width}, stream, stream.size(),
         [entries](Range range) { return Entries{entries + range.begin, range.size()}; });
   }
 
@@ -68,7 +71,7 @@ class Accumulator {
 
   const Job& job_;
   int64_t stretch_;
-  Slots moved_entries_;
+  Slots moved_from_;
   Slots moved_rows_;
 };
 

@@ -31,9 +31,9 @@ class Bucketed {
  public:
   Bucketed(const Job& job, Scratch& scratch)
       : job_(job),
-        strips_(ceil_div(job.width * job.loops.tile_bytes, kTileBytes)),
+        strips_(ceil_div(job.row_bytes(), kTileBytes)),
         strip_width_(ceil_div(job.width, strips_)),
-        shift_(floor_log2(std::clamp<int64_t>(kTileBytes / (job.width * job.loops.tile_bytes), 1, job.rows))),
+        shift_(floor_log2(std::clamp<int64_t>(kTileBytes / job.row_bytes(), 1, job.rows))),
         tiles_per_slice_(ceil_div(job.rows, int64_t{1} << shift_)),
         buckets_(job.problem.batch * tiles_per_slice_),
         planes_(job.problem.outer * strips_),

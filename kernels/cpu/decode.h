@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops.h"
+#include "simd.h"
 
 namespace jgather {
 namespace {
@@ -25,6 +26,42 @@ inline bool decode_run(const Ids& ids, const int32_t* __restrict run, uint32_t c
   return any_dropped;
 }
 
+#ifdef __AVX2__
+// For each set of four entries to keep, the 32-bit lanes that bring them to the front.
+struct Compactions {
+  constexpr Compactions() {
+    for (int keep = 0; keep < 16; ++keep) {
+      for (int lane = 0, to = 0; lane < 8; ++lane) {
+        if (keep >> lane / 2 & 1) lanes[keep][to++] = lane;
+      }
+    }
+  }
+  alignas(32) int32_t lanes[16][8] = {};
+};
+constexpr Compactions kCompactions;
+#endif
+
+// Closes the gaps that dropped entries leave, and returns how many entries remain.
+inline int64_t compact(Entry* entries, int64_t count) {
+  int64_t kept = 0, i = 0;
+#ifdef __AVX2__
+  for (; i + 4 <= count; i += 4) {
+    const auto four = (__m256i)load_bits<uint64_t, 4>(entries + i);
+    const __m256i dropped = _mm256_slli_epi64(_mm256_cmpeq_epi32(four, _mm256_set1_epi32(kDropped)), 32);
+    const int keep = _mm256_movemask_pd((__m256d)dropped) ^ 15;
+    const auto lanes = (__m256i)load_bits<int32_t, 8>(kCompactions.lanes[keep]);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(entries + kept), _mm256_permutevar8x32_epi32(four, lanes));
+    kept += __builtin_popcount(keep);
+  }
+#endif
+  for (; i < count; ++i) {
+    const Entry entry = entries[i];
+    entries[kept] = entry;
+    kept += entry.row != kDropped;
+  }
+  return kept;
+}
+
 Entries decode(const Ids& ids, Range lookups, Range rows, Entry* entries) {
   const int64_t total = lookups.end - lookups.begin;
   const uint32_t wanted_rows = rows.end - rows.begin, columns = ids.columns;
@@ -33,8 +70,13 @@ Entries decode(const Ids& ids, Range lookups, Range rows, Entry* entries) {
   bool any_dropped = false;
   for (int64_t done = 0; done < total;) {
     const uint32_t count = ids.lookups - within < total - done ? ids.lookups - within : total - done;
+    const int32_t* first_id = ids.data + batch * ids.lookups + within;
+    // The next block's ids arrive while this block's values are added.
+    for (uint32_t i = 0; i < count; i += kCacheLine / sizeof(int32_t)) {
+      prefetch_beyond(first_id + i, kBlock * sizeof(int32_t));
+    }
     const auto run = [&](auto locate) {
-      any_dropped |= decode_run(ids, ids.data + batch * ids.lookups + within, count, lookups.begin + done,
+      any_dropped |= decode_run(ids, first_id, count, lookups.begin + done,
                                 slice * ids.rows - rows.begin, wanted_rows, entries + done, locate);
     };
     if (columns == 1) {
@@ -52,14 +94,7 @@ Entries decode(const Ids& ids, Range lookups, Range rows, Entry* entries) {
     ++slice;
     if (++outer == ids.outer) outer = 0, ++batch;
   }
-  if (!any_dropped) return {entries, total};
-  int64_t kept = 0;
-  for (int64_t i = 0; i < total; ++i) {
-    const Entry entry = entries[i];
-    entries[kept] = entry;
-    kept += entry.row != kDropped;
-  }
-  return {entries, kept};
+  return {entries, any_dropped ? compact(entries, total) : total};
 }
 
 }  // namespace

@@ -22,13 +22,13 @@ void gather_block(const Job& job, Range lookups) {
   const Entries entries = job.loops.decode(job.ids, lookups, {0, job.slices * job.rows}, block);
   if (entries.count < lookups.size()) fill_rows(job, lookups);
   for (int64_t i = 0; i < entries.count; ++i) std::swap(block[i].row, block[i].lookup);
-  job.loops.scatter(job.output, job.table, entries, job.width, job.width);
+  job.loops.scatter(job.output, job.table, entries, {job.width, job.width});
 }
 
 }  // namespace
 
 void gather(const Job& job) {
-  const int64_t lookups = job.slices * job.lookups, per_task = ceil_div(kTaskBytes, job.width);
+  const int64_t lookups = job.slices * job.lookups, per_task = ceil_div(kTaskBytes, job.row_bytes());
   job.threads.for_each(ceil_div(lookups, per_task), [&](int64_t task, int64_t) {
     const int64_t end = std::min((task + 1) * per_task, lookups);
     for (int64_t at = task * per_task; at < end; at += kBlock) gather_block(job, {at, std::min(at + kBlock, end)});

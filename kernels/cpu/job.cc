@@ -11,6 +11,10 @@ constexpr int64_t kCachedTableBytes = 2 << 20;
 // Narrower rows of values share cache lines, so reading them out of order wastes most of each line.
 constexpr int64_t kWideRowBytes = 64;
 
+// Sorting a lookup and fetching its row costs as much as a pass over this many rows, or elements.
+constexpr int64_t kRowsPerSparseLookup = 2;
+constexpr int64_t kElementsPerSparseLookup = 32;
+
 void dispatch(const Job& job, Scratch& scratch) {
   switch (choose_method(job)) {
     case Method::kGather:
@@ -41,8 +45,13 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& thread
 
 Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
-  if (job.start == Start::kInPlace) return job.direct() ? Method::kStreamed : Method::kSparse;
-  const int64_t row_bytes = job.width * job.loops.tile_bytes;
+  if (job.start == Start::kInPlace) {
+    if (job.direct()) return Method::kStreamed;
+    if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <= job.rows * job.width) {
+      return Method::kSparse;
+    }
+  }
+  const int64_t row_bytes = job.row_bytes();
   if (job.rows * row_bytes <= kCachedTableBytes) return Method::kStreamed;
   const bool mostly_untouched = job.lookups * kWideRowBytes < job.rows * row_bytes;
   return row_bytes >= kWideRowBytes || mostly_untouched ? Method::kBucketed : Method::kStreamed;

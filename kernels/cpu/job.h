@@ -21,9 +21,6 @@ struct Operands {
 // A tile of this size stays in a core's own cache while values stream past it.
 constexpr int64_t kTileBytes = 64 << 10;
 
-// Less work than this is not worth waking a thread for.
-constexpr int64_t kTaskBytes = 128 << 10;
-
 // A long stream of lookups is cut into at most this many chunks, however many threads there are.
 constexpr int64_t kMaxChunks = 64;
 
@@ -32,6 +29,7 @@ constexpr int64_t kMaxChunks = 64;
 struct Job {
   Job(const Problem& problem, const Operands& operands, const Threads& threads, InstructionSet instructions);
 
+  int64_t row_bytes() const { return width * loops.tile_bytes; }  // In a tile.
   // Whether the arithmetic is in the table's type, so that the output can be its own tile.
   bool direct() const { return loops.tile_bytes == loops.table_bytes; }
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
@@ -58,7 +56,7 @@ struct Job {
 
   void merge(char* tile, const char* other, int64_t count) const {
     const Entry whole{0, 0};
-    loops.merge(tile, other, {&whole, 1}, count, 0);
+    loops.merge(tile, other, {&whole, 1}, {count, count});
   }
 
   // Rounds a finished tile into the output.

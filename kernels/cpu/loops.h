@@ -35,6 +35,7 @@ struct Range {
   int64_t end;
 
   int64_t size() const { return end - begin; }
+  Range operator*(int64_t factor) const { return {begin * factor, end * factor}; }
   // One of `count` nearly equal parts.
   Range part(int64_t index, int64_t count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
@@ -44,8 +45,22 @@ struct Range {
 // The most lookups that are decoded at once.
 constexpr int64_t kBlock = 512;
 
-// Combines `width` elements from `values[entry.lookup * stride]` into `tile[entry.row * width]`, in order.
-using Scatter = void (*)(void* tile, const void* values, Entries entries, int64_t width, int64_t stride);
+// Where an entry's elements lie.
+struct Strides {
+  int64_t width;         // Of a row of the tile.
+  int64_t values_width;  // From one row of the values to the next.
+  // Each entry applies to this many slices, which lie so many rows apart in the tile and in the values.
+  int64_t slices = 1;
+  int64_t rows = 0;
+  int64_t lookups = 0;
+};
+
+// Slices with one column are summed this many at a time. While one waits for the last addition to a
+// popular row, the others go ahead.
+constexpr int kInterleavedSlices = 4;
+
+// Combines rows of `values` into rows of `tile`, in the order of the entries.
+using Scatter = void (*)(void* tile, const void* values, Entries entries, const Strides& strides);
 using Convert = void (*)(void* to, const void* from, int64_t count);
 
 // An operation on given types. A tile is a run of table elements, held in the type of the arithmetic.

@@ -50,40 +50,89 @@ struct Overwrite {
   }
 };
 
-// How far ahead rows are prefetched. The hardware cannot guess where the next ones lie.
-constexpr int64_t kPrefetchBytes = 4096;
+// How far ahead values are prefetched. The hardware cannot guess where the next rows lie, and it stops at
+// the end of each page even when they are in order.
+constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kPrefetchRows = 32;
 
-// A `kWidth` of 0 stands for any width.
+template <typename Op, int N, typename T>
+JGATHER_INLINE inline void combine_into(Wide<T>* to, const T* from) {
+  store<N>(to, Op::combine(load<N>(to), load<N>(from)));
+}
+
+// For rows of at least half a cache line, in any order. A `kWidth` of 0 stands for any width.
 template <typename Op, typename T, int kWidth>
-void scatter_rows(Wide<T>* tile, const T* values, Entries entries, int64_t any_width, int64_t stride) {
-  const int64_t width = kWidth ? kWidth : any_width;
+void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+  const int64_t width = kWidth ? kWidth : strides.width, values_width = kWidth ? kWidth : strides.values_width;
   const int64_t rows_in_window = kPrefetchBytes / (width * sizeof(T)) + 1;
   const int64_t ahead = rows_in_window < kPrefetchRows ? rows_in_window : kPrefetchRows;
   for (int64_t i = 0; i < entries.count; ++i) {
     const Entry entry = entries.data[i], next = entries.data[i + ahead < entries.count ? i + ahead : i];
-    Wide<T>* to = tile + entry.row * width;
-    const T* from = values + entry.lookup * stride;
     for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      if constexpr (kWidth == 0 || kWidth * sizeof(T) >= 32) {
-        __builtin_prefetch(values + next.lookup * stride + at);
-        __builtin_prefetch(tile + next.row * width + at);
-      }
-      store<lanes()>(to + at, Op::combine(load<lanes()>(to + at), load<lanes()>(from + at)));
+      __builtin_prefetch(values + next.lookup * values_width + at);
+      __builtin_prefetch(tile + next.row * width + at);
+      combine_into<Op, lanes()>(tile + entry.row * width + at, values + entry.lookup * values_width + at);
     });
   }
 }
 
+// For rows that share cache lines, and are nearly in order.
+template <typename Op, typename T, int kWidth, int kSlices = 1>
+void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+  constexpr int64_t kStep = kWidth * sizeof(T) <= 8 ? 8 : 2;
+  const int64_t tile_step = strides.rows * kWidth, values_step = strides.lookups * kWidth;
+  const auto add = [=](Entry entry) JGATHER_INLINE {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Wide<T>* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
+      const T* from = values + slice * values_step + int64_t{entry.lookup} * kWidth;
+      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
+        combine_into<Op, lanes()>(to + at, from + at);
+      });
+    }
+  };
+  int64_t i = 0;
+  for (; i + kStep <= entries.count; i += kStep) {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      prefetch_beyond(values + slice * values_step + int64_t{entries.data[i].lookup} * kWidth, kPrefetchBytes);
+    }
+    for (int64_t k = 0; k < kStep; ++k) add(entries.data[i + k]);
+  }
+#pragma GCC unroll 1
+  for (; i < entries.count; ++i) add(entries.data[i]);
+}
+
+// Common small widths get loops of their own. Copies count bytes, so for them these are larger numbers.
 template <typename Op, typename T>
-void scatter(void* tile, const void* values, Entries entries, int64_t width, int64_t stride) {
-  const auto loop = width == 1    ? scatter_rows<Op, T, 1>
-                    : width == 2  ? scatter_rows<Op, T, 2>
-                    : width == 3  ? scatter_rows<Op, T, 3>
-                    : width == 4  ? scatter_rows<Op, T, 4>
-                    : width == 8  ? scatter_rows<Op, T, 8>
-                    : width == 16 ? scatter_rows<Op, T, 16>
-                                  : scatter_rows<Op, T, 0>;
-  loop(static_cast<Wide<T>*>(tile), static_cast<const T*>(values), entries, width, stride);
+auto loop_for_width(int64_t width) {
+  if constexpr (std::is_same_v<Op, Overwrite>) {
+    if (width == 8) return scatter_narrow<Op, T, 8>;
+    if (width == 12) return scatter_narrow<Op, T, 12>;
+    if (width == 16) return scatter_narrow<Op, T, 16>;
+  } else {
+    if (width == 3) return scatter_narrow<Op, T, 3>;
+    if (width == 8) return scatter_wide<Op, T, 8>;
+    if (width == 16) return scatter_wide<Op, T, 16>;
+  }
+  if (width == 1) return scatter_narrow<Op, T, 1>;
+  if (width == 2) return scatter_narrow<Op, T, 2>;
+  if (width == 4) return scatter_narrow<Op, T, 4>;
+  return scatter_wide<Op, T, 0>;
+}
+
+template <typename Op, typename T>
+void scatter(void* any_tile, const void* any_values, Entries entries, const Strides& strides) {
+  const auto apply = [&](auto loop, int64_t slice) {
+    loop(static_cast<Wide<T>*>(any_tile) + slice * strides.rows * strides.width,
+         static_cast<const T*>(any_values) + slice * strides.lookups * strides.values_width, entries, strides);
+  };
+  int64_t slice = 0;
+  if constexpr (std::is_same_v<Op, Sum>) {
+    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices; slice += kInterleavedSlices) {
+      apply(scatter_narrow<Op, T, 1, kInterleavedSlices>, slice);
+    }
+  }
+  const auto loop = loop_for_width<Op, T>(strides.width == strides.values_width ? strides.width : 0);
+  for (; slice < strides.slices; ++slice) apply(loop, slice);
 }
 
 template <typename Op, typename T>

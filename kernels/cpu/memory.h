@@ -39,8 +39,6 @@ class Scratch {
   }
 
  private:
-  static constexpr int64_t kCacheLine = 64;
-
   char* buffer_;
   int64_t bytes_ = 0;
 };

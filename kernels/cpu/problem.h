@@ -31,6 +31,8 @@ struct Problem {
   int64_t max_threads;  // The scratch is sized for this many.
 };
 
+constexpr int64_t kCacheLine = 64;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Of a positive number.

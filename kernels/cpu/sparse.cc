@@ -24,15 +24,14 @@ class Sparse {
         lookups_(job.problem.batch * job.lookups),
         row_bits_(floor_log2(job.problem.batch * job.rows) + 1),
         digit_bits_(ceil_div(row_bits_, ceil_div(row_bits_, std::clamp(floor_log2(lookups_), 4, kMaxDigitBits)))),
-        row_bytes_(job.width * job.loops.tile_bytes),
-        tile_rows_(std::clamp<int64_t>(kTileBytes / row_bytes_, 1, std::min(lookups_, kMaxTileRows))),
+        tile_rows_(std::clamp<int64_t>(kTileBytes / job.row_bytes(), 1, std::min(lookups_, kMaxTileRows))),
         max_tiles_(ceil_div(lookups_, tile_rows_)),
         sorter_(scratch, lookups_, 1 << digit_bits_, job.problem.max_threads),
         entries_(scratch.take<Entry>(lookups_)),
         other_entries_(scratch.take<Entry>(lookups_)),
         distinct_rows_(scratch.take<uint32_t>(lookups_)),
         tile_starts_(scratch.take<uint32_t>(max_tiles_ + 1)),
-        tiles_(scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * row_bytes_)),
+        tiles_(scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
         accumulator_(job, scratch, max_tasks(), std::min(lookups_, tile_rows_ * job.problem.lookups), job.width) {}
 
   void run() {
@@ -89,17 +88,16 @@ class Sparse {
     for (int64_t slot = 0; slot < row_count; ++slot) {
       __builtin_prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
     }
-    for (int64_t slot = 0; slot < row_count; ++slot) job_.open(tile + slot * row_bytes_, elements_of(slot));
+    for (int64_t slot = 0; slot < row_count; ++slot) job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
     const char* values = job_.values + outer * job_.lookups * job_.width * job_.loops.value_bytes;
     accumulator_.add(thread, tile, values, job_.width, entries_, {tile_starts_[index], tile_starts_[index + 1]});
-    for (int64_t slot = 0; slot < row_count; ++slot) job_.close(tile + slot * row_bytes_, elements_of(slot));
+    for (int64_t slot = 0; slot < row_count; ++slot) job_.close(tile + slot * job_.row_bytes(), elements_of(slot));
   }
 
   const Job& job_;
   const int64_t lookups_;  // Of one outer slice of every batch entry.
   const int row_bits_;
   const int digit_bits_;
-  const int64_t row_bytes_;
   const int64_t tile_rows_;
   const int64_t max_tiles_;
   const CountingSort sorter_;

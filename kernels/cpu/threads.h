@@ -1,10 +1,15 @@
 // Parallel loops on a borrowed thread pool.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 namespace jgather {
+
+// Less work than this is not worth waking a thread for.
+constexpr int64_t kTaskBytes = 128 << 10;
 
 class Threads {
  public:
@@ -15,6 +20,9 @@ class Threads {
   explicit Threads(int64_t count = 1, Schedule schedule = {}) : count_(count), schedule_(std::move(schedule)) {}
 
   int64_t count() const { return count_; }
+
+  // As many of these threads as it pays to wake for a pass over `bytes`.
+  Threads for_bytes(int64_t bytes) const { return Threads(std::clamp<int64_t>(bytes / kTaskBytes, 1, count_), schedule_); }
 
   // Runs every task, and returns when all are done; `thread` is below both `count()` and `tasks`. The
   // caller takes tasks too, so this finishes even if the pool never runs what it is given. Subnormal
