@@ -22,7 +22,7 @@ class Accumulator {
     // No row can be hit more often than this.
     const int64_t hits = std::min(longest, job.problem.lookups);
     const bool can_drift = job.problem.operation == Operation::kSum && job.problem.table_dtype != Dtype::kInt32;
-    stretch_ = can_drift && hits > 2 * kBlock ? ceil_div(std::sqrt(hits), kBlock) * kBlock : INT64_MAX;
+    stretch_ = can_drift && hits > 2 * kBlock ? ceil_div(std::sqrt(hits) / 2, kBlock) * kBlock : INT64_MAX;
     const int64_t threads = std::min(job.problem.max_threads, tasks), capacity = longest / stretch_;
     moved_from_ = scratch.take_slots(threads, capacity * sizeof(Entry));
     moved_rows_ = scratch.take_slots(threads, capacity * width * job.loops.tile_bytes);
