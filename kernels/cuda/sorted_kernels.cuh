@@ -62,6 +62,7 @@ struct alignas(kVectorBytes) Step {
 __device__ inline Step LoadStep(const uint32_t* entries) { return *reinterpret_cast<const Step*>(entries); }
 
 // A thread sums one slice of every row in one chunk, at one outer index.
+// Asking for four blocks on a multiprocessor allows 64 registers, which is enough not to spill.
 template <class Format, int N>
 __global__ void __launch_bounds__(kThreads, 4) SumRuns(Level level, Rows rows, Table table) {
   const int64_t outer_chunk = GridThread() / rows.slices;

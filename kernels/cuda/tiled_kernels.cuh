@@ -93,6 +93,7 @@ class Lane {
 };
 
 // Shared memory is [rows, threads]: each thread sums into a table of its own, free of bank conflicts.
+// The launch bounds ask for as many blocks on a multiprocessor as leave enough registers not to spill.
 template <class Format, int N>
 __global__ void __launch_bounds__(kThreads, N == 1 ? 4 : 3)
     SumInPrivateTables(Tiling tiling, Ids ids, const void* values, Table table) {

@@ -26,7 +26,11 @@ struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
 
 namespace {
 
-constexpr char kPoison = char(0xff);  // NaN in every format.
+// 0x7fff repeated is NaN in every format and, unlike all ones, is not the sorted method's mark for no source.
+void Poison(char* start, size_t bytes) {
+  for (size_t i = 0; i < bytes; ++i) start[i] = char(i % 2 == 0 ? 0xff : 0x7f);
+}
+
 // Not NaN, which would survive being added to. An odd number of vectors keeps alignment to the promised
 // minimum.
 constexpr char kGuard = 0x3c;
@@ -91,7 +95,7 @@ class GuardedCopy {
 
   void* original() const { return original_; }
   char* data() { return memory_.data() + kGuardBytes; }
-  void Poison() { std::memset(data(), kPoison, bytes_); }
+  void Spoil() { Poison(data(), bytes_); }
   void CopyIn() { std::memcpy(data(), original_, bytes_); }
   void CopyOut() { std::memcpy(original_, data(), bytes_); }
   bool IsIntact() { return GuardIsIntact(memory_.data()) && GuardIsIntact(data() + bytes_); }
@@ -117,7 +121,7 @@ cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()
   for (unsigned block : Shuffled(config.gridDim.x)) {
     blockIdx = block;
     if (shared_bytes > 0) {
-      std::memset(shared, kPoison, shared_bytes);
+      Poison(shared, shared_bytes);
       if (!RunBlockWithBarriers(thread)) return cudaErrorInvalidValue;
       continue;
     }
@@ -139,7 +143,7 @@ JGATHER_EXPORT XLA_FFI_Error* jgather_emulator_scatter_add(XLA_FFI_CallFrame* fr
   std::vector<GuardedCopy> copies(buffers.begin(), buffers.end());
   const auto first_result = copies.begin() + frame->args.size;
   std::for_each(copies.begin(), first_result, std::mem_fn(&GuardedCopy::CopyIn));
-  std::for_each(first_result, copies.end(), std::mem_fn(&GuardedCopy::Poison));
+  std::for_each(first_result, copies.end(), std::mem_fn(&GuardedCopy::Spoil));
   // Aliased buffers share the first of their copies.
   const auto shared_copy = [&](size_t i) {
     return std::find_if(copies.begin(), copies.end(),
