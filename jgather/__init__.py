@@ -1,6 +1,10 @@
 """Differentiable gather and scatter operators for JAX."""
 
-from jgather import shapes
+import importlib as _importlib
+from typing import Any as _Any
+
+from jgather import shapes, sparse
+from jgather._bags import gather_reduce
 from jgather._gathers import gather, gather_elements, gather_nd
 from jgather._indices.counting import count_out_of_range
 from jgather._scatters import scatter, scatter_elements, scatter_nd
@@ -10,8 +14,17 @@ __all__ = [
     "gather",
     "gather_elements",
     "gather_nd",
+    "gather_reduce",
     "scatter",
     "scatter_elements",
     "scatter_nd",
     "shapes",
+    "sparse",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    # These need the flax and optax extras, so they load on first use.
+    if name in ("nn", "optim"):
+        return _importlib.import_module(f"jgather.{name}")
+    raise AttributeError(f"module 'jgather' has no attribute {name!r}")
