@@ -19,21 +19,21 @@ pytestmark = pytest.mark.skipif(isinstance(cpu.load(), str), reason="the CPU ker
 
 # The comments say how the kernels split each shape up.
 SHAPES = {
-    "tiny": dict(rows=3, lookups=7, width=5),
-    "few rows": dict(rows=5, lookups=9000, width=33),  # Private tables.
-    "scalars": dict(rows=40_000, lookups=70_000, width=1),  # Each thread owns some rows.
-    "pairs": dict(batch=2, rows=50, lookups=40_000, width=2),
-    "tiny batches": dict(batch=3000, rows=4, lookups=3, width=3),  # Groups of slices.
-    "middle axis": dict(batch=2, outer=37, rows=300, lookups=200, width=1),
-    "middle axis, few rows": dict(outer=6, rows=7, lookups=70_000, width=1),
-    "large table": dict(batch=2, outer=2, rows=1800, lookups=500, width=300),  # Buckets.
-    "crowded large table": dict(rows=1100, lookups=8000, width=520),  # Buckets with private tiles.
-    "very wide rows": dict(rows=33, lookups=150, width=17_000),  # Strips.
-    "few lookups": dict(batch=2, outer=3, rows=20_000, lookups=1500, width=7),  # In place.
-    "fewer lookups than rows": dict(rows=30_000, lookups=25_000, width=20),  # In place, but every row.
-    "per column": dict(batch=2, rows=30, lookups=2000, width=37, per_column=True),
-    "per wide column": dict(rows=9, lookups=20, width=700, per_column=True),
-    "few per column": dict(batch=2, rows=200_000, lookups=300, width=3, per_column=True),
+    "tiny": {"rows": 3, "lookups": 7, "width": 5},
+    "few rows": {"rows": 5, "lookups": 9000, "width": 33},  # Private tables.
+    "scalars": {"rows": 40_000, "lookups": 70_000, "width": 1},  # Each thread owns some rows.
+    "pairs": {"batch": 2, "rows": 50, "lookups": 40_000, "width": 2},
+    "tiny batches": {"batch": 3000, "rows": 4, "lookups": 3, "width": 3},  # Groups of slices.
+    "middle axis": {"batch": 2, "outer": 37, "rows": 300, "lookups": 200, "width": 1},
+    "middle axis, few rows": {"outer": 6, "rows": 7, "lookups": 70_000, "width": 1},
+    "large table": {"batch": 2, "outer": 2, "rows": 1800, "lookups": 500, "width": 300},  # Buckets.
+    "crowded large table": {"rows": 1100, "lookups": 8000, "width": 520},  # Buckets with private tiles.
+    "very wide rows": {"rows": 33, "lookups": 150, "width": 17_000},  # Strips.
+    "few lookups": {"batch": 2, "outer": 3, "rows": 20_000, "lookups": 1500, "width": 7},  # In place.
+    "fewer lookups than rows": {"rows": 30_000, "lookups": 25_000, "width": 20},  # In place, but every row.
+    "per column": {"batch": 2, "rows": 30, "lookups": 2000, "width": 37, "per_column": True},
+    "per wide column": {"rows": 9, "lookups": 20, "width": 700, "per_column": True},
+    "few per column": {"batch": 2, "rows": 200_000, "lookups": 300, "width": 3, "per_column": True},
 }
 UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -100,16 +100,16 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize(
     ("operation", "dtype", "options"),
     [
-        ("sum", "float32", dict(onto_zeros=True, wrap_negative=True)),
-        ("sum", "bfloat16", dict(onto_zeros=True)),
-        ("sum", "float16", dict(wrap_negative=True)),
+        ("sum", "float32", {"onto_zeros": True, "wrap_negative": True}),
+        ("sum", "bfloat16", {"onto_zeros": True}),
+        ("sum", "float16", {"wrap_negative": True}),
         ("sum", "float64", {}),
-        ("sum", "float32", dict(values_dtype="bfloat16")),
+        ("sum", "float32", {"values_dtype": "bfloat16"}),
         ("max", "bfloat16", {}),
         ("min", "float32", {}),
         ("prod", "float32", {}),
-        ("set", "int16", dict(wrap_negative=True)),
-        ("gather", "float32", dict(wrap_negative=True)),
+        ("set", "int16", {"wrap_negative": True}),
+        ("gather", "float32", {"wrap_negative": True}),
     ],
 )
 def test_every_shape(operation, dtype, options, shape):
@@ -159,14 +159,14 @@ def test_random_problems(seed):
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [
-        ("float32", dict(rows=1, width=1)),
-        ("float32", dict(rows=3, width=1, outer=4)),
-        ("float32", dict(rows=400_000, width=1)),
-        ("float32", dict(rows=3_000_000, width=1)),
-        ("float32", dict(rows=1_500_000, width=2, per_column=True)),
-        ("float32", dict(rows=40_000, width=16)),
-        ("bfloat16", dict(rows=1, width=1)),
-        ("bfloat16", dict(rows=4_000_000, width=16)),
+        ("float32", {"rows": 1, "width": 1}),
+        ("float32", {"rows": 3, "width": 1, "outer": 4}),
+        ("float32", {"rows": 400_000, "width": 1}),
+        ("float32", {"rows": 3_000_000, "width": 1}),
+        ("float32", {"rows": 1_500_000, "width": 2, "per_column": True}),
+        ("float32", {"rows": 40_000, "width": 16}),
+        ("bfloat16", {"rows": 1, "width": 1}),
+        ("bfloat16", {"rows": 4_000_000, "width": 16}),
     ],
 )
 def test_long_sums_do_not_drift(dtype, shape, pattern):
@@ -245,7 +245,7 @@ def temporary_bytes(problem, **jit_options):
 @pytest.mark.parametrize("operation", ["sum", "set", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(cpu, "_usable_cores", lambda: 4)
     problem = make_problem(operation, dtype, rows=20_000_000, lookups=4096, width=32)
     assert temporary_bytes(problem, donate_argnums=0) < 2**20
 
@@ -253,15 +253,15 @@ def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
 @pytest.mark.parametrize(
     "shape",
     [
-        dict(rows=32_000, lookups=32_768, width=512),
-        dict(rows=16, lookups=131_072, width=128),
-        dict(rows=1_000_000, lookups=4_000_000, width=1),
-        dict(outer=2048, rows=4096, lookups=2048, width=1),
-        dict(rows=3, lookups=8, width=10_000_000),
+        {"rows": 32_000, "lookups": 32_768, "width": 512},
+        {"rows": 16, "lookups": 131_072, "width": 128},
+        {"rows": 1_000_000, "lookups": 4_000_000, "width": 1},
+        {"outer": 2048, "rows": 4096, "lookups": 2048, "width": 1},
+        {"rows": 3, "lookups": 8, "width": 10_000_000},
     ],
 )
 def test_scratch_is_a_few_words_for_each_row_and_lookup(shape, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(cpu, "_usable_cores", lambda: 4)
     problem = make_problem("sum", "bfloat16", onto_zeros=True, **shape)
     assert temporary_bytes(problem) < 16 * (problem.rows + problem.lookups) + 2**21
 
@@ -277,7 +277,7 @@ def digest_of_inexact_sums():
 
 @pytest.mark.parametrize("threads", [1, 13])
 def test_bits_do_not_depend_on_the_number_of_threads(threads):
-    script = f"import os; os.cpu_count = lambda: {threads}\n"
+    script = f"from jgather._backends import cpu; cpu._usable_cores = lambda: {threads}\n"
     script += f"import runpy; print(runpy.run_path({__file__!r})['digest_of_inexact_sums']())"
     environment = {**os.environ, "PJRT_NPROC": str(threads), "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
     root = Path(__file__).parents[1]
@@ -291,9 +291,30 @@ def test_bits_do_not_depend_on_the_number_of_threads(threads):
         ("sum", "complex64", {}, "no CPU kernel for sum on complex64"),
         ("max", "int32", {}, "no CPU kernel for max on int32"),
         ("gather", "int4", {}, "no CPU kernel for gather on int4"),
-        ("sum", "float32", dict(batch=2**11, rows=2**20), "fewer than 2**31"),
-        ("sum", "float32", dict(lookups=2**20, width=2**11, per_column=True), "fewer than 2**31"),
+        ("sum", "float32", {"batch": 2**11, "rows": 2**20}, "fewer than 2**31"),
+        ("sum", "float32", {"lookups": 2**20, "width": 2**11, "per_column": True}, "fewer than 2**31"),
     ],
 )
 def test_refusals(operation, dtype, shape, reason):
-    assert reason in cpu.refusal(make_problem(operation, dtype, **dict(rows=3, lookups=3, width=3) | shape))
+    assert reason in cpu.refusal(
+        make_problem(operation, dtype, **{"rows": 3, "lookups": 3, "width": 3} | shape)
+    )
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype", "shape", "prefers_kernel"),
+    [
+        ("gather", "float32", {"rows": 1000, "lookups": 50_000}, False),
+        ("sum", "float32", {"rows": 1000, "lookups": 50_000}, True),
+        ("sum", "float32", {"rows": 10, "lookups": 20}, False),
+        ("sum", "float32", {"rows": 10, "lookups": 5000, "width": 1}, True),
+        ("sum", "bfloat16", {"rows": 10, "lookups": 20}, True),
+        ("set", "float32", {"rows": 10, "lookups": 20}, True),
+        ("sum", "float32", {"rows": 10**6, "lookups": 5000}, True),
+        ("sum", "float32", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
+        ("sum", "float32", {"rows": 10**6, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
+        ("sum", "bfloat16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, True),
+    ],
+)
+def test_automatic_choice(operation, dtype, shape, prefers_kernel):
+    assert (cpu.drawback(make_problem(operation, dtype, **{"width": 64} | shape)) is None) == prefers_kernel

@@ -76,7 +76,8 @@ def test_a_damaged_library(registered, tmp_path):
 
 def test_loading_prints_nothing_and_starts_no_back_end():
     # JAX refuses to change the number of devices once a back end has started.
-    script = "import jax; from jgather._backends import cpu; cpu.load(); jax.config.update('jax_num_cpu_devices', 3)"
+    script = "import jax; from jgather._backends import cpu; cpu.load()\n"
+    script += "jax.config.update('jax_num_cpu_devices', 3)"
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True
     )

@@ -1,6 +1,7 @@
 """The CPU kernels: which problems they take, where they beat XLA, and the call itself."""
 
 import ctypes
+import math
 import os
 
 import jax
@@ -20,6 +21,10 @@ _STARTS = ("zeros", "table", "in place")
 
 # The kernels number rows and lookups in 32 bits, and elements in 64.
 _MAX_ROWS = 2**31 - 1
+
+_TINY_ELEMENTS = 2**14
+_TINY_LOOKUPS = 1024  # No more than this many terms, so that XLA's plain sum cannot drift.
+_ROWS_PER_RARE_LOOKUP = 4
 
 
 def load() -> ctypes.CDLL | str:
@@ -43,6 +48,13 @@ def drawback(problem: Problem) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     if problem.operation == "gather":
         return "XLA fuses a gather with the operations round it"
+    if problem.operation == "set" or problem.table_dtype.itemsize < 4:
+        # To let the last update win, or to round once, XLA needs several passes.
+        return None
+    if problem.lookups <= _TINY_LOOKUPS and math.prod(problem.values_shape) <= _TINY_ELEMENTS:
+        return "so few updates cost less than the fusion that a kernel would prevent"
+    if problem.onto_zeros and problem.outer == 1 and problem.lookups * _ROWS_PER_RARE_LOOKUP <= problem.rows:
+        return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
     return None
 
 
@@ -96,9 +108,13 @@ def _fields(problem: Problem) -> np.ndarray:
         problem.per_column,
         problem.wrap_negative,
         _STARTS.index(_start(problem)),
-        os.cpu_count() or 1,
+        _usable_cores(),
     )
     return np.array(fields, np.int64)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _scratch_bytes(fields: np.ndarray) -> int:
