@@ -121,10 +121,10 @@ def count_from_start(ids: jax.Array, sizes: Shape, plan: Plan) -> jax.Array:
     return jnp.where(ids < 0, ids + size_vector(sizes, ids), ids) if plan.wrap_negative else ids
 
 
-def in_range(ids: jax.Array, sizes: Shape, plan: Plan) -> jax.Array:
-    """Which tuples name a place in the table. Each component answers to its own axis."""
+def in_range(ids: jax.Array, sizes: Shape, plan: Plan | None = None) -> jax.Array:
+    """Which tuples name a place in the table, each component on its own axis. Only a plan wraps them."""
     limit = size_vector(sizes, ids)
-    return jnp.all((ids >= (-limit if plan.wrap_negative else 0)) & (ids < limit), axis=-1)
+    return jnp.all((ids >= (-limit if plan and plan.wrap_negative else 0)) & (ids < limit), axis=-1)
 
 
 def positions(layout: Layout) -> jax.Array:

@@ -25,7 +25,7 @@ def reduce_into(
     takes_part = jnp.asarray(True)
     if not include_self:
         takes_part = _counts(table, ids, plan) == 0
-        table = jnp.where(takes_part, table, _identity(reduce, table.dtype))
+        table = _sharding.select(takes_part, table, _identity(reduce, table.dtype))
     if reduce == "sum" or not jnp.issubdtype(table.dtype, jnp.inexact):
         return _pair.scatter(table, ids, values, plan, reduce)
     if reduce == "prod":
@@ -66,7 +66,7 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
     else:
         sums = _pair.sum_onto_zeros(start, ids, values, plan)
     means = divide(sums, jnp.maximum(counts + int(include_self), 1).astype(wide))
-    return jnp.where(counts == 0, table, means.astype(table.dtype))
+    return _sharding.select(counts == 0, table, means.astype(table.dtype))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))
@@ -113,7 +113,7 @@ def _product_by_scan(ids: jax.Array, plan: Plan, table: jax.Array, values: jax.A
     plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
     is_kept = in_range(runs.ids, layout.sizes, plan)
     wide = accumulator(table.dtype)
-    factors = jnp.where(is_kept, _pair.gather(values, runs.order[..., None], plan).astype(wide), 1)
+    factors = _sharding.select(is_kept, _pair.gather(values, runs.order[..., None], plan).astype(wide), 1)
     totals = jnp.where(runs.is_last, _runs.scan_runs(jnp.multiply, 1, factors, runs, axis), 1)
     ids = jnp.where(runs.is_last[..., None], runs.ids, -1)
     products = _pair.gather(table, ids, plan).astype(wide) * totals

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 Spec = tuple[tuple[str, ...], ...]  # For each axis of an array, the explicit mesh axes that split it.
 OutSharding = NamedSharding | PartitionSpec | None
@@ -57,14 +57,20 @@ def unshard(x: jax.Array, axes: Iterable[int]) -> jax.Array:
     return reshard(x, [() if axis in whole else names for axis, names in enumerate(spec_of(x))], mesh_of(x))
 
 
+def select(mask: jax.Array, x: jax.Array, otherwise: ArrayLike) -> jax.Array:
+    """`jnp.where` with the shape, dtype and split of `x`, however the other two are split."""
+    others = (mask, jnp.asarray(otherwise, x.dtype))
+    mask, otherwise = (reshard_like(jnp.broadcast_to(other, x.shape), x) for other in others)
+    return jax.lax.select(mask, x, otherwise)
+
+
 def full_like(model: Any, value: Any, dtype: DTypeLike, shape: Sequence[Any] | None = None) -> jax.Array:
     """A constant array split like `model`, except along axes that `shape` shrinks."""
     model = type_of(model)
     shape = model.shape if shape is None else tuple(shape)
     kept = zip(spec_of(model), model.shape, shape, strict=True)
     spec = [names if old == new else () for names, old, new in kept]
-    sharding = NamedSharding(mesh_of(model), partition_spec(spec)) if any(spec) else None
-    return jax.lax.broadcast(jnp.asarray(value, dtype), shape, out_sharding=sharding)
+    return reshard(jax.lax.broadcast(jnp.asarray(value, dtype), shape), spec, mesh_of(model))
 
 
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:

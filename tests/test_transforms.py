@@ -148,5 +148,5 @@ def test_debug_nans_accepts_good_indices_and_finds_bad_ones():
     read = jax.jit(jgather.gather)
     with jax.debug_nans(True):
         assert_array_equal(read(TABLE, IDS[1]), TABLE[IDS[1]])
-        with pytest.raises(FloatingPointError):
+        with pytest.raises(IndexError, match="index 9"):
             read(TABLE, IDS[0])

@@ -22,12 +22,11 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, sit
         rows = flat.flatten_ids(ids, layout, plan, problem)
         scalar_fill = jnp.zeros((), fill.dtype) if fill.ndim else fill
         values = kernels.run(problem, table.reshape(problem.table_shape), rows, scalar_fill)
-        values, is_filled = values.reshape(layout.values_shape), fill.ndim == 0
-    else:
-        values, is_filled = xla.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis), False
-    if is_filled or plan.in_bounds:
-        return values
-    return jnp.where(in_range(ids, layout.sizes, plan), values, fill)
+        values = values.reshape(layout.values_shape)
+        return jnp.where(in_range(ids, layout.sizes, plan), values, fill) if fill.ndim else values
+    ids = count_from_start(ids, layout.sizes, plan)
+    values = xla.gather(table, ids, plan.axis)
+    return values if plan.in_bounds else jnp.where(in_range(ids, layout.sizes), values, fill)
 
 
 def scatter(

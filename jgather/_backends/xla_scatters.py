@@ -10,7 +10,7 @@ from jgather import _runs
 from jgather._backends import flat, xla
 from jgather._backends.problem import Combine, Problem
 from jgather._backends.site import Site
-from jgather._canonical import Layout, Plan, count_from_start, positions, size_vector
+from jgather._canonical import Layout, Plan, count_from_start, in_range, positions
 from jgather._dtypes import accumulator
 
 _SPARSE_ROWS_PER_LOOKUP = 4  # From here on, work that follows the lookups beats a pass over the table.
@@ -99,7 +99,7 @@ def _merge_repeats_first(
     ids, values = (_runs.merge_lookup_axes(x, layout) for x in (ids, values))
     layout = Layout(table.shape, ids.shape, axis)
     last = _last_of_equals(ids, layout, may_regroup=True)
-    slots = _keep(jnp.all((ids >= 0) & (ids < size_vector(layout.sizes, ids)), axis=-1), last[..., None])
+    slots = _keep(in_range(ids, layout.sizes), last[..., None])
     values = values.astype(accumulator(table.dtype))
     totals = xla.scatter(jnp.full_like(values, _ORDER_MATTERS[combine][1]), slots, values, axis, combine)
     ids = _keep(last == positions(layout), ids)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather import _arguments
+from jgather import _arguments, _sharding
 from jgather._canonical import Backend, Plan, Shape, is_static
 from jgather._indices.checking import Check
 from jgather._indices.parsing import Indices
@@ -43,7 +43,7 @@ def resolve(
         deterministic=deterministic,
         backend=backend,
     )
-    return _to_ids(policy, tuples, sizes), plan
+    return _sharding.unshard(_to_ids(policy, tuples, sizes), [tuples.ndim - 1]), plan
 
 
 def _to_ids(policy: Policy, tuples: Any, sizes: Shape) -> jax.Array:

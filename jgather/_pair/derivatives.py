@@ -32,7 +32,7 @@ def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) 
     # Broadcast in the accumulator's dtype, because the transpose of a broadcast is a sum.
     spread = jnp.broadcast_to(fill_dot.astype(accumulator(fill.dtype)), values.shape)
     spread = _sharding.reshard_like(spread, values).astype(fill.dtype)
-    return values, jnp.where(in_range(ids, sizes, plan), jnp.zeros((), fill.dtype), spread)
+    return values, _sharding.select(~in_range(ids, sizes, plan), spread, 0)
 
 
 def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, fill: Any, *, plan: Plan) -> list[Any]:
@@ -44,7 +44,7 @@ def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, fill: Any, *, 
     if ad.is_undefined_primal(fill):
         shape, dtype = fill.aval.shape, fill.aval.dtype
         was_read = in_range(ids, Layout(_type(table).shape, ids.shape, plan.axis).sizes, plan)
-        filled = jnp.where(was_read, 0, cotangent.astype(accumulator(dtype)))
+        filled = _sharding.select(~was_read, cotangent.astype(accumulator(dtype)), 0)
         axes = [axis for axis in range(filled.ndim) if not shape or shape[axis] == 1]
         fill_bar = _sharding.reshard_like(filled.sum(axes, keepdims=bool(shape)).astype(dtype), fill.aval)
     return [table_bar, None, fill_bar]
@@ -78,9 +78,7 @@ def _scatter_transpose(
     if ad.is_undefined_primal(values):
         values_bar = gather(cotangent, ids, plan).astype(values.aval.dtype)
         if combine == "set":
-            values_bar = jnp.where(
-                _is_last(cotangent, ids, plan), values_bar, jnp.zeros((), values_bar.dtype)
-            )
+            values_bar = _sharding.select(_is_last(cotangent, ids, plan), values_bar, 0)
         values_bar = _sharding.reshard_like(values_bar, values.aval)
     return [table_bar, None, values_bar]
 
@@ -91,9 +89,7 @@ def _is_last(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     plan = dataclasses.replace(plan, in_bounds=True)
     order = positions(layout)
     last = scatter(_sharding.full_like(table, -1, order.dtype, layout.slots_shape), ids, order, plan, "max")
-    return _sharding.reshard(
-        gather(last, ids, plan) == order, _sharding.spec_of(ids)[:-1], _sharding.mesh_of(ids)
-    )
+    return gather(last, ids, plan) == order
 
 
 ad.primitive_jvps[gather_p] = _gather_jvp

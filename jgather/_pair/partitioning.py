@@ -30,18 +30,13 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, mesh: 
         if not row_axes:
             return primitives.gather(shard, ids, dataclasses.replace(plan, in_bounds=True))
         ids, local_plan = _localise(ids, layout, table_spec, plan)
-        # Adding -0.0 changes no number, not even the sign of a zero.
-        values = primitives.gather(
-            shard, ids, local_plan, -jnp.zeros((), _addable(shard.dtype)).astype(shard.dtype)
-        )
-        return lax.psum(values.astype(_addable(shard.dtype)), row_axes).astype(shard.dtype)
+        return _merge_disjoint(primitives.gather(shard, ids, local_plan), row_axes)
 
     values = on_shards(read_shard, mesh, [(table, table_spec), (ids, ids_spec)], values_spec)
     values = _sharding.reshard(values, primitives.values_spec(table, ids, layout), mesh)
     if plan.in_bounds and not layout.is_empty:
         return values
-    fill = _sharding.reshard_like(jnp.broadcast_to(fill, values.shape), values)
-    return jnp.where(in_range(ids, layout.sizes, plan), values, fill)
+    return _sharding.select(in_range(ids, layout.sizes, plan), values, fill)
 
 
 def scatter(
@@ -88,8 +83,14 @@ def on_shards(
     )(*(_sharding.reshard(x, spec, mesh) for x, spec in operands))
 
 
-def _addable(dtype: jnp.dtype) -> jnp.dtype:
-    return jnp.dtype(jnp.int8) if dtype == jnp.bool_ else dtype
+def _merge_disjoint(values: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """Each element from the one device where it is not zero. Adding bits, not floats, keeps -0.0."""
+    if jnp.issubdtype(values.dtype, jnp.complexfloating):
+        return lax.complex(_merge_disjoint(values.real, axes), _merge_disjoint(values.imag, axes))
+    if values.dtype == jnp.bool_:
+        return lax.psum(values, axes) > 0
+    bits = lax.bitcast_convert_type(values, f"uint{jax.dtypes.itemsize_bits(values.dtype)}")
+    return lax.bitcast_convert_type(lax.psum(bits, axes), values.dtype)
 
 
 def _table_is_cheaper_to_move(table: jax.Array, layout: Layout) -> bool:

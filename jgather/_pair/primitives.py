@@ -58,7 +58,7 @@ def values_spec(table: Any, ids: Any, layout: Layout) -> _sharding.Spec:
 def _operands(table: jax.Array, ids: jax.Array, other: jax.Array) -> list[jax.Array]:
     # Resharding an array to its own split settles any `reduced` or `unreduced` mark on it.
     table, other = (_sharding.reshard_like(x, x) for x in (table, other))
-    return _sharding.vary_together(table, _sharding.unshard(ids, [ids.ndim - 1]), other)
+    return _sharding.vary_together(table, ids, other)
 
 
 def _result_type(table: Any, shape: Any, spec: _sharding.Spec, *others: Any) -> Any:
