@@ -1,0 +1,1 @@
+"""`python -m jgather`: a small training run that compares jgather with `jnp.take`."""
