@@ -16,6 +16,13 @@ def backend(request):
 
 
 @pytest.fixture
+def on_cpu():
+    """For tests of what only the CPU back end does, so that they pass on a machine with a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

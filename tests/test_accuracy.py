@@ -54,6 +54,7 @@ def test_gradients_of_broadcast_operands(dtype):
         assert gradient == rounded(5000, dtype)
 
 
+@pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("backend", ["auto", "native"])
 def test_a_million_small_additions_do_not_drift(backend):
     total = jgather.scatter(jnp.zeros(4), np.zeros(10**6, np.int32), 0.1, backend=backend)[0]

@@ -25,7 +25,7 @@ def value_and_gradient(case, reduce, **options):
     return jax.jit(jax.value_and_grad(function))
 
 
-def assert_same_on_cpu(exported, function, *args):
+def assert_same_result(exported, function, *args):
     assert "custom_call @jgather" not in exported.mlir_module()
     jax.tree.map(
         lambda a, b: assert_allclose(np.float32(a), np.float32(b)), exported.call(*args), function(*args)
@@ -42,7 +42,7 @@ def test_every_operator_and_gradient_for_every_platform(kind, dtype, determinist
     case = reference.random_case(rng, kind, empty_axes=False)
     args = reference.whole_numbers(rng, case.data_shape, dtype), case.indices
     function = value_and_gradient(case, reduce, deterministic=deterministic)
-    assert_same_on_cpu(jax.export.export(function, platforms=PLATFORMS)(*args), function, *args)
+    assert_same_result(jax.export.export(function, platforms=PLATFORMS)(*args), function, *args)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_symbolic_shapes(kind, symbols, shape, mode, reduce):
     data = reference.whole_numbers(rng, case.data_shape)
     specs = jax.export.symbolic_args_specs((data, indices), ("b, rows, w", symbols))
     function = value_and_gradient(case, reduce, deterministic=True)
-    assert_same_on_cpu(jax.export.export(function, platforms=PLATFORMS)(*specs), function, data, indices)
+    assert_same_result(jax.export.export(function, platforms=PLATFORMS)(*specs), function, data, indices)
 
 
 def test_host_indices_into_a_symbolic_axis():
@@ -69,6 +69,7 @@ def test_host_indices_into_a_symbolic_axis():
     assert_allclose(exported.call(jnp.arange(3.0)), [2, np.nan, np.nan])
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_saved_program_has_a_gradient_and_no_kernel():
     table, indices = jnp.ones((64, 64)), jnp.arange(8192) % 64
     loss = lambda x, i: jgather.gather(x, i).sum()

@@ -12,6 +12,8 @@ import jgather
 from tests import reference
 from tests.lowering import collective_sizes, kernels_in
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 RNG = np.random.default_rng(0)
 ROWS = reference.Case("axis", (8, 4), RNG.integers(-9, 9, 16, np.int32), policy={"mode": "fill"})
 TABLES = {"replicated": P(), "rows": P("x"), "columns": P(None, "x"), "both": P("x", "y")}
