@@ -1,0 +1,28 @@
+"""The lookup that the nnx and linen layers share."""
+
+from typing import Any
+
+import jax
+
+from jgather._gathers import gather
+from jgather._indices.parsing import IndexLike
+from jgather._sharding import OutSharding
+
+
+def look_up(
+    layer: Any, table: jax.Array, inputs: IndexLike, deterministic: bool, out_sharding: OutSharding = None
+) -> jax.Array:
+    """The rows of `table` under the layer's index policy, not yet cast."""
+    # flax gives a table's only row to every id.
+    mode = "clip" if layer.num_embeddings == 1 and layer.mode is None else layer.mode
+    return gather(
+        table,
+        inputs,
+        mode=mode,
+        fill_value=layer.fill_value,
+        padding_index=layer.padding_index,
+        wrap_negative=layer.wrap_negative,
+        deterministic=deterministic,
+        backend=layer.backend,
+        out_sharding=out_sharding,
+    )

@@ -1,0 +1,240 @@
+"""optax optimizers for gradient trees that mix arrays with `sparse.Rows`.
+
+A `Rows` leaf reads and writes only its own rows of the state and of the parameters. With donated buffers,
+a step therefore makes nothing of the table's size. Accumulators of half-precision parameters are float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jgather._dtypes import accumulator
+from jgather._extras import needs_extra
+from jgather._gathers import gather
+from jgather.sparse._rows import add_into, assert_fits, is_rows, with_values
+
+with needs_extra("jgather.optim", "optax"):
+    import optax
+
+__all__ = ["adagrad", "adam", "apply_updates", "clip_by_global_norm", "rowwise_adagrad", "sgd"]
+
+
+def sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
+    """Gradient descent: `update = -learning_rate * g`.
+
+    >>> table, rows = jnp.zeros(3), jgather.sparse.Rows([2], jnp.array([4.0]), (3,))
+    >>> optimizer = jgather.optim.sgd(0.5)
+    >>> updates, state = optimizer.update(rows, optimizer.init(table))
+    >>> jgather.optim.apply_updates(table, updates).tolist()
+    [0.0, 0.0, -2.0]
+
+    This is `optax.sgd` without momentum, which would move every row in every step.
+    """
+    return _descend(optax.identity(), learning_rate)
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule, initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad: `s += g**2`, then `update = -learning_rate * g / sqrt(s + eps)`.
+
+    >>> jgather.optim.adagrad(0.1).init(jnp.zeros((5, 2)))[0].sum_of_squares.shape
+    (5, 2)
+
+    It gives the results of `optax.adagrad` on the dense gradient, and its state has the same structure.
+    """
+    return _descend(_scale_by_root_of_sum(lambda x: x, initial_accumulator_value, eps), learning_rate)
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule, initial_accumulator_value: ArrayLike = 0.1, eps: ArrayLike = 1e-7
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad with one accumulator for each row: `s[i] += mean(g[i]**2)`.
+
+    >>> jgather.optim.rowwise_adagrad(0.1).init(jnp.zeros((5, 2)))[0].sum_of_squares.shape
+    (5,)
+
+    The state is smaller than `adagrad`'s by the width of a row. Dense leaves follow the same rule along
+    their leading axis, so a vector or a scalar gets plain Adagrad.
+    """
+    scale = _scale_by_root_of_sum(lambda x: x.mean(range(1, x.ndim)), initial_accumulator_value, eps)
+    return _descend(scale, learning_rate)
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Lazy Adam: `optax.adam` for dense leaves and for the rows that a `Rows` holds. Other rows stay still.
+
+    >>> table, rows = jnp.zeros(3), jgather.sparse.Rows([2], jnp.array([4.0]), (3,))
+    >>> optimizer = jgather.optim.adam(0.5)
+    >>> updates, state = optimizer.update(rows, optimizer.init(table))
+    >>> jgather.optim.apply_updates(table, updates).round(3).tolist()
+    [0.0, 0.0, -0.5]
+
+    In `optax.adam`, a row that a step did not look up keeps moving while its moments decay. Here it does
+    neither, as in PyTorch's `SparseAdam`, and the bias correction counts all steps, as it does there. `eps`
+    is added after that correction, as in optax; `SparseAdam` adds it before.
+
+    The arguments and the state's structure are those of `optax.adam`.
+    """
+
+    def init(params: Any) -> optax.ScaleByAdamState:
+        mu = jax.tree.map(lambda p: _accumulator_like(p, 0, mu_dtype), params)
+        nu = jax.tree.map(lambda p: _accumulator_like(p, 0), params)
+        return optax.ScaleByAdamState(count=jnp.zeros((), jnp.int32), mu=mu, nu=nu)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
+        count = optax.safe_increment(state.count)
+
+        def update_leaf(path: Any, grad: Any, mu: jax.Array, nu: jax.Array) -> tuple[Any, ...]:
+            g = _wide_values(grad)
+            if is_rows(grad):
+                assert_fits("optim.adam", path, grad, mu)
+            mu, mean = _advance(mu, grad, lambda old: (1 - b1) * (g - old.astype(g.dtype)))
+            nu, mean_square = _advance(nu, grad, lambda old: (1 - b2) * (_square(g) - old.real))
+            unbiased = optax.tree.bias_correction
+            if nesterov:
+                ahead = unbiased(mean, b1, optax.safe_increment(count))
+                mean = b1 * ahead + (1 - b1) * unbiased(g, b1, count)
+            else:
+                mean = unbiased(mean, b1, count)
+            root = jnp.sqrt(unbiased(mean_square, b2, count) + eps_root)
+            return _like(grad, mean / (root + eps)), mu, nu
+
+        updates, mu, nu = _map_leaves(update_leaf, grads, state.mu, state.nu)
+        return updates, optax.ScaleByAdamState(count=count, mu=mu, nu=nu)
+
+    return _descend(optax.GradientTransformation(init, update), learning_rate)
+
+
+def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformation:
+    """Scales all leaves by `min(1, max_norm / norm)`, where `norm` is that of the whole dense gradient.
+
+    >>> clip = jgather.optim.clip_by_global_norm(2.5)
+    >>> grads = (jgather.sparse.Rows([7], jnp.array([3.0]), (9,)), jnp.array([4.0]))
+    >>> rows, dense = clip.update(grads, clip.init(None))[0]
+    >>> rows.values.round(3).tolist(), dense.round(3).tolist()
+    ([1.5], [2.0])
+
+    This is `optax.clip_by_global_norm`, except that it takes the norm of half precision in float32.
+    """
+    return _on_values(optax.clip_by_global_norm(max_norm))
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`params + updates`, leaf by leaf and in the dtypes of `params`. A `Rows` adds to its rows only.
+
+    >>> jgather.optim.apply_updates(jnp.ones(3), jgather.sparse.Rows([1], jnp.array([2.0]), (3,))).tolist()
+    [1.0, 3.0, 1.0]
+
+    On dense leaves this is `optax.apply_updates`.
+    """
+
+    def apply(path: Any, param: Any, update: Any) -> Any:
+        if not is_rows(update):
+            return optax.apply_updates(param, update)
+        assert_fits("optim.apply_updates", path, update, param)
+        return add_into(param, update)
+
+    return jax.tree.map_with_path(apply, params, updates, is_leaf=lambda leaf: leaf is None)
+
+
+def _descend(
+    direction: optax.GradientTransformation, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformationExtraArgs:
+    return optax.chain(direction, _on_values(optax.scale_by_learning_rate(learning_rate)))
+
+
+def _on_values(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` for mixed trees. It must map zeros to zeros and keep no state for a leaf."""
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        values, state = inner.update(jax.tree.map(_wide_values, grads, is_leaf=is_rows), state)
+        return jax.tree.map(_like, grads, values, is_leaf=is_rows), state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def _scale_by_root_of_sum(
+    pool: Callable[[jax.Array], jax.Array], initial: ArrayLike, eps: ArrayLike
+) -> optax.GradientTransformation:
+    """Adagrad's scaling, where `pool` reduces the squares to the shape of their accumulator."""
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        return optax.ScaleByRssState(
+            jax.tree.map(lambda p: _accumulator_like(pool(jnp.asarray(p)), initial), params)
+        )
+
+    def update_leaf(path: Any, grad: Any, sums: jax.Array) -> tuple[Any, ...]:
+        g = _wide_values(grad)
+        squares = pool(_square(g))
+        if is_rows(grad):
+            table = jax.ShapeDtypeStruct((*sums.shape, *grad.shape[sums.ndim :]), g.dtype)
+            assert_fits("optim.adagrad", path, grad, table)
+        sums, total = _advance(sums, grad, lambda _: squares)
+        scale = jnp.where(total.real > 0, jax.lax.rsqrt(total + eps), 0)
+        return _like(grad, g * jnp.expand_dims(scale, range(scale.ndim, g.ndim))), sums
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByRssState]:
+        updates, sums = _map_leaves(update_leaf, grads, state.sum_of_squares)
+        return updates, optax.ScaleByRssState(sums)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _advance(
+    state: jax.Array, grad: Any, change: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Adds `change(old)` to the part of `state` that `grad` touches. Returns the state and that part, wide."""
+    if not is_rows(grad):
+        new = state + change(state)
+        return new.astype(state.dtype), new
+
+    def read(table: jax.Array) -> jax.Array:
+        return gather(table, grad.ids, mode="clip", wrap_negative=False).astype(accumulator(table.dtype))
+
+    state = add_into(state, with_values(grad, change(read(state))))
+    # Read back, because XLA would compute `old + change` from the old table, and copy it to keep it.
+    return state, read(state)
+
+
+def _map_leaves(function: Callable[..., tuple[Any, ...]], grads: Any, *states: Any) -> list[Any]:
+    """Maps a function that returns an update and a leaf for each state, and gives a tree for each."""
+    results = jax.tree.map_with_path(function, grads, *states, is_leaf=is_rows)
+    return [
+        jax.tree.map(lambda _, result, n=n: result[n], grads, results, is_leaf=is_rows)
+        for n in range(1 + len(states))
+    ]
+
+
+def _accumulator_like(param: Any, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
+    return jnp.full_like(param, value, dtype or accumulator(jnp.result_type(param)))
+
+
+def _values(grad: Any) -> jax.Array:
+    return grad.values if is_rows(grad) else jnp.asarray(grad)
+
+
+def _wide_values(grad: Any) -> jax.Array:
+    return _values(grad).astype(accumulator(_values(grad).dtype))
+
+
+def _like(grad: Any, values: jax.Array) -> Any:
+    """`values` in the form and dtype of `grad`."""
+    values = values.astype(_values(grad).dtype)
+    return with_values(grad, values) if is_rows(grad) else values
+
+
+def _square(x: jax.Array) -> jax.Array:
+    return (x * x.conj()).real

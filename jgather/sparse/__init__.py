@@ -1,0 +1,6 @@
+"""Gradients that hold only the rows of a table that were looked up. `jgather.optim` applies them."""
+
+from jgather.sparse._grad import grad, value_and_grad
+from jgather.sparse._rows import Rows, add
+
+__all__ = ["Rows", "add", "grad", "value_and_grad"]

@@ -1,0 +1,117 @@
+"""Runs a backward pass, and notes which of its arrays are sums of a few rows.
+
+Every equation still runs, so each array keeps its dense value and nothing that uses it can go wrong. A note
+is only ever a second, true description of that value. Dead-code elimination then drops the dense work.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jgather import _bags, _pair
+from jgather._canonical import Backend, Shape
+from jgather.sparse import _control_flow, _lookups
+from jgather.sparse._merging import addends_of
+from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
+
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
+_KEEP_VALUES = ("copy", "device_put", "mesh_cast", "name", "pvary", "reshard", "sharding_constraint")
+_GATHER_OF_PSUM = {"psum": "varying", "psum_invariant": "invarying"}
+
+
+class Interpreter:
+    """Follows the arrays that have one of the tables' `shapes`."""
+
+    def __init__(self, shapes: Collection[Shape]) -> None:
+        self._shapes = shapes
+        self._backends: set[Backend] = set()
+
+    @property
+    def backend(self) -> Backend:
+        """The back end that the lookups asked for, if they agree."""
+        return next(iter(self._backends)) if len(self._backends) == 1 else "auto"
+
+    def run(self, program: Any, args: Sequence[Any], notes: Notes) -> Results:
+        """The outputs of a jaxpr, closed or not, and a note on each."""
+        jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+        noted = dict(zip(jaxpr.invars, notes, strict=True))
+
+        def read(atoms: Sequence[Any]) -> Results:
+            return (
+                [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms],
+                [_note_on_literal(atom) if isinstance(atom, Literal) else noted.get(atom) for atom in atoms],
+            )
+
+        for eqn in jaxpr.eqns:
+            scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
+                results, result_notes = self._step(eqn, *read(eqn.invars))
+            values.update(zip(eqn.outvars, results, strict=True))
+            noted.update(zip(eqn.outvars, result_notes, strict=True))
+        return read(jaxpr.outvars)
+
+    def _step(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results:
+        name = eqn.primitive.name
+        makes_table = any(getattr(var.aval, "shape", None) in self._shapes for var in eqn.outvars)
+        if makes_table and name in _CALLS:
+            if eqn.params.get("prevent_cse"):
+                # What keeps XLA from sharing a rematerialised block with the forward pass.
+                args = lax.optimization_barrier(args)
+            return self.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, notes)
+        if makes_table and name in _control_flow.RULES and "branches_platforms" not in eqn.params:
+            return _control_flow.RULES[name](self.run, eqn, args, notes)
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+        results = results if eqn.primitive.multiple_results else [results]
+        if name in _KEEP_VALUES:
+            return results, notes
+        if name in ("broadcast_in_dim", "convert_element_type") and notes[0] is ZERO:
+            return results, [ZERO]
+        if not makes_table:
+            return results, [eqn] * len(results)
+        if name in _GATHER_OF_PSUM:
+            return results, [_over_devices(eqn, note) for note in notes]
+        return results, [self._note_on_table(eqn, args, notes) or eqn] * len(results)
+
+    def _note_on_table(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Note:
+        name, params, result = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+        if name in ("add_any", "add") and all(np.shape(arg) == result.shape for arg in args):
+            return plus(*notes)
+        if name == "convert_element_type":
+            are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (args[0], result))
+            return notes[0] if are_floats else None
+        if eqn.primitive is _pair.scatter_p and params["combine"] == "sum" and params["plan"].axis == 0:
+            self._backends.add(params["plan"].backend)
+            addends = _lookups.of_scatter(result.shape, args[1], args[2], params["plan"])
+            return plus(ZERO if params["onto_zeros"] else notes[0], Sum((addends,)))
+        if eqn.primitive is _bags.bag_p and (call := params["call"]).result == "table":
+            if any(call.table_batch):
+                return None
+            self._backends.add(call.plan.backend)
+            return Sum((addends_of(*_bags.table_gradient_rows(*args, **params), result.shape),))
+        if name == "scatter-add":
+            rows = _lookups.of_lax_scatter(
+                result.shape, args[1], args[2], params["dimension_numbers"], params["mode"]
+            )
+            return plus(notes[0], Sum((rows,))) if rows else None
+        return None
+
+
+def _note_on_literal(literal: Literal) -> Note:
+    return ZERO if literal.aval.shape == () and literal.val == 0 else None
+
+
+def _over_devices(eqn: JaxprEqn, note: Note) -> Note:
+    """A sum over devices holds every device's addends."""
+    axes = eqn.params["axes"]
+    if not isinstance(note, Sum):
+        return note
+    if note.carry or eqn.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
+        return eqn
+    to = _GATHER_OF_PSUM[eqn.primitive.name]
+    return Sum(lax.all_gather(note.addends, axes, tiled=True, to=to))

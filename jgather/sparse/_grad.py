@@ -1,0 +1,160 @@
+"""`grad` and `value_and_grad` with sparse gradients for the marked tables."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
+
+from jgather.sparse import _ordering
+from jgather.sparse._backward import Interpreter
+from jgather.sparse._marks import marked_leaves
+from jgather.sparse._merging import MAX_ROWS, concatenate, merge
+from jgather.sparse._notes import Note, Sum
+from jgather.sparse._rows import of_sums
+
+
+def grad(f: Callable[..., Any], *, sparse: Any, has_aux: bool = False) -> Callable[..., Any]:
+    """`jax.grad` in the first argument, where the gradient of each marked table is a `Rows`.
+
+    Time and memory follow the number of lookups, not the size of the table.
+
+    >>> def loss(params, ids):
+    ...     return (jgather.gather(params["table"], ids) @ params["weights"]).sum()
+    >>> params = {"table": jnp.ones((1000, 2)), "weights": jnp.array([1.0, 2.0])}
+    >>> grads = jgather.sparse.grad(loss, sparse={"table": True, "weights": False})(params, [7, 3, 7])
+    >>> grads["table"].ids.tolist(), grads["table"].values.tolist()
+    ([3, 7, 1000], [[1.0, 2.0], [2.0, 4.0], [0.0, 0.0]])
+
+    This is PyTorch's `sparse=True`, but the loss needs no change. It may cast a table and look up its
+    leading axis any number of times: with jgather's gathers and bags, `table[ids]` or `jnp.take`, and inside
+    `jit`, `vmap`, `remat`, `scan`, `cond` or `shard_map`. Repeats are summed in at least float32, in a fixed
+    order. Padding and bad indices get no slot.
+
+    Args:
+        f: Returns a real scalar, or with `has_aux` a pair of that and anything else.
+        sparse: A prefix tree of bools over the first argument of `f`. Keys match by name, so plain dicts can
+            mark an `nnx.State`.
+        has_aux: As in `jax.grad`.
+
+    Raises:
+        ValueError: A marked table's gradient is not known to be a sum of looked-up rows, as with tied
+            weights or weight decay in the loss.
+    """
+
+    @functools.wraps(f)
+    def gradient(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, aux, grads = _differentiate(
+            "sparse.grad", f, sparse, has_aux, params, args, kwargs, keeps_value=False
+        )
+        return (grads, aux) if has_aux else grads
+
+    return gradient
+
+
+def value_and_grad(f: Callable[..., Any], *, sparse: Any, has_aux: bool = False) -> Callable[..., Any]:
+    """`jax.value_and_grad` in the first argument, with the gradients that `sparse.grad` gives.
+
+    >>> loss = lambda table: jgather.gather(table, [4, 4]).sum()
+    >>> value, rows = jgather.sparse.value_and_grad(loss, sparse=True)(jnp.arange(9.0))
+    >>> float(value), rows.ids.tolist(), rows.values.tolist()
+    (8.0, [4, 9], [2.0, 0.0])
+    """
+
+    @functools.wraps(f)
+    def value_and_gradient(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = "sparse.value_and_grad"
+        value, aux, grads = _differentiate(name, f, sparse, has_aux, params, args, kwargs, keeps_value=True)
+        return ((value, aux) if has_aux else value), grads
+
+    return value_and_gradient
+
+
+def _differentiate(
+    operator: str,
+    f: Callable[..., Any],
+    sparse: Any,
+    has_aux: bool,
+    params: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    keeps_value: bool,
+) -> tuple[jax.Array, Any, Any]:
+    leaves, structure = jax.tree.flatten_with_path(params)
+    names = [f"params{jax.tree_util.keystr(path)}" for path, _ in leaves]
+    marks = marked_leaves(operator, sparse, [path for path, _ in leaves])
+    types = [jax.typeof(leaf) for _, leaf in leaves]
+    for name, leaf_type, is_marked in zip(names, types, marks, strict=True):
+        _check_leaf(operator, name, leaf_type, is_marked)
+    tables = {place: types[place] for place, is_marked in enumerate(marks) if is_marked}
+
+    # The forward pass is an ordinary one, so known values stay known and their indices are checked.
+    value, pullback, *aux = jax.vjp(lambda p: f(p, *args, **kwargs), params, has_aux=has_aux)
+    _check_loss(operator, value)
+    seed = jnp.ones_like(value)
+    backward = jax.make_jaxpr(lambda: pullback(seed))()
+
+    def sparse_backward() -> list[Any]:
+        interpreter = Interpreter({table.shape for table in tables.values()})
+        dense, notes = interpreter.run(backward, [], [])
+        grads = list(dense)
+        for place, table in tables.items():
+            addends = concatenate(_as_sum(operator, names[place], notes[place]).addends, table)
+            grads[place] = merge(addends, table.shape[0], None, operator, interpreter.backend)[:2]
+        return grads
+
+    grads = _without_dead_code(sparse_backward)
+    if tables:
+        ids = _ordering.after(
+            [grads[place][0] for place in tables], (value if keeps_value else None, aux, grads)
+        )
+        for (place, table), own_ids in zip(tables.items(), ids, strict=True):
+            grads[place] = of_sums(own_ids, grads[place][1], table.shape, table.dtype, table)
+    return value, aux[0] if has_aux else None, structure.unflatten(grads)
+
+
+def _without_dead_code(function: Callable[[], Any]) -> Any:
+    """`function()`, skipping the dense gradients that it computes and drops. Eagerly, nothing else would."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    keep = [True] * len(program.jaxpr.outvars)
+    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(program.jaxpr, keep)
+    consts = [const for const, used in zip(program.consts, is_used, strict=True) if used]
+    return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(jaxpr, consts))
+
+
+def _check_leaf(operator: str, name: str, leaf: Any, is_marked: bool) -> None:
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        raise TypeError(
+            f"{operator}: {name} is {leaf.dtype}, which has no gradient. Pass it as a later argument."
+        )
+    if is_marked and (not leaf.shape or leaf.shape[0] > MAX_ROWS):
+        raise ValueError(
+            f"{operator}: {name} is marked sparse, so it needs a leading axis of at most 2**31 - 2 rows; its "
+            f"shape is {leaf.shape}. Mark it False."
+        )
+
+
+def _check_loss(operator: str, value: Any) -> None:
+    if not isinstance(value, jax.Array) or value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(
+            f"{operator}: the loss must be a real scalar, got {jax.tree.map(jax.typeof, value)}. Reduce it "
+            "with .sum() or .mean(), and pass has_aux=True to return more beside it."
+        )
+
+
+def _as_sum(operator: str, name: str, note: Note) -> Sum:
+    if isinstance(note, Sum):
+        return note
+    origin = ""
+    if isinstance(note, JaxprEqn):
+        origin = f" It comes from `{note.primitive.name}` at {source_info_util.summarize(note.source_info)}."
+    raise ValueError(
+        f"{operator}: {name} is marked sparse, but its gradient is dense: the loss does more with it than "
+        f"look up its leading axis.{origin} For tied weights or a penalty on the whole table, mark it False; "
+        "jgather.optim takes dense leaves too. Otherwise look the rows up first and compute on those, or "
+        "wrap the other use in jax.lax.stop_gradient."
+    )

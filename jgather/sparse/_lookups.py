@@ -1,0 +1,46 @@
+"""The rows that one scatter of a backward pass adds to a table's gradient."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgather import _pair
+from jgather._canonical import Layout, Plan, Shape, count_from_start, in_range
+from jgather._dtypes import accumulator
+from jgather.sparse._merging import Addends, addends_of, whole
+
+
+def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> Addends:
+    """For the transpose of a gather that indexes the leading axis."""
+    layout = Layout(shape, ids.shape, axis=0)
+    ids, values = whole(ids), whole(values)
+    is_read = in_range(ids, layout.sizes, plan)
+    ids = count_from_start(ids, layout.sizes, plan)
+    rows = jnp.where(is_read, ids[..., 0], -1)
+    if layout.depth > 1 or layout.batch_axes:
+        # Each lookup read a part of a row. It gets a whole row to itself, with zeros round that part.
+        own_rows = ids.at[..., 0].set(lax.iota(ids.dtype, rows.size).reshape(rows.shape))
+        zeros = jnp.zeros((rows.size, *shape[1:]), accumulator(values.dtype))
+        values = _pair.sum_onto_zeros(zeros, own_rows, values, dataclasses.replace(plan, wrap_negative=False))
+    return addends_of(rows, values, shape)
+
+
+def of_lax_scatter(
+    shape: Shape,
+    ids: jax.Array,
+    values: jax.Array,
+    numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+) -> Addends | None:
+    """For the transpose of `table[ids]` or `jnp.take`. None unless it adds whole rows."""
+    lookups = ids.shape[:-1]
+    windows = tuple(range(len(lookups), values.ndim))
+    if numbers != lax.ScatterDimensionNumbers(windows, (0,), (0,)) or values.shape != (*lookups, *shape[1:]):
+        return None
+    if ids.dtype.itemsize < 4:
+        ids = ids.astype(jnp.int32)
+    if mode == lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, shape[0] - 1)
+    return addends_of(ids, values, shape)

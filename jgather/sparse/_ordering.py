@@ -1,0 +1,46 @@
+"""Orders the update of a table after every read of it.
+
+XLA copies a donated table unless each read provably precedes the write. It repeats a gather inside every
+fusion that uses it, so the loss or another gradient may read the table where no update depends on it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:
+    """The same ids, which are not negative, but available only once `results` have been computed."""
+    # Inside `shard_map`, waiting for a result that differs between devices would make the ids differ too.
+    shared = frozenset.intersection(*map(_varying_axes, ids))
+    awaited = [
+        lax.stop_gradient(x)
+        for x in jax.tree.leaves(results)
+        if isinstance(x, jax.core.Tracer)
+        and jnp.issubdtype(x.dtype, jnp.inexact)
+        and _varying_axes(x) <= shared
+    ]
+    if not awaited:
+        return list(ids)
+    never = (min(ids, key=lambda x: len(_varying_axes(x))) < 0).any()
+    zero = lax.platform_dependent(never, awaited, cpu=_through_dead_branch, default=_through_barrier)
+    return [x + zero for x in ids]
+
+
+def _varying_axes(x: jax.Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _through_barrier(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
+    return lax.optimization_barrier((never, awaited))[0].astype(jnp.int32)
+
+
+def _through_dead_branch(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
+    """XLA's CPU compiler drops barriers too early, but it must finish a conditional's operands."""
+    zero = never.astype(jnp.int32)
+    return lax.cond(
+        never, lambda: sum((jnp.isnan(x).any().astype(jnp.int32) for x in awaited), zero), lambda: zero
+    )
