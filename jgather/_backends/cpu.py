@@ -59,8 +59,12 @@ def drawback(problem: Problem) -> str | None:
 
 
 def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-    """The result of `problem`. For a gather, `values` is the scalar fill value."""
-    shape = problem.values_shape if problem.operation == "gather" else problem.table_shape
+    """The result of `problem`. For a gather, `values` is the scalar fill value.
+
+    A scatter's `table` may have any shape of the right size, and the result has that shape: with a reshape on
+    either side, XLA would copy a table that the kernel could update in place.
+    """
+    shape = problem.values_shape if problem.operation == "gather" else table.shape
     fields, start = _fields(problem), _start(problem)
     results = (
         jax.ShapeDtypeStruct(shape, problem.table_dtype),

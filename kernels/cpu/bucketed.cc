@@ -15,6 +15,10 @@ namespace {
 // A chunk has at least this many lookups for each row of its tile, which bounds the private tiles' memory.
 constexpr int64_t kChunkLookupsPerRow = 64;
 
+// Treating a row on its own costs as much as widening and rounding this many elements.
+constexpr int64_t kElementsPerLoneRow = 256;
+constexpr int64_t kMaxTileElements = kTileBytes / sizeof(float);
+
 struct Chunk {
   int64_t bucket;
   int64_t index;  // Among the bucket's chunks,
@@ -98,9 +102,34 @@ class Bucketed {
     if (crowded(bucket)) return;
     const Tile tile = locate(bucket, plane);
     char* data = job_.home(tile.elements.begin, spares_[thread]);
+    const Range stream = sorter_.bucket(bucket);
+    if (!job_.direct() && stream.size() * kElementsPerLoneRow <= tile.elements.size()) {
+      return add_few(tile, data, stream, thread);
+    }
     job_.open(data, tile.elements);
-    accumulator_.add(thread, data, tile.values, tile.width, entries_, sorter_.bucket(bucket));
+    accumulator_.add(thread, data, tile.values, tile.width, entries_, stream);
     job_.close(data, tile.elements);
+  }
+
+  // Widens and rounds only the rows that are hit.
+  void add_few(const Tile& tile, char* data, Range stream, int64_t thread) const {
+    uint32_t hits[kMaxTileElements / kElementsPerLoneRow];
+    std::transform(entries_ + stream.begin, entries_ + stream.end, hits, [](Entry entry) { return entry.row; });
+    std::sort(hits, hits + stream.size());
+    const int64_t hit_count = std::unique(hits, hits + stream.size()) - hits;
+    const auto place_of = [&](int64_t hit) { return data + hits[hit] * tile.width * job_.loops.tile_bytes; };
+    const auto elements_of = [&](int64_t hit) {
+      const int64_t first = tile.elements.begin + hits[hit] * tile.width;
+      return Range{first, first + tile.width};
+    };
+    for (int64_t hit = 0; hit < hit_count; ++hit) job_.open(place_of(hit), elements_of(hit));
+    accumulator_.add(thread, data, tile.values, tile.width, entries_, stream);
+    int64_t done = tile.elements.begin;
+    for (int64_t hit = 0; hit < hit_count; done = elements_of(hit++).end) {
+      job_.skip({done, elements_of(hit).begin});
+      job_.close(place_of(hit), elements_of(hit));
+    }
+    job_.skip({done, tile.elements.end});
   }
 
   void add_chunk(int64_t task, int64_t thread) const {

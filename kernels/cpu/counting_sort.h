@@ -47,7 +47,11 @@ class CountingSort {
     starts_[buckets_] = total;
     threads.for_each(pieces, [&](int64_t piece, int64_t) {
       uint32_t* next = cursors(piece);
-      for_each_entry(piece, [=](Entry entry) { sorted[next[bucket_of(entry)]++] = {entry.row & row_mask, entry.lookup}; });
+      for_each_entry(piece, [=](Entry entry) {
+        Entry* place = sorted + next[bucket_of(entry)]++;
+        *place = {entry.row & row_mask, entry.lookup};
+        prefetch(place, kCacheLine);
+      });
     });
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops.h"
+#include "memory.h"
 #include "simd.h"
 
 namespace jgather {
@@ -73,7 +74,7 @@ Entries decode(const Ids& ids, Range lookups, Range rows, Entry* entries) {
     const int32_t* first_id = ids.data + batch * ids.lookups + within;
     // The next block's ids arrive while this block's values are added.
     for (uint32_t i = 0; i < count; i += kCacheLine / sizeof(int32_t)) {
-      prefetch_beyond(first_id + i, kBlock * sizeof(int32_t));
+      prefetch(first_id + i, kBlock * sizeof(int32_t));
     }
     const auto run = [&](auto locate) {
       any_dropped |= decode_run(ids, first_id, count, lookups.begin + done,

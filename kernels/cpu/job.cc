@@ -8,6 +8,9 @@ namespace {
 // A table up to this size is near enough to a core to be updated in any order.
 constexpr int64_t kCachedTableBytes = 2 << 20;
 
+// Up to this size a table still fits the shared cache, and values read in order come nearly twice as fast.
+constexpr int64_t kSharedCacheTableBytes = 16 << 20;
+
 // Narrower rows of values share cache lines, so reading them out of order wastes most of each line.
 constexpr int64_t kWideRowBytes = 64;
 
@@ -53,6 +56,7 @@ Method choose_method(const Job& job) {
   }
   const int64_t row_bytes = job.row_bytes();
   if (job.rows * row_bytes <= kCachedTableBytes) return Method::kStreamed;
+  if (job.rows * row_bytes <= kSharedCacheTableBytes && job.affords_two_tables()) return Method::kStreamed;
   const bool mostly_untouched = job.lookups * kWideRowBytes < job.rows * row_bytes;
   return row_bytes >= kWideRowBytes || mostly_untouched ? Method::kBucketed : Method::kStreamed;
 }

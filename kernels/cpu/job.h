@@ -1,6 +1,7 @@
 // One call, in the terms that all methods share, and the methods themselves.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -35,6 +36,14 @@ struct Job {
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
   bool mergeable() const { return loops.merge != nullptr; }
 
+  // Whether there is room for two threads to stream into a whole table each: it must take no more than a
+  // few words for each lookup and row, or a small part of what the values take.
+  bool affords_two_tables() const {
+    const int64_t extra_bytes = (2 - direct()) * rows * row_bytes();
+    return mergeable() && lookups >= rows &&
+           extra_bytes <= std::max(32 * (lookups + rows), lookups * width * loops.value_bytes / 8);
+  }
+
   // The ids with each batch entry as one slice, for methods that order them once for all outer slices.
   Ids batch_ids() const {
     Ids once = ids;
@@ -52,6 +61,13 @@ struct Job {
     } else if (const char* from = table + elements.begin * loops.table_bytes; from != tile) {
       loops.widen(tile, from, elements.size());
     }
+  }
+
+  // Finishes elements that no lookup hits, without a tile.
+  void skip(Range elements) const {
+    const Range bytes = elements * loops.table_bytes;
+    if (start == Start::kZeros) std::memset(output + bytes.begin, 0, bytes.size());
+    if (start == Start::kTable) std::memcpy(output + bytes.begin, table + bytes.begin, bytes.size());
   }
 
   void merge(char* tile, const char* other, int64_t count) const {

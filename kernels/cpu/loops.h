@@ -53,6 +53,7 @@ struct Strides {
   int64_t slices = 1;
   int64_t rows = 0;
   int64_t lookups = 0;
+  bool far_tile = false;  // Too large for a core's own cache, so that even narrow rows are worth prefetching.
 };
 
 // Slices with one column are summed this many at a time. While one waits for the last addition to a

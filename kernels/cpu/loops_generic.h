@@ -3,6 +3,7 @@
 
 #include "decode.h"
 #include "loops.h"
+#include "memory.h"
 #include "simd.h"
 
 namespace jgather {
@@ -52,8 +53,8 @@ struct Overwrite {
 
 // How far ahead values are prefetched. The hardware cannot guess where the next rows lie, and it stops at
 // the end of each page even when they are in order.
-constexpr int64_t kPrefetchBytes = 2048;
-constexpr int64_t kPrefetchRows = 32;
+constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchRows = 64;
 
 template <typename Op, int N, typename T>
 JGATHER_INLINE inline void combine_into(Wide<T>* to, const T* from) {
@@ -69,8 +70,8 @@ void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides
   for (int64_t i = 0; i < entries.count; ++i) {
     const Entry entry = entries.data[i], next = entries.data[i + ahead < entries.count ? i + ahead : i];
     for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      __builtin_prefetch(values + next.lookup * values_width + at);
-      __builtin_prefetch(tile + next.row * width + at);
+      prefetch(values + next.lookup * values_width + at);
+      prefetch(tile + next.row * width + at);
       combine_into<Op, lanes()>(tile + entry.row * width + at, values + entry.lookup * values_width + at);
     });
   }
@@ -81,6 +82,7 @@ template <typename Op, typename T, int kWidth, int kSlices = 1>
 void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
   constexpr int64_t kStep = kWidth * sizeof(T) <= 8 ? 8 : 2;
   const int64_t tile_step = strides.rows * kWidth, values_step = strides.lookups * kWidth;
+  const bool far_tile = strides.far_tile;
   const auto add = [=](Entry entry) JGATHER_INLINE {
     for (int slice = 0; slice < kSlices; ++slice) {
       Wide<T>* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
@@ -93,7 +95,10 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
   int64_t i = 0;
   for (; i + kStep <= entries.count; i += kStep) {
     for (int slice = 0; slice < kSlices; ++slice) {
-      prefetch_beyond(values + slice * values_step + int64_t{entries.data[i].lookup} * kWidth, kPrefetchBytes);
+      prefetch(values + slice * values_step + int64_t{entries.data[i].lookup} * kWidth, kPrefetchBytes);
+    }
+    if (kSlices == 1 && far_tile && i + kPrefetchRows + kStep <= entries.count) {
+      for (int64_t k = 0; k < kStep; ++k) prefetch(tile + int64_t{entries.data[i + kPrefetchRows + k].row} * kWidth);
     }
     for (int64_t k = 0; k < kStep; ++k) add(entries.data[i + k]);
   }

@@ -43,6 +43,12 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
+// Fetches into the second-level cache, which can wait for more lines at once than the first. The address may
+// be past the end of an array.
+static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_beyond), 0, 2);
+}
+
 // A large buffer is usually unmapped, and faulting it in by small pages takes longer than filling it.
 inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE

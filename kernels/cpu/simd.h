@@ -145,11 +145,6 @@ JGATHER_INLINE inline void store(T* to, Vector<Wide<T>, N> vector) {
   }
 }
 
-// The address may be past the end of the array: a prefetch never faults.
-JGATHER_INLINE inline void prefetch_beyond(const void* address, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes));
-}
-
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(Wide<T>);
 

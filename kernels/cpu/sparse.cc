@@ -86,7 +86,7 @@ class Sparse {
     };
     char* tile = tiles_[thread];
     for (int64_t slot = 0; slot < row_count; ++slot) {
-      __builtin_prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
+      prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
     }
     for (int64_t slot = 0; slot < row_count; ++slot) job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
     const char* values = job_.values + outer * job_.lookups * job_.width * job_.loops.value_bytes;

@@ -15,6 +15,8 @@ namespace {
 // Up to this size, decoding an id costs about as much as adding its row.
 constexpr int64_t kNarrowRowBytes = 16;
 
+constexpr int64_t kNearTableBytes = 1 << 20;
+
 // Neighbouring slices that one task takes together.
 class Groups {
  public:
@@ -47,11 +49,11 @@ class Groups {
 };
 
 int64_t count_chunks(const Job& job, const Groups& groups) {
-  if (!job.mergeable() || job.lookups < job.rows) return 1;
+  if (!job.mergeable()) return 1;
   // A private table must be cleared and merged. That is cheap beside narrow lookups, but not wide ones.
   int64_t chunks = job.lookups / (job.rows * std::min<int64_t>(2 * job.width, 32));
-  // Dividing the rows would leave all of a popular row's lookups to one thread.
-  if (groups.count() == 1 && job.row_bytes() <= kNarrowRowBytes) chunks = std::max<int64_t>(chunks, 2);
+  // Threads that divide the rows all read through the same values, and one gets all of a popular row.
+  if (groups.count() == 1 && job.affords_two_tables()) chunks = std::max<int64_t>(chunks, 2);
   chunks = std::min({chunks, job.lookups * job.row_bytes() / kTaskBytes, ceil_div(kMaxChunks, groups.count())});
   return chunks > 1 ? int64_t{1} << floor_log2(chunks) : 1;
 }
@@ -115,6 +117,7 @@ class Streamed {
       strides = {job_.width, job_.width, decoded.size(), job_.rows, job_.lookups};
       decoded.end = decoded.begin + 1;
     }
+    strides.far_tile = rows.size() * job_.row_bytes() > kNearTableBytes;
     Entry block[kBlock];
     accumulator_.add(thread, tile, job_.values, strides, (decoded * job_.lookups).part(chunk, chunks_), kBlock,
                      [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); });
