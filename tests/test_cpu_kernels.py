@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(isinstance(cpu.load(), str), reason="the CPU ker
 SHAPES = {
     "tiny": {"rows": 3, "lookups": 7, "width": 5},
     "few rows": {"rows": 5, "lookups": 9000, "width": 33},  # Private tables.
-    "scalars": {"rows": 40_000, "lookups": 70_000, "width": 1},  # Each thread owns some rows.
+    "scalars": {"rows": 40_000, "lookups": 70_000, "width": 1},  # Two tables, or shared rows.
     "pairs": {"batch": 2, "rows": 50, "lookups": 40_000, "width": 2},
     "tiny batches": {"batch": 3000, "rows": 4, "lookups": 3, "width": 3},  # Groups of slices.
     "middle axis": {"batch": 2, "outer": 37, "rows": 300, "lookups": 200, "width": 1},
@@ -165,6 +165,7 @@ def test_random_problems(seed):
         ("float32", {"rows": 3_000_000, "width": 1}),
         ("float32", {"rows": 1_500_000, "width": 2, "per_column": True}),
         ("float32", {"rows": 40_000, "width": 16}),
+        ("float32", {"rows": 300_000, "width": 16}),
         ("bfloat16", {"rows": 1, "width": 1}),
         ("bfloat16", {"rows": 4_000_000, "width": 16}),
     ],
@@ -312,9 +313,17 @@ def test_refusals(operation, dtype, shape, reason):
         ("set", "float32", {"rows": 10, "lookups": 20}, True),
         ("sum", "float32", {"rows": 10**6, "lookups": 5000}, True),
         ("sum", "float32", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
-        ("sum", "float32", {"rows": 10**6, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
+        ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, False),
+        ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
         ("sum", "bfloat16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, True),
     ],
 )
 def test_automatic_choice(operation, dtype, shape, prefers_kernel):
     assert (cpu.drawback(make_problem(operation, dtype, **{"width": 64} | shape)) is None) == prefers_kernel
+
+
+def test_operands_of_the_wrong_size_are_an_error():
+    problem = make_problem("sum", "float32", rows=4, lookups=9, width=2)
+    ids, values = np.zeros(problem.ids_shape, np.int32), np.ones(problem.values_shape, np.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="sizes"):
+        run(problem, np.zeros((3, 2), np.float32), ids, values)

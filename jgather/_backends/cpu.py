@@ -53,7 +53,9 @@ def drawback(problem: Problem) -> str | None:
         return None
     if problem.lookups <= _TINY_LOOKUPS and math.prod(problem.values_shape) <= _TINY_ELEMENTS:
         return "so few updates cost less than the fusion that a kernel would prevent"
-    if problem.onto_zeros and problem.outer == 1 and problem.lookups * _ROWS_PER_RARE_LOOKUP <= problem.rows:
+    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
+    rows_per_lookup = _ROWS_PER_RARE_LOOKUP * (1 if problem.outer == 1 else 2)
+    if problem.onto_zeros and problem.lookups * rows_per_lookup <= problem.rows:
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
     return None
 

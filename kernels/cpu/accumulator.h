@@ -21,7 +21,8 @@ class Accumulator {
   Accumulator(const Job& job, Scratch& scratch, int64_t tasks, int64_t longest, int64_t width) : job_(job) {
     // No row can be hit more often than this.
     const int64_t hits = std::min(longest, job.problem.lookups);
-    const bool can_drift = job.problem.operation == Operation::kSum && job.problem.table_dtype != Dtype::kInt32;
+    const bool can_drift =
+        job.problem.operation == Operation::kSum && job.problem.table_dtype != Dtype::kInt32;
     stretch_ = can_drift && hits > 2 * kBlock ? ceil_div(std::sqrt(hits) / 2, kBlock) * kBlock : INT64_MAX;
     const int64_t threads = std::min(job.problem.max_threads, tasks), capacity = longest / stretch_;
     moved_from_ = scratch.take_slots(threads, capacity * sizeof(Entry));
@@ -54,12 +55,15 @@ class Accumulator {
       moved[moved_count++] = entry;
     }
     if (moved_count == 0) return;
-    loops.merge(tile, moved_rows_[thread], {moved, moved_count}, {width, width, strides.slices, strides.rows, 1});
+    loops.merge(tile, moved_rows_[thread], {moved, moved_count},
+                {width, width, strides.slices, strides.rows, 1});
   }
 
-  void add(int64_t thread, char* tile, const char* values, int64_t width, const Entry* entries, Range stream) const {
-    add(thread, tile, values, {width, job_.width}, stream, stream.size(),
-        [entries](Range range) { return Entries{entries + range.begin, range.size()}; });
+  void add(int64_t thread, char* tile, const char* values, int64_t width, const Entry* entries,
+           Range stream) const {
+    add(thread, tile, values, {width, job_.width}, stream, stream.size(), [entries](Range range) {
+      return Entries{entries + range.begin, range.size()};
+    });
   }
 
  private:

@@ -49,12 +49,13 @@ class Bucketed {
         chunks_(scratch.take<Chunk>(max_chunks())),
         private_tiles_(scratch.take_slots(max_chunks() * planes_, tile_bytes())),
         spares_(scratch.take_slots(job.problem.max_threads, job.direct() ? 0 : tile_bytes())),
-        accumulator_(job, scratch, (buckets_ + max_chunks()) * planes_, std::min(2 * chunk_size_, job.lookups),
-                     strip_width_) {}
+        accumulator_(job, scratch, (buckets_ + max_chunks()) * planes_,
+                     std::min(2 * chunk_size_, job.lookups), strip_width_) {}
 
   void run() const {
     sort_lookups();
     const int64_t chunk_tasks = list_chunks() * planes_;
+    // The tiles are numbered as they lie in the output, so that each thread writes a stretch of its own.
     job_.threads.for_each(chunk_tasks + buckets_ * planes_, [&](int64_t task, int64_t thread) {
       if (task < chunk_tasks) return add_chunk(task, thread);
       task -= chunk_tasks;
@@ -74,7 +75,8 @@ class Bucketed {
     ids.rows = tiles_per_slice_ << shift_;
     const Range rows{0, buckets_ << shift_};
     sorter_.sort(
-        job_.threads, lookups_, [&](Range range, Entry* block) { return job_.loops.decode(ids, range, rows, block); },
+        job_.threads, lookups_,
+        [&](Range range, Entry* block) { return job_.loops.decode(ids, range, rows, block); },
         [shift = shift_](Entry entry) { return entry.row >> shift; }, (1u << shift_) - 1, entries_);
   }
 
@@ -90,12 +92,15 @@ class Bucketed {
 
   Tile locate(int64_t bucket, int64_t plane) const {
     const int64_t batch = bucket / tiles_per_slice_, slice = batch * job_.problem.outer + plane / strips_;
-    const int64_t row = bucket % tiles_per_slice_ << shift_, rows = std::min(int64_t{1} << shift_, job_.rows - row);
+    const int64_t row = bucket % tiles_per_slice_ << shift_,
+                  rows = std::min(int64_t{1} << shift_, job_.rows - row);
     const Range columns = Range{0, job_.width}.part(plane % strips_, strips_);
     // Only a tile of one row has strips, so a tile is always contiguous.
     const int64_t first = (slice * job_.rows + row) * job_.width + columns.begin;
     const int64_t first_value = (slice - batch) * job_.lookups * job_.width + columns.begin;
-    return {{first, first + rows * columns.size()}, job_.values + first_value * job_.loops.value_bytes, columns.size()};
+    return {{first, first + rows * columns.size()},
+            job_.values + first_value * job_.loops.value_bytes,
+            columns.size()};
   }
 
   void add_bucket(int64_t bucket, int64_t plane, int64_t thread) const {
@@ -114,7 +119,8 @@ class Bucketed {
   // Widens and rounds only the rows that are hit.
   void add_few(const Tile& tile, char* data, Range stream, int64_t thread) const {
     uint32_t hits[kMaxTileElements / kElementsPerLoneRow];
-    std::transform(entries_ + stream.begin, entries_ + stream.end, hits, [](Entry entry) { return entry.row; });
+    std::transform(entries_ + stream.begin, entries_ + stream.end, hits,
+                   [](Entry entry) { return entry.row; });
     std::sort(hits, hits + stream.size());
     const int64_t hit_count = std::unique(hits, hits + stream.size()) - hits;
     const auto place_of = [&](int64_t hit) { return data + hits[hit] * tile.width * job_.loops.tile_bytes; };

@@ -23,8 +23,8 @@ class CountingSort {
   // `entries_of(range, block)` gives the entries for at most kBlock of the `count` positions, and may put
   // them in `block`. It is asked for each range twice.
   template <typename EntriesOf, typename BucketOf>
-  void sort(const Threads& threads, int64_t count, EntriesOf entries_of, BucketOf bucket_of, uint32_t row_mask,
-            Entry* sorted) const {
+  void sort(const Threads& threads, int64_t count, EntriesOf entries_of, BucketOf bucket_of,
+            uint32_t row_mask, Entry* sorted) const {
     const int64_t pieces = std::min(pieces_, threads.count());
     const auto for_each_entry = [&](int64_t piece, auto visit) {
       const Range range = Range{0, count}.part(piece, pieces);

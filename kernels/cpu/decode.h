@@ -77,18 +77,22 @@ Entries decode(const Ids& ids, Range lookups, Range rows, Entry* entries) {
       prefetch(first_id + i, kBlock * sizeof(int32_t));
     }
     const auto run = [&](auto locate) {
-      any_dropped |= decode_run(ids, first_id, count, lookups.begin + done,
-                                slice * ids.rows - rows.begin, wanted_rows, entries + done, locate);
+      any_dropped |= decode_run(ids, first_id, count, lookups.begin + done, slice * ids.rows - rows.begin,
+                                wanted_rows, entries + done, locate);
     };
     if (columns == 1) {
       run([](uint32_t id, uint32_t) { return id; });
     } else if (const uint32_t first = within % columns; columns >= kBlock) {
-      run([=](uint32_t id, uint32_t i) { return id * columns + first + i - (first + i >= columns ? columns : 0); });
+      run([=](uint32_t id, uint32_t i) {
+        return id * columns + first + i - (first + i >= columns ? columns : 0);
+      });
     } else {
       // Divides exactly, since the dividend times the divisor is below 2^20.
       static_assert(2 * kBlock * kBlock <= 1 << 20);
       const uint32_t inverse = (1 << 20) / columns + 1;
-      run([=](uint32_t id, uint32_t i) { return (id - ((first + i) * inverse >> 20)) * columns + first + i; });
+      run([=](uint32_t id, uint32_t i) {
+        return (id - ((first + i) * inverse >> 20)) * columns + first + i;
+      });
     }
     done += count;
     within = 0;

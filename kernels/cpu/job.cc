@@ -33,14 +33,17 @@ void dispatch(const Job& job, Scratch& scratch) {
 
 }  // namespace
 
-Job::Job(const Problem& problem, const Operands& operands, const Threads& threads, InstructionSet instructions)
-    : problem(problem), threads(threads), loops(find_loops(problem, instructions)), start(problem.start) {
+Job::Job(const Problem& problem, const Operands& operands, const Threads& available,
+         InstructionSet instructions)
+    : problem(problem), loops(find_loops(problem, instructions)), start(problem.start) {
   const int64_t columns = problem.per_column ? problem.width : 1;
   slices = problem.batch * problem.outer;
   rows = problem.rows * columns;
   lookups = problem.lookups * columns;
   width = problem.width / columns * (problem.table_dtype == Dtype::kBytes ? problem.element_bytes : 1);
-  ids = {operands.ids, problem.rows, problem.wrap_negative ? problem.rows : 0, columns, lookups, rows, problem.outer};
+  threads = available.for_bytes(slices * touched_rows() * row_bytes());
+  ids = {operands.ids, problem.rows, problem.wrap_negative ? problem.rows : 0, columns, lookups,
+         rows,         problem.outer};
   table = static_cast<const char*>(start == Start::kInPlace ? operands.output : operands.table);
   values = static_cast<const char*>(operands.values);
   output = static_cast<char*>(operands.output);
@@ -50,7 +53,8 @@ Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
   if (job.start == Start::kInPlace) {
     if (job.direct()) return Method::kStreamed;
-    if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <= job.rows * job.width) {
+    if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <=
+        job.rows * job.width) {
       return Method::kSparse;
     }
   }
@@ -62,8 +66,7 @@ Method choose_method(const Job& job) {
 }
 
 int64_t scratch_bytes(const Problem& problem) {
-  const Threads threads;
-  const Job job(problem, {}, threads, InstructionSet::kBaseline);
+  const Job job(problem, {}, Threads(), InstructionSet::kBaseline);
   if (job.loops.scatter == nullptr) return -1;
   Scratch scratch;
   dispatch(job, scratch);

@@ -28,19 +28,23 @@ constexpr int64_t kMaxChunks = 64;
 // A stack of `slices` tables of `rows` by `width`, each with `lookups` rows of values. With one id for each
 // column, every element is a row. An element that is only copied is so many columns of one byte.
 struct Job {
-  Job(const Problem& problem, const Operands& operands, const Threads& threads, InstructionSet instructions);
+  // `available` must not outnumber `problem.max_threads`.
+  Job(const Problem& problem, const Operands& operands, const Threads& available,
+      InstructionSet instructions);
 
-  int64_t row_bytes() const { return width * loops.tile_bytes; }  // In a tile.
+  int64_t row_bytes() const { return width * loops.tile_bytes; }                            // In a tile.
+  int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }  // In a slice.
   // Whether the arithmetic is in the table's type, so that the output can be its own tile.
   bool direct() const { return loops.tile_bytes == loops.table_bytes; }
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
   bool mergeable() const { return loops.merge != nullptr; }
 
-  // Whether there is room for two threads to stream into a whole table each: it must take no more than a
-  // few words for each lookup and row, or a small part of what the values take.
+  // Whether there is room for two threads to stream into a whole table each. The lookups must repay
+  // its clearing and merging, and it may take a few words for each lookup and row, or an eighth of the
+  // values.
   bool affords_two_tables() const {
     const int64_t extra_bytes = (2 - direct()) * rows * row_bytes();
-    return mergeable() && lookups >= rows &&
+    return mergeable() && lookups >= rows * (row_bytes() <= 8 ? 1 : 2) &&
            extra_bytes <= std::max(32 * (lookups + rows), lookups * width * loops.value_bytes / 8);
   }
 
@@ -52,7 +56,9 @@ struct Job {
   }
 
   // Where the tile that begins at an element of the table lives: in the output if it can, or else `spare`.
-  char* home(int64_t element, char* spare) const { return direct() ? output + element * loops.table_bytes : spare; }
+  char* home(int64_t element, char* spare) const {
+    return direct() ? output + element * loops.table_bytes : spare;
+  }
 
   // Gives a tile the values that these elements of the table start from.
   void open(char* tile, Range elements) const {
@@ -81,7 +87,7 @@ struct Job {
   }
 
   const Problem& problem;
-  const Threads& threads;
+  Threads threads;
   Loops loops;
   Start start;
   int64_t slices, rows, lookups, width;
@@ -104,7 +110,6 @@ Method choose_method(const Job& job);
 // The bytes of scratch that `run` needs, or -1 if there are no loops for the problem's types.
 int64_t scratch_bytes(const Problem& problem);
 
-// `job.threads` must not outnumber `job.problem.max_threads`.
 void run(const Job& job, void* scratch_buffer);
 
 }  // namespace jgather

@@ -64,7 +64,8 @@ JGATHER_INLINE inline void combine_into(Wide<T>* to, const T* from) {
 // For rows of at least half a cache line, in any order. A `kWidth` of 0 stands for any width.
 template <typename Op, typename T, int kWidth>
 void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
-  const int64_t width = kWidth ? kWidth : strides.width, values_width = kWidth ? kWidth : strides.values_width;
+  const int64_t width = kWidth ? kWidth : strides.width,
+                values_width = kWidth ? kWidth : strides.values_width;
   const int64_t rows_in_window = kPrefetchBytes / (width * sizeof(T)) + 1;
   const int64_t ahead = rows_in_window < kPrefetchRows ? rows_in_window : kPrefetchRows;
   for (int64_t i = 0; i < entries.count; ++i) {
@@ -87,9 +88,8 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
     for (int slice = 0; slice < kSlices; ++slice) {
       Wide<T>* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
       const T* from = values + slice * values_step + int64_t{entry.lookup} * kWidth;
-      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-        combine_into<Op, lanes()>(to + at, from + at);
-      });
+      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at)
+                                     JGATHER_INLINE { combine_into<Op, lanes()>(to + at, from + at); });
     }
   };
   int64_t i = 0;
@@ -98,7 +98,8 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
       prefetch(values + slice * values_step + int64_t{entries.data[i].lookup} * kWidth, kPrefetchBytes);
     }
     if (kSlices == 1 && far_tile && i + kPrefetchRows + kStep <= entries.count) {
-      for (int64_t k = 0; k < kStep; ++k) prefetch(tile + int64_t{entries.data[i + kPrefetchRows + k].row} * kWidth);
+      for (int64_t k = 0; k < kStep; ++k)
+        prefetch(tile + int64_t{entries.data[i + kPrefetchRows + k].row} * kWidth);
     }
     for (int64_t k = 0; k < kStep; ++k) add(entries.data[i + k]);
   }
@@ -128,11 +129,13 @@ template <typename Op, typename T>
 void scatter(void* any_tile, const void* any_values, Entries entries, const Strides& strides) {
   const auto apply = [&](auto loop, int64_t slice) {
     loop(static_cast<Wide<T>*>(any_tile) + slice * strides.rows * strides.width,
-         static_cast<const T*>(any_values) + slice * strides.lookups * strides.values_width, entries, strides);
+         static_cast<const T*>(any_values) + slice * strides.lookups * strides.values_width, entries,
+         strides);
   };
   int64_t slice = 0;
   if constexpr (std::is_same_v<Op, Sum>) {
-    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices; slice += kInterleavedSlices) {
+    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices;
+         slice += kInterleavedSlices) {
       apply(scatter_narrow<Op, T, 1, kInterleavedSlices>, slice);
     }
   }
@@ -159,15 +162,9 @@ void convert(void* to, const void* from, int64_t count) {
 template <typename Op, typename Table, typename Value = Table>
 Loops typed_loops() {
   using Tile = Wide<Value>;
-  Loops loops{decode,
-              scatter<Op, Value>,
-              nullptr,
-              nullptr,
-              convert<Tile, Table>,
-              convert<Table, Tile>,
-              sizeof(Table),
-              sizeof(Value),
-              sizeof(Tile)};
+  Loops loops{decode,        scatter<Op, Value>,   nullptr,
+              nullptr,       convert<Tile, Table>, convert<Table, Tile>,
+              sizeof(Table), sizeof(Value),        sizeof(Tile)};
   if constexpr (!std::is_same_v<Op, Overwrite>) {
     loops.merge = scatter<Op, Tile>;
     loops.fill_identity = fill_identity<Op, Tile>;

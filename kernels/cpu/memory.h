@@ -28,7 +28,8 @@ class Scratch {
   int64_t bytes() const { return bytes_; }
 
   Slots take_slots(int64_t count, int64_t bytes_each) {
-    const Slots slots{measuring() ? nullptr : buffer_ + bytes_, ceil_div(bytes_each, kCacheLine) * kCacheLine};
+    const Slots slots{measuring() ? nullptr : buffer_ + bytes_,
+                      ceil_div(bytes_each, kCacheLine) * kCacheLine};
     bytes_ += count * slots.stride;
     return slots;
   }
@@ -46,7 +47,8 @@ class Scratch {
 // Fetches into the second-level cache, which can wait for more lines at once than the first. The address may
 // be past the end of an array.
 static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_beyond), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_beyond), 0,
+                     2);
 }
 
 // A large buffer is usually unmapped, and faulting it in by small pages takes longer than filling it.
@@ -54,7 +56,8 @@ inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1), end = (address + bytes) & ~(kHugePage - 1);
+  const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1),
+                  end = (address + bytes) & ~(kHugePage - 1);
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

@@ -23,7 +23,8 @@ class Sparse {
       : job_(job),
         lookups_(job.problem.batch * job.lookups),
         row_bits_(floor_log2(job.problem.batch * job.rows) + 1),
-        digit_bits_(ceil_div(row_bits_, ceil_div(row_bits_, std::clamp(floor_log2(lookups_), 4, kMaxDigitBits)))),
+        digit_bits_(
+            ceil_div(row_bits_, ceil_div(row_bits_, std::clamp(floor_log2(lookups_), 4, kMaxDigitBits)))),
         tile_rows_(std::clamp<int64_t>(kTileBytes / job.row_bytes(), 1, std::min(lookups_, kMaxTileRows))),
         max_tiles_(ceil_div(lookups_, tile_rows_)),
         sorter_(scratch, lookups_, 1 << digit_bits_, job.problem.max_threads),
@@ -31,8 +32,10 @@ class Sparse {
         other_entries_(scratch.take<Entry>(lookups_)),
         distinct_rows_(scratch.take<uint32_t>(lookups_)),
         tile_starts_(scratch.take<uint32_t>(max_tiles_ + 1)),
-        tiles_(scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
-        accumulator_(job, scratch, max_tasks(), std::min(lookups_, tile_rows_ * job.problem.lookups), job.width) {}
+        tiles_(
+            scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
+        accumulator_(job, scratch, max_tasks(), std::min(lookups_, tile_rows_ * job.problem.lookups),
+                     job.width) {}
 
   void run() {
     sort_by_row();
@@ -52,10 +55,14 @@ class Sparse {
     const Range rows{0, job_.problem.batch * job_.rows};
     for (int shift = 0; shift < row_bits_; shift += digit_bits_) {
       const auto entries_of = [&](Range range, Entry* block) {
-        return shift == 0 ? job_.loops.decode(ids, range, rows, block) : Entries{entries_ + range.begin, range.size()};
+        return shift == 0 ? job_.loops.decode(ids, range, rows, block)
+                          : Entries{entries_ + range.begin, range.size()};
       };
-      const auto digit = [shift, mask = (1u << digit_bits_) - 1](Entry entry) { return entry.row >> shift & mask; };
-      sorter_.sort(job_.threads, shift == 0 ? lookups_ : sorter_.total(), entries_of, digit, UINT32_MAX, other_entries_);
+      const auto digit = [shift, mask = (1u << digit_bits_) - 1](Entry entry) {
+        return entry.row >> shift & mask;
+      };
+      sorter_.sort(job_.threads, shift == 0 ? lookups_ : sorter_.total(), entries_of, digit, UINT32_MAX,
+                   other_entries_);
       std::swap(entries_, other_entries_);
     }
   }
@@ -88,10 +95,13 @@ class Sparse {
     for (int64_t slot = 0; slot < row_count; ++slot) {
       prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
     }
-    for (int64_t slot = 0; slot < row_count; ++slot) job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
+    for (int64_t slot = 0; slot < row_count; ++slot)
+      job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
     const char* values = job_.values + outer * job_.lookups * job_.width * job_.loops.value_bytes;
-    accumulator_.add(thread, tile, values, job_.width, entries_, {tile_starts_[index], tile_starts_[index + 1]});
-    for (int64_t slot = 0; slot < row_count; ++slot) job_.close(tile + slot * job_.row_bytes(), elements_of(slot));
+    accumulator_.add(thread, tile, values, job_.width, entries_,
+                     {tile_starts_[index], tile_starts_[index + 1]});
+    for (int64_t slot = 0; slot < row_count; ++slot)
+      job_.close(tile + slot * job_.row_bytes(), elements_of(slot));
   }
 
   const Job& job_;

@@ -15,14 +15,14 @@ namespace {
 // Up to this size, decoding an id costs about as much as adding its row.
 constexpr int64_t kNarrowRowBytes = 16;
 
+// What a core's own cache holds.
 constexpr int64_t kNearTableBytes = 1 << 20;
 
 // Neighbouring slices that one task takes together.
 class Groups {
  public:
   explicit Groups(const Job& job) {
-    const int64_t touched_rows = job.lookups + (job.start == Start::kInPlace ? 0 : job.rows);
-    const int64_t fitting = kTileBytes / (touched_rows * job.row_bytes());
+    const int64_t fitting = kTileBytes / (job.touched_rows() * job.row_bytes());
     share_ids_ = job.problem.outer >= kInterleavedSlices && job.row_bytes() <= kNarrowRowBytes &&
                  job.rows * job.row_bytes() <= kTileBytes && job.problem.outer * job.lookups >= kBlock;
     run_ = share_ids_ ? job.problem.outer : job.slices;
@@ -54,7 +54,8 @@ int64_t count_chunks(const Job& job, const Groups& groups) {
   int64_t chunks = job.lookups / (job.rows * std::min<int64_t>(2 * job.width, 32));
   // Threads that divide the rows all read through the same values, and one gets all of a popular row.
   if (groups.count() == 1 && job.affords_two_tables()) chunks = std::max<int64_t>(chunks, 2);
-  chunks = std::min({chunks, job.lookups * job.row_bytes() / kTaskBytes, ceil_div(kMaxChunks, groups.count())});
+  chunks =
+      std::min({chunks, job.lookups * job.row_bytes() / kTaskBytes, ceil_div(kMaxChunks, groups.count())});
   return chunks > 1 ? int64_t{1} << floor_log2(chunks) : 1;
 }
 
@@ -65,8 +66,9 @@ class Streamed {
         groups_(job),
         chunks_(count_chunks(job, groups_)),
         spare_by_thread_(chunks_ == 1 && groups_.count() > job.problem.max_threads),
-        spares_(scratch.take_slots((spare_by_thread_ ? job.problem.max_threads : groups_.count()) * spares_per_group(),
-                                   group_bytes())),
+        spares_(scratch.take_slots(
+            (spare_by_thread_ ? job.problem.max_threads : groups_.count()) * spares_per_group(),
+            group_bytes())),
         accumulator_(job, scratch, groups_.count() * chunks_ * max_parts(),
                      ceil_div(job.lookups * (groups_.share_ids() ? 1 : groups_.max_size()), chunks_),
                      job.width * (groups_.share_ids() ? groups_.max_size() : 1)) {}
@@ -79,9 +81,9 @@ class Streamed {
     });
     if (chunks_ == 1) return;
     const int64_t pieces = ceil_div(group_bytes() * chunks_, kTaskBytes);
-    job_.threads.for_bytes(streams * group_bytes()).for_each(groups_.count() * pieces, [&](int64_t task, int64_t) {
-      merge_chunks(task / pieces, task % pieces, pieces);
-    });
+    job_.threads.for_bytes(streams * group_bytes())
+        .for_each(groups_.count() * pieces,
+                  [&](int64_t task, int64_t) { merge_chunks(task / pieces, task % pieces, pieces); });
   }
 
  private:
@@ -90,8 +92,10 @@ class Streamed {
 
   int64_t max_parts() const {
     if (groups_.max_size() > 1) return 1;
-    const int64_t touched_rows = job_.lookups / chunks_ + (job_.start == Start::kInPlace ? 0 : job_.rows);
-    return std::clamp<int64_t>(touched_rows * job_.row_bytes() / kTaskBytes, 1, job_.rows);
+    const int64_t bytes = job_.touched_rows() * job_.row_bytes();
+    // Every part reads all the ids, which is soon most of its work if the rows are narrow.
+    const int64_t worthwhile = std::min(bytes / chunks_ / kTaskBytes, 8 + bytes / job_.lookups / 4);
+    return std::clamp<int64_t>(worthwhile, 1, job_.rows);
   }
 
   Range rows_of(int64_t group) const { return groups_[group] * job_.rows; }
@@ -119,7 +123,8 @@ class Streamed {
     }
     strides.far_tile = rows.size() * job_.row_bytes() > kNearTableBytes;
     Entry block[kBlock];
-    accumulator_.add(thread, tile, job_.values, strides, (decoded * job_.lookups).part(chunk, chunks_), kBlock,
+    accumulator_.add(thread, tile, job_.values, strides, (decoded * job_.lookups).part(chunk, chunks_),
+                     kBlock,
                      [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); });
     if (chunks_ == 1) job_.close(tile, elements);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <thread>
@@ -67,6 +68,12 @@ struct Loop {
 };
 
 }  // namespace
+
+Threads Threads::for_bytes(int64_t bytes) const {
+  // The caller wakes the threads one by one, so the time for that grows as each thread's share shrinks.
+  const int64_t tasks = bytes / kTaskBytes, balanced = 2 * std::sqrt(tasks);
+  return Threads(std::clamp<int64_t>(std::min(tasks, balanced), 1, count_), schedule_);
+}
 
 void Threads::for_each(int64_t tasks, const Body& body) const {
   const int64_t threads = std::min(count_, tasks);

@@ -1,7 +1,6 @@
 // Parallel loops on a borrowed thread pool.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <utility>
@@ -17,12 +16,13 @@ class Threads {
   using Body = std::function<void(int64_t task, int64_t thread)>;
 
   // `count` includes the calling thread, so one thread needs no `schedule`.
-  explicit Threads(int64_t count = 1, Schedule schedule = {}) : count_(count), schedule_(std::move(schedule)) {}
+  explicit Threads(int64_t count = 1, Schedule schedule = {})
+      : count_(count), schedule_(std::move(schedule)) {}
 
   int64_t count() const { return count_; }
 
   // As many of these threads as it pays to wake for a pass over `bytes`.
-  Threads for_bytes(int64_t bytes) const { return Threads(std::clamp<int64_t>(bytes / kTaskBytes, 1, count_), schedule_); }
+  Threads for_bytes(int64_t bytes) const;
 
   // Runs every task, and returns when all are done; `thread` is below both `count()` and `tasks`. The
   // caller takes tasks too, so this finishes even if the pool never runs what it is given. Subnormal

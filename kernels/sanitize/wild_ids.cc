@@ -22,11 +22,11 @@ struct Shape {
 };
 
 constexpr Shape kShapes[] = {
-    {1, 1, 1, 1, 1, false},        {1, 1, 5, 9000, 33, false},    {1, 1, 40000, 70000, 1, false},
+    {1, 1, 1, 1, 1, false},         {1, 1, 5, 9000, 33, false},    {1, 1, 40000, 70000, 1, false},
     {1, 1, 90000, 20000, 5, false}, {900, 1, 4, 3, 3, false},      {2, 37, 300, 200, 1, false},
-    {1, 6, 7, 70000, 1, false},    {2, 2, 1800, 300, 300, false}, {1, 1, 1100, 5000, 520, false},
-    {1, 1, 33, 135, 17000, false}, {2, 3, 20000, 1500, 7, false}, {2, 1, 30, 2000, 37, true},
-    {1, 1, 9, 20, 700, true},      {2, 1, 200000, 300, 3, true},
+    {1, 6, 7, 70000, 1, false},     {2, 2, 1800, 300, 300, false}, {1, 1, 1100, 5000, 520, false},
+    {1, 1, 33, 135, 17000, false},  {2, 3, 20000, 1500, 7, false}, {2, 1, 30, 2000, 37, true},
+    {1, 1, 9, 20, 700, true},       {2, 1, 200000, 300, 3, true},
 };
 
 struct Kind {
@@ -60,7 +60,8 @@ void require(bool holds, const char* claim) {
 // Numbers of any floating-point type, all below 2 in size: NaNs would compare by their payloads.
 Bytes random_numbers(std::mt19937_64& random, int64_t count, int64_t element_bytes) {
   uint64_t top_exponent_bits = 0;
-  for (int64_t end = element_bytes; end <= 8; end += element_bytes) top_exponent_bits |= uint64_t{1} << (8 * end - 2);
+  for (int64_t end = element_bytes; end <= 8; end += element_bytes)
+    top_exponent_bits |= uint64_t{1} << (8 * end - 2);
   Bytes bytes(count * element_bytes);
   for (size_t at = 0; at < bytes.size(); at += 8) {
     const uint64_t word = random() & ~top_exponent_bits;
@@ -73,14 +74,16 @@ std::vector<int32_t> wild_ids(std::mt19937_64& random, int64_t count, int32_t ro
   const int32_t edges[] = {INT_MIN, INT_MIN + rows, INT_MAX, rows, -rows - 1, -rows, -1, rows - 1};
   std::vector<int32_t> ids(count);
   for (int32_t& id : ids) {
-    const int64_t choices[] = {edges[random() % 8], static_cast<int32_t>(random()), static_cast<int64_t>(random() % rows)};
+    const int64_t choices[] = {edges[random() % 8], static_cast<int32_t>(random()),
+                               static_cast<int64_t>(random() % rows)};
     id = random() % 8 ? rows / 2 : choices[random() % 3];
   }
   return ids;
 }
 
-Bytes result_of(const Problem& problem, const Bytes& table, const std::vector<int32_t>& ids, const Bytes& values,
-                int64_t output_bytes, InstructionSet instructions, int64_t thread_count, std::set<Method>& methods) {
+Bytes result_of(const Problem& problem, const Bytes& table, const std::vector<int32_t>& ids,
+                const Bytes& values, int64_t output_bytes, InstructionSet instructions, int64_t thread_count,
+                std::set<Method>& methods) {
   Bytes output = problem.start == Start::kInPlace ? table : Bytes(output_bytes, thread_count);
   Bytes scratch(scratch_bytes(problem), 0xff);
   std::vector<std::thread> pool;
@@ -94,16 +97,19 @@ Bytes result_of(const Problem& problem, const Bytes& table, const std::vector<in
 }
 
 void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::set<Method>& methods) {
-  const bool gathers = kind.operation == Operation::kGather, in_place = !gathers && shape.lookups < shape.rows;
+  const bool gathers = kind.operation == Operation::kGather,
+             in_place = !gathers && shape.lookups < shape.rows;
   const Start start = kind.onto_zeros ? Start::kZeros : in_place ? Start::kInPlace : Start::kTable;
   const bool wrap_negative = random() % 2;
-  const Problem problem{kind.operation, kind.table_dtype, kind.values_dtype, kind.table_bytes, shape.batch,
-                        shape.outer,    shape.rows,       shape.lookups,     shape.width,      shape.per_column,
-                        wrap_negative,  start,            kMaxThreads};
+  const Problem problem{kind.operation, kind.table_dtype, kind.values_dtype, kind.table_bytes,
+                        shape.batch,    shape.outer,      shape.rows,        shape.lookups,
+                        shape.width,    shape.per_column, wrap_negative,     start,
+                        kMaxThreads};
   const int64_t columns = shape.batch * shape.outer * shape.width;
   const Bytes table = random_numbers(random, columns * shape.rows, kind.table_bytes);
   const Bytes values = random_numbers(random, gathers ? 1 : columns * shape.lookups, kind.value_bytes);
-  const auto ids = wild_ids(random, shape.batch * shape.lookups * (shape.per_column ? shape.width : 1), shape.rows);
+  const auto ids =
+      wild_ids(random, shape.batch * shape.lookups * (shape.per_column ? shape.width : 1), shape.rows);
   const auto result = [&](InstructionSet instructions, int64_t threads) {
     const int64_t output_bytes = columns * (gathers ? shape.lookups : shape.rows) * kind.table_bytes;
     return result_of(problem, table, ids, values, output_bytes, instructions, threads, methods);
@@ -130,7 +136,8 @@ void check_float16_conversions() {
     loops.widen(widened.data(), halves.data(), floats.size());
     return widened;
   };
-  require(round_trip(InstructionSet::kBaseline) == round_trip(best_instruction_set()), "float16 conversions agree");
+  require(round_trip(InstructionSet::kBaseline) == round_trip(best_instruction_set()),
+          "float16 conversions agree");
 }
 
 void check_pool_that_never_runs() {
