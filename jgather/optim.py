@@ -5,6 +5,7 @@ a step therefore makes nothing of the table's size. Accumulators of half-precisi
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jgather._gathers import gather
 from jgather.sparse._rows import add_into, assert_fits, is_rows, with_values
 
 with needs_extra("jgather.optim", "optax"):
-    import optax
+    import optax  # type: ignore[import-untyped]
 
 __all__ = ["adagrad", "adam", "apply_updates", "clip_by_global_norm", "rowwise_adagrad", "sgd"]
 
@@ -79,7 +80,7 @@ def adam(
     >>> table, rows = jnp.zeros(3), jgather.sparse.Rows([2], jnp.array([4.0]), (3,))
     >>> optimizer = jgather.optim.adam(0.5)
     >>> updates, state = optimizer.update(rows, optimizer.init(table))
-    >>> jgather.optim.apply_updates(table, updates).round(3).tolist()
+    >>> [round(x, 3) for x in jgather.optim.apply_updates(table, updates).tolist()]
     [0.0, 0.0, -0.5]
 
     In `optax.adam`, a row that a step did not look up keeps moving while its moments decay. Here it does
@@ -96,6 +97,7 @@ def adam(
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
         count = optax.safe_increment(state.count)
+        steps, unbiased = count.astype(float), optax.tree.bias_correction
 
         def update_leaf(path: Any, grad: Any, mu: jax.Array, nu: jax.Array) -> tuple[Any, ...]:
             g = _wide_values(grad)
@@ -103,13 +105,11 @@ def adam(
                 assert_fits("optim.adam", path, grad, mu)
             mu, mean = _advance(mu, grad, lambda old: (1 - b1) * (g - old.astype(g.dtype)))
             nu, mean_square = _advance(nu, grad, lambda old: (1 - b2) * (_square(g) - old.real))
-            unbiased = optax.tree.bias_correction
             if nesterov:
-                ahead = unbiased(mean, b1, optax.safe_increment(count))
-                mean = b1 * ahead + (1 - b1) * unbiased(g, b1, count)
+                mean = b1 * unbiased(mean, b1, steps + 1) + (1 - b1) * unbiased(g, b1, steps)
             else:
-                mean = unbiased(mean, b1, count)
-            root = jnp.sqrt(unbiased(mean_square, b2, count) + eps_root)
+                mean = unbiased(mean, b1, steps)
+            root = jnp.sqrt(unbiased(mean_square, b2, steps) + eps_root)
             return _like(grad, mean / (root + eps)), mu, nu
 
         updates, mu, nu = _map_leaves(update_leaf, grads, state.mu, state.nu)
@@ -124,8 +124,8 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformation:
     >>> clip = jgather.optim.clip_by_global_norm(2.5)
     >>> grads = (jgather.sparse.Rows([7], jnp.array([3.0]), (9,)), jnp.array([4.0]))
     >>> rows, dense = clip.update(grads, clip.init(None))[0]
-    >>> rows.values.round(3).tolist(), dense.round(3).tolist()
-    ([1.5], [2.0])
+    >>> round(float(rows.values[0]), 3), round(float(dense[0]), 3)
+    (1.5, 2.0)
 
     This is `optax.clip_by_global_norm`, except that it takes the norm of half precision in float32.
     """
@@ -196,17 +196,27 @@ def _scale_by_root_of_sum(
 def _advance(
     state: jax.Array, grad: Any, change: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Adds `change(old)` to the part of `state` that `grad` touches. Returns the state and that part, wide."""
+    """Adds `change(old)` to the part of `state` that `grad` touches. Returns the state and that part."""
     if not is_rows(grad):
         new = state + change(state)
         return new.astype(state.dtype), new
 
-    def read(table: jax.Array) -> jax.Array:
-        return gather(table, grad.ids, mode="clip", wrap_negative=False).astype(accumulator(table.dtype))
-
-    state = add_into(state, with_values(grad, change(read(state))))
+    wide = accumulator(state.dtype)
+    state = add_into(state, with_values(grad, change(_read_uncached(state, grad.ids).astype(wide))))
     # Read back, because XLA would compute `old + change` from the old table, and copy it to keep it.
-    return state, read(state)
+    return state, _read(state, grad.ids).astype(wide)
+
+
+_read = partial(gather, mode="clip", wrap_negative=False)
+
+
+@jax.custom_jvp
+def _read_uncached(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Uses a kernel where there is one, since it prefetches. The derivative must not insist on one."""
+    return _read(table, ids, backend="native")
+
+
+_read_uncached.defjvps(lambda tangent, _, table, ids: _read(tangent, ids), None)
 
 
 def _map_leaves(function: Callable[..., tuple[Any, ...]], grads: Any, *states: Any) -> list[Any]:

@@ -134,7 +134,7 @@ def test_a_sparse_step_on_an_nnx_model(marks):
 
 def test_attend_makes_a_marked_table_an_error():
     layer = nn.Embed(5, 2, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="embedding.* tied weights"):
+    with pytest.raises(ValueError, match=r"embedding.* tied weights"):
         sparse.grad(lambda layer: layer.attend(layer(IDS)).sum(), sparse=True)(layer)
 
 

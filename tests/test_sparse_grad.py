@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
 from jgather import gather, sparse
+from jgather.dialects import torch
 from tests import reference
 from tests.lowering import kernels_in
 
@@ -76,8 +77,11 @@ SPARSE_LOSSES = {
     "elements": lambda t, i: jnp.sin(jgather.gather_elements(t, i[:, 1:])).sum(),
     "tuples of one": lambda t, i: jnp.sin(jgather.gather_nd(t, i[..., None])).sum(),
     "tuples of two": lambda t, i: jgather.gather_nd(t, jnp.stack([i, i % 5 - 1], -1), mode="fill").sum(),
-    "torch embedding": lambda t, i: jnp.sin(jgather.dialects.torch.embedding(abs(i), t, padding_idx=3)).sum(),
-    "torch bags": lambda t, i: jnp.sin(jgather.dialects.torch.embedding_bag(abs(i), t, mode="max")).sum(),
+    "more elements than rows": lambda t, i: jnp.sin(
+        jgather.gather_elements(t, jnp.tile(i[:, 1:], (6, 1)))
+    ).sum(),
+    "torch embedding": lambda t, i: jnp.sin(torch.embedding(abs(i), t, padding_idx=3)).sum(),
+    "torch bags": lambda t, i: jnp.sin(torch.embedding_bag(abs(i), t, mode="max")).sum(),
     "indexing": lambda t, i: jnp.sin(t[i]).sum() + jnp.take(t, i * 2, axis=0, fill_value=0).sum(),
     "jnp clip": lambda t, i: jnp.take(t, (i * 2).astype("uint8"), axis=0, mode="clip").sum(),
     "bags by last axis": lambda t, i: jnp.sin(jgather.gather_reduce(t, i, reduce="max")).sum(),
@@ -106,6 +110,8 @@ DENSE_LOSSES = {
     "tied inside scan": scanned(lambda t, i: (gather(t, i) @ t.T).sum()),
     "tied inside remat": jax.checkpoint(lambda t, i: (gather(t, i) @ t.T).sum()),
     "dense in one branch": lambda t, i: lax.cond(i[0, 0] > 0, lambda: energy(t, i), lambda: t.sum()),
+    "mapped custom_vjp": lambda t, i: jax.vmap(clipped_cotangent, (None, 0))(t, i).sum(),
+    "mapped cond": lambda t, i: jax.vmap(either, (None, 0))(t, i).sum(),
     "changing carry": lambda t, i: energy(lax.scan(lambda c, _: (c * 2, None), t, length=2)[0], i),
     "doubling carry": lambda t, i: energy(lax.scan(lambda c, _: (c + c, None), t, length=2)[0], i),
     "overwritten rows": lambda t, i: energy(jgather.scatter(t, [3], 0.0, reduce="set"), i),
@@ -142,7 +148,7 @@ def test_dense_use_is_refused(name):
 
 
 def test_the_error_points_at_the_dense_use():
-    with pytest.raises(ValueError, match="test_sparse_grad.py"):
+    with pytest.raises(ValueError, match=r"test_sparse_grad\.py"):
         jax.eval_shape(sparse.grad(DENSE_LOSSES["tied weights"], sparse=True), TABLE, IDS)
 
 
@@ -203,13 +209,9 @@ def test_an_eager_call_is_like_jax_grad():
         gradient(params, ids + 46, "plain", scale=2)
 
 
-def test_an_eager_call_makes_no_dense_gradient(monkeypatch):
-    run, shapes = jgather._pair.scatter_p.impl, []
-    monkeypatch.setattr(
-        jgather._pair.scatter_p, "impl", lambda t, *a, **k: shapes.append(t.shape) or run(t, *a, **k)
-    )
-    sparse.grad(energy, sparse=True)(TABLE, IDS)
-    assert shapes == [(12, 3)]
+def test_no_dead_dense_work_is_left_for_an_eager_call_to_run():
+    assert "f32[50,3] =" in str(jax.make_jaxpr(jax.grad(energy))(TABLE, IDS))
+    assert "f32[50,3] =" not in str(jax.make_jaxpr(sparse.grad(energy, sparse=True))(TABLE, IDS))
 
 
 def test_a_marked_and_an_unmarked_leaf_can_share_a_gradient():
@@ -227,6 +229,12 @@ def test_transforms_of_the_sparse_gradient(strict_promotion):
     through_rows = lambda t, i: sparse.value_and_grad(energy, sparse=True)(t, i)[1].to_dense()
     got, expected = jax.jit(lambda: (programs(through_rows), programs(jax.grad(energy))))()
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-6), got, expected)
+
+
+def test_a_step_can_be_exported():
+    function = jax.jit(lambda t, i: sparse.value_and_grad(energy, sparse=True)(t, i)[1].to_dense())
+    program = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])(TABLE, IDS)
+    assert_allclose(program.call(TABLE, IDS), jax.grad(energy)(TABLE, IDS), rtol=1e-6)
 
 
 def test_float64(x64):

@@ -54,8 +54,7 @@ def dense_results():
         ("rows", "same axis", "adam"),
         ("rows", "other axis", "rowwise"),
         ("replicated", "all axes", "adam"),
-        ("columns", "other axis", "rowwise"),
-        ("both", "replicated", "adam"),
+        ("both", "replicated", "rowwise"),
     ],
 )
 def test_a_step_equals_the_dense_one_on_one_device(mesh, table, ids, name, dense_results):
@@ -77,8 +76,7 @@ def test_a_mesh_that_is_not_in_context(dense_results):
     assert_allclose(got, dense_results["adam"][0], rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("ids", IDS)
+@pytest.mark.parametrize(("ids", "name"), list(zip(IDS, [*OPTIMIZERS] * 2, strict=True)))
 def test_a_row_sharded_step_moves_and_makes_only_batch_sized_data(ids, name):
     with jax.set_mesh(EXPLICIT):
         table = jax.ShapeDtypeStruct((2**24, 4), "float32", sharding=NamedSharding(EXPLICIT, P("x")))

@@ -38,7 +38,7 @@ def test_empty_rows_and_empty_tables():
 
 
 def test_bad_arguments():
-    with pytest.raises(IndexError, match="sparse.Rows: index 21"):
+    with pytest.raises(IndexError, match=r"sparse\.Rows: index 21"):
         Rows([21], np.ones((1, 2)), SHAPE)
     with pytest.raises(IndexError, match="index 4294967297"):
         Rows(np.array([2**32 + 1]), np.ones((1, 2)), SHAPE)

@@ -6,6 +6,7 @@ import jax
 
 from jgather._gathers import gather
 from jgather._indices.parsing import IndexLike
+from jgather._indices.policy import Mode
 from jgather._sharding import OutSharding
 
 
@@ -14,7 +15,7 @@ def look_up(
 ) -> jax.Array:
     """The rows of `table` under the layer's index policy, not yet cast."""
     # flax gives a table's only row to every id.
-    mode = "clip" if layer.num_embeddings == 1 and layer.mode is None else layer.mode
+    mode: Mode = "clip" if layer.num_embeddings == 1 and layer.mode is None else layer.mode
     return gather(
         table,
         inputs,

@@ -7,6 +7,7 @@ is only ever a second, true description of that value. Dead-code elimination the
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -79,7 +80,8 @@ class Interpreter:
         return results, [self._note_on_table(eqn, args, notes) or eqn] * len(results)
 
     def _note_on_table(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Note:
-        name, params, result = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+        name, params = eqn.primitive.name, eqn.params
+        result: Any = eqn.outvars[0].aval
         if name in ("add_any", "add") and all(np.shape(arg) == result.shape for arg in args):
             return plus(*notes)
         if name == "convert_element_type":
@@ -103,7 +105,8 @@ class Interpreter:
 
 
 def _note_on_literal(literal: Literal) -> Note:
-    return ZERO if literal.aval.shape == () and literal.val == 0 else None
+    is_number = np.ndim(literal.val) == 0 and jnp.issubdtype(jax.typeof(literal.val).dtype, jnp.number)
+    return ZERO if is_number and literal.val == 0 else None
 
 
 def _over_devices(eqn: JaxprEqn, note: Note) -> Note:

@@ -57,7 +57,7 @@ def _cond(run: Run, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results
         lists = {
             place: concatenate(note.addends, eqn.outvars[place].aval)
             for place, note in enumerate(branch_notes[number])
-            if isinstance(note, Sum) and results[place].ndim
+            if isinstance(note, Sum) and _could_be_table(eqn.outvars[place].aval)
         }
         return list(results), lists
 
@@ -108,6 +108,10 @@ def _shard_map(run: Run, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Re
 
 def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+
+def _could_be_table(array: Any) -> bool:
+    return array.ndim > 0 and jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def _addends(note: Note) -> tuple[Addends, ...]:

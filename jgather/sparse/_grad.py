@@ -92,8 +92,12 @@ def _differentiate(
         _check_leaf(operator, name, leaf_type, is_marked)
     tables = {place: types[place] for place, is_marked in enumerate(marks) if is_marked}
 
+    def with_aux(params: Any) -> Any:
+        result = f(params, *args, **kwargs)
+        return result if has_aux else (result, None)
+
     # The forward pass is an ordinary one, so known values stay known and their indices are checked.
-    value, pullback, *aux = jax.vjp(lambda p: f(p, *args, **kwargs), params, has_aux=has_aux)
+    value, pullback, aux = jax.vjp(with_aux, params, has_aux=True)
     _check_loss(operator, value)
     seed = jnp.ones_like(value)
     backward = jax.make_jaxpr(lambda: pullback(seed))()
@@ -114,7 +118,7 @@ def _differentiate(
         )
         for (place, table), own_ids in zip(tables.items(), ids, strict=True):
             grads[place] = of_sums(own_ids, grads[place][1], table.shape, table.dtype, table)
-    return value, aux[0] if has_aux else None, structure.unflatten(grads)
+    return value, aux, jax.tree.unflatten(structure, grads)
 
 
 def _without_dead_code(function: Callable[[], Any]) -> Any:
@@ -123,7 +127,7 @@ def _without_dead_code(function: Callable[[], Any]) -> Any:
     keep = [True] * len(program.jaxpr.outvars)
     jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(program.jaxpr, keep)
     consts = [const for const, used in zip(program.consts, is_used, strict=True) if used]
-    return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(jaxpr, consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, consts))
 
 
 def _check_leaf(operator: str, name: str, leaf: Any, is_marked: bool) -> None:
@@ -155,6 +159,6 @@ def _as_sum(operator: str, name: str, note: Note) -> Sum:
     raise ValueError(
         f"{operator}: {name} is marked sparse, but its gradient is dense: the loss does more with it than "
         f"look up its leading axis.{origin} For tied weights or a penalty on the whole table, mark it False; "
-        "jgather.optim takes dense leaves too. Otherwise look the rows up first and compute on those, or "
-        "wrap the other use in jax.lax.stop_gradient."
+        "jgather.optim takes dense leaves too. Otherwise take the rows with jgather.gather and compute on "
+        "those, or wrap the other use in jax.lax.stop_gradient."
     )

@@ -9,7 +9,7 @@ from jax import lax
 from jgather import _pair
 from jgather._canonical import Layout, Plan, Shape, count_from_start, in_range
 from jgather._dtypes import accumulator
-from jgather.sparse._merging import Addends, addends_of, whole
+from jgather.sparse._merging import Addends, addends_of, each_row_once, whole
 
 
 def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> Addends:
@@ -18,13 +18,18 @@ def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> A
     ids, values = whole(ids), whole(values)
     is_read = in_range(ids, layout.sizes, plan)
     ids = count_from_start(ids, layout.sizes, plan)
-    rows = jnp.where(is_read, ids[..., 0], -1)
-    if layout.depth > 1 or layout.batch_axes:
-        # Each lookup read a part of a row. It gets a whole row to itself, with zeros round that part.
-        own_rows = ids.at[..., 0].set(lax.iota(ids.dtype, rows.size).reshape(rows.shape))
-        zeros = jnp.zeros((rows.size, *shape[1:]), accumulator(values.dtype))
-        values = _pair.sum_onto_zeros(zeros, own_rows, values, dataclasses.replace(plan, wrap_negative=False))
-    return addends_of(rows, values, shape)
+    rows = jnp.where(is_read, ids[..., 0], shape[0])
+    if layout.depth == 1 and not layout.batch_axes:
+        return addends_of(rows, values, shape)
+
+    # Each lookup read a part of a row. It gets a row of zeros to itself, unless the table is smaller.
+    if rows.size < shape[0]:
+        ids = ids.at[..., 0].set(lax.iota(ids.dtype, rows.size).reshape(rows.shape))
+    else:
+        rows = each_row_once(rows, shape[0])
+    zeros = jnp.zeros((rows.size, *shape[1:]), accumulator(values.dtype))
+    plan = dataclasses.replace(plan, wrap_negative=False)
+    return addends_of(rows, _pair.sum_onto_zeros(zeros, ids, values, plan), shape)
 
 
 def of_lax_scatter(

@@ -54,16 +54,24 @@ def merge(
     """
     ids, values = addends
     capacity = min(ids.size if capacity is None else capacity, rows)
+    has_many_repeats = ids.size >= rows
     # XLA sorts a lone array several times faster than ids with their positions, so those are searched for.
-    ordered = lax.sort(ids, is_stable=False)
-    is_new = (ordered != jnp.roll(ordered, 1)) | (lax.iota(jnp.int32, ids.size) == 0)
+    ordered = each_row_once(ids, rows) if has_many_repeats else lax.sort(ids, is_stable=False)
+    is_new = (ordered != jnp.roll(ordered, 1)) | (lax.iota(jnp.int32, ordered.size) == 0)
     is_new &= ordered < rows
-    plan = Plan(operator, axis=0, deterministic=True, backend=backend)
     places = jnp.where(is_new, jnp.cumsum(is_new, dtype=jnp.int32) - 1, capacity)
     distinct = jnp.full(capacity, rows, jnp.int32)
     sums = jnp.zeros((capacity, *values.shape[1:]), values.dtype)
     if capacity and ids.size:
         distinct = distinct.at[places].min(ordered, mode="drop")
-        slots = jnp.where(ids < rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), capacity)
-        sums = _pair.sum_onto_zeros(sums, slots.reshape(-1, *[1] * values.ndim), values, plan)
+        slots = places[ids] if has_many_repeats else jnp.searchsorted(distinct, ids, method="scan_unrolled")
+        slots = jnp.where(ids < rows, slots, capacity).reshape(-1, *[1] * values.ndim)
+        sums = _pair.sum_onto_zeros(
+            sums, slots, values, Plan(operator, 0, deterministic=True, backend=backend)
+        )
     return distinct, sums, is_new.sum(dtype=jnp.int32)
+
+
+def each_row_once(ids: jax.Array, rows: int) -> jax.Array:
+    """For each row, its id if `ids` holds it, and otherwise `rows`."""
+    return jnp.full(rows, rows, ids.dtype).at[ids].min(ids, mode="drop")

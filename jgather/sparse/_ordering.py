@@ -11,18 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgather._dtypes import is_key
+
 
 def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:
     """The same ids, which are not negative, but available only once `results` have been computed."""
     # Inside `shard_map`, waiting for a result that differs between devices would make the ids differ too.
     shared = frozenset.intersection(*map(_varying_axes, ids))
-    awaited = [
-        lax.stop_gradient(x)
-        for x in jax.tree.leaves(results)
-        if isinstance(x, jax.core.Tracer)
-        and jnp.issubdtype(x.dtype, jnp.inexact)
-        and _varying_axes(x) <= shared
-    ]
+    traced = [x for x in jax.tree.leaves(results) if isinstance(x, jax.core.Tracer)]
+    awaited = [lax.stop_gradient(x) for x in traced if not is_key(x.dtype) and _varying_axes(x) <= shared]
     if not awaited:
         return list(ids)
     never = (min(ids, key=lambda x: len(_varying_axes(x))) < 0).any()
@@ -41,6 +38,4 @@ def _through_barrier(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
 def _through_dead_branch(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
     """XLA's CPU compiler drops barriers too early, but it must finish a conditional's operands."""
     zero = never.astype(jnp.int32)
-    return lax.cond(
-        never, lambda: sum((jnp.isnan(x).any().astype(jnp.int32) for x in awaited), zero), lambda: zero
-    )
+    return lax.cond(never, lambda: sum((x.any().astype(jnp.int32) for x in awaited), zero), lambda: zero)

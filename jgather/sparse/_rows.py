@@ -70,8 +70,9 @@ class Rows:
         shape = tuple(length(name, "shape", n) for n in shape)
         if not shape or shape[0] > MAX_ROWS or values.shape != (*ids.shape, *shape[1:]):
             raise ValueError(
-                f"{name}: values must have the shape ids.shape + shape[1:], and shape must start with at most "
-                f"2**31 - 2 rows; got ids of shape {ids.shape}, values of shape {values.shape} and shape={shape}."
+                f"{name}: values must have the shape ids.shape + shape[1:], and shape must start with at "
+                f"most 2**31 - 2 rows; got ids of shape {ids.shape}, values of shape {values.shape} and "
+                f"shape={shape}."
             )
         with jax.ensure_compile_time_eval():
             tuples = ids[..., None]
@@ -181,7 +182,7 @@ def with_values(rows: Rows, values: jax.Array) -> Rows:
 
 
 def of_sums(ids: jax.Array, sums: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, like: Any) -> Rows:
-    """What `merge` gave, rounded to `dtype`. On an explicit mesh, a row is split as the rows of `like` are."""
+    """What `merge` gave, rounded to `dtype`. On a mesh, each row is split like those of `like`."""
     row_spec = _sharding.spec_of(like)[like.ndim - len(shape) + 1 :]
     sums = _sharding.reshard(sums.astype(dtype), ((), *row_spec), _sharding.mesh_of(like))
     return _of_distinct(ids, sums, shape)
