@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from jgather import shapes, sparse
+from jgather import dialects, shapes, sparse, testing
 from jgather._bags import gather_reduce
 from jgather._gathers import gather, gather_elements, gather_nd
 from jgather._indices.counting import count_out_of_range
@@ -11,6 +11,7 @@ from jgather._scatters import scatter, scatter_elements, scatter_nd
 
 __all__ = [
     "count_out_of_range",
+    "dialects",
     "gather",
     "gather_elements",
     "gather_nd",
@@ -20,6 +21,7 @@ __all__ = [
     "scatter_nd",
     "shapes",
     "sparse",
+    "testing",
 ]
 
 

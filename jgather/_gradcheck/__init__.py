@@ -1,0 +1,1 @@
+"""The parts of `jgather.testing.check_grads`."""
