@@ -13,6 +13,7 @@ from jgather._backends.problem import Problem
 
 _INTERFACE = 1
 _HANDLER = "jgather_cpu"
+BAG_HANDLER = "jgather_cpu_bags"
 
 # In the order of the enums in kernels/cpu/problem.h.
 _OPERATIONS = ("gather", "set", "sum", "prod", "max", "min")
@@ -29,7 +30,7 @@ _ROWS_PER_RARE_LOOKUP = 4
 
 def load() -> ctypes.CDLL | str:
     """The kernel library, or why there is none."""
-    return library.load("libjgather_cpu", "cpu", _INTERFACE, (_HANDLER,))
+    return library.load("libjgather_cpu", "cpu", _INTERFACE, (_HANDLER, BAG_HANDLER))
 
 
 def refusal(problem: Problem) -> str | None:
@@ -47,7 +48,7 @@ def refusal(problem: Problem) -> str | None:
 def drawback(problem: Problem) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     if problem.operation == "gather":
-        return "XLA fuses a gather with the operations round it"
+        return "XLA fuses a gather with the operations around it"
     if problem.operation == "set" or problem.table_dtype.itemsize < 4:
         # To let the last update win, or to round once, XLA needs several passes.
         return None
@@ -85,9 +86,8 @@ def _has_loops(problem: Problem) -> bool:
     dtype = problem.table_dtype
     if _only_copies(problem):
         # XLA may pack elements that are narrower than a byte.
-        return dtype == np.bool_ or (
-            jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
-        )
+        is_whole_bytes = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
+        return is_whole_bytes or dtype == np.bool_
     return {dtype.name, problem.values_dtype.name} <= set(_DTYPES) and _scratch_bytes(_fields(problem)) >= 0
 
 

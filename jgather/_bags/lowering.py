@@ -6,8 +6,8 @@ import jax
 
 from jgather._backends.choice import site_refusal
 from jgather._backends.site import Site
-from jgather._bags import finishing, partitioning, xla
-from jgather._bags.primitive import FACTORS, Call, bag_p
+from jgather._bags import cpu, finishing, partitioning, xla
+from jgather._bags.primitive import FACTORS, Arrays, Call, bag_p, is_empty
 from jgather._primitive import lower_through
 from jgather._sharding import mesh_of
 
@@ -17,13 +17,22 @@ def _lower(*operands: jax.Array, call: Call, names: tuple[str, ...], site: Site)
     if mesh.explicit_axes:
         with jax.sharding.use_abstract_mesh(mesh):
             return partitioning.run(call, arrays, mesh)
-    reason = site_refusal(site, call.plan.backend) or "there is no kernel for bags"
-    if call.plan.backend == "native" and call.result in FACTORS:
-        raise ValueError(
-            f'{call.plan.operator}: backend="native" has no kernel for this sum of {call.dtype}: {reason}. '
-            'Pass backend="auto" to use XLA where no kernel can run.'
-        )
+    if not is_empty(call, arrays):
+        reason = _refusal(call, arrays, site)
+        if reason is None:
+            return cpu.run(call, arrays)
+        if call.plan.backend == "native" and call.result in FACTORS:
+            raise ValueError(
+                f'{call.plan.operator}: backend="native" has no kernel for this sum: {reason}. '
+                'Pass backend="auto" to use XLA where no kernel can run.'
+            )
     return finishing.around_plain_call(partial(xla.run, site=site), call, arrays)
+
+
+def _refusal(call: Call, arrays: Arrays, site: Site) -> str | None:
+    if reason := site_refusal(site, call.plan.backend):
+        return reason
+    return cpu.refusal(call, arrays) if site.platform == "cpu" else "only CPUs have kernels for bags"
 
 
 lower_through(bag_p, _lower)

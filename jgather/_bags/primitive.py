@@ -108,6 +108,10 @@ def bind(call: Call, arrays: Arrays) -> jax.Array:
     return bag_p.bind(*operands, call=call, names=tuple(arrays))
 
 
+def is_empty(call: Call, arrays: Arrays) -> bool:
+    return 0 in call.shape or any(0 in x.shape for x in arrays.values())
+
+
 def names_a_row(call: Call, ids: jax.Array, rows: Any) -> jax.Array:
     return in_range(ids[..., None], (rows,), call.plan)
 

@@ -10,7 +10,7 @@ from jax import lax
 from jgather import _pair
 from jgather._backends.site import Site
 from jgather._bags import flat, terms
-from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Arrays, Call, Geometry
+from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Arrays, Call, Geometry, is_empty
 from jgather._canonical import is_static
 from jgather._dtypes import accumulator
 
@@ -24,7 +24,7 @@ def run(call: Call, arrays: Arrays, site: Site) -> jax.Array:
     """The result of a plain call, before it is rounded."""
     wide, shape = accumulator(call.dtype), call.shape
     identity = terms.lowest(wide) if call.result == "maxima" else 0
-    if 0 in shape or any(0 in x.shape for x in arrays.values()):
+    if is_empty(call, arrays):
         return jnp.full(shape, identity, wide)
     call, arrays = flat.flatten(call, flat.to_segment_ids(call, arrays))
     width = Geometry.of(call, arrays).width

@@ -1,0 +1,3 @@
+#include "bag_loops_generic.h"
+
+jgather::BagLoops jgather::avx2_bag_loops(const BagProblem& problem) { return generic_bag_loops(problem); }

@@ -1,0 +1,132 @@
+"""`gather_reduce` on eight devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jgather
+from jgather._bags import bag_p, table_gradient_rows
+from tests.bag_reference import GROUPINGS, REDUCTIONS, assert_close, cotangent_for, make_bags
+from tests.lowering import collective_sizes, kernels_in
+
+# The splits of the table and of the first axis of the lookups.
+LAYOUTS = {
+    "data parallel": (P(), P("x")),
+    "rows": (P("y"), P("x")),
+    "rows and ids on one axis": (P(("x", "y")), P("x")),
+    "columns": (P(None, "y"), P("x")),
+    "columns and ids on one axis": (P("y", "x"), P("x")),
+}
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 4), ("x", "y"), axis_types=(kind,) * 2)
+
+
+def placed(mesh, case, table_spec, ids_spec):
+    put = lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec))
+    return put(case.data, table_spec), *(put(x, ids_spec) for x in case.operands[1:])
+
+
+def training_step(case, **options):
+    def loss(data, weights, *indices):
+        result = case.run(data, weights, *indices, **options)
+        return (result * cotangent_for(case)).sum(), result
+
+    return jax.grad(loss, (0, 1), has_aux=True)
+
+
+def expected_step(case):
+    return case.expected_gradients(cotangent_for(case)), case.expected()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("number", range(3), ids=GROUPINGS)
+def test_results_and_gradients(kind, layout, number):
+    reduce = REDUCTIONS[(number + list(LAYOUTS).index(layout)) % 3]
+    case = make_bags(np.random.default_rng(0), GROUPINGS[number], reduce, width=(4,))
+    operands = placed(make_mesh(kind), case, *LAYOUTS[layout])
+    step = training_step(case, backend="native" if kind == AxisType.Explicit else "auto")
+    gradients, result = jax.jit(step)(*operands)
+    assert_close((gradients, result), expected_step(case))
+    if kind == AxisType.Explicit:
+        assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, operands[:2])
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_bag_split_over_devices_is_finished_once(reduce):
+    case = make_bags(np.random.default_rng(0), "last axis", reduce, width=(4,))
+    case.indices[0], case.indices[1, 0], case.data[0, 0] = -1, 0, np.nan
+    case.policy = {"padding_index": -1}
+    expected = case.expected()
+    expected[((case.indices >= 8) | (case.indices < -8)).any(1)] = np.nan
+    operands = placed(make_mesh(AxisType.Explicit), case, P("y"), P(None, "x"))
+    assert_close(jax.jit(case.run)(*operands), expected)
+
+
+def test_the_result_is_split_like_the_ids_unless_told_otherwise():
+    case = make_bags(np.random.default_rng(0), "last axis", "sum", width=(4,))
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+        operands = placed(mesh, case, P(None, "y"), P("x"))
+        assert case.run(*operands).sharding.spec == P("x", "y")
+        assert case.run(*operands, out_sharding=P("y", None)).sharding.spec == P("y", None)
+
+
+@pytest.mark.parametrize("grouping", ["last axis", "offsets"])
+def test_vmap_over_a_split_axis(grouping):
+    rng = np.random.default_rng(0)
+    cases = [make_bags(rng, grouping, "max", width=(4,)) for _ in range(2)]
+    cases[1].data = cases[0].data
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        lookups = jax.tree.map(
+            lambda *xs: jax.device_put(np.stack(xs), P("x")), *(c.operands[1:] for c in cases)
+        )
+        steps = jax.vmap(training_step(cases[0]), (None, 0, 0, 0))
+        actual = jax.jit(steps)(jax.device_put(cases[0].data, P("y")), *lookups)
+    assert_close(actual, jax.tree.map(lambda *xs: np.stack(xs), *map(expected_step, cases)))
+
+
+@pytest.mark.parametrize(("grouping", "reduce"), list(zip(GROUPINGS, REDUCTIONS[::-1], strict=True)))
+@pytest.mark.parametrize("ids_spec", [P("x"), P("y")], ids=str)
+def test_a_row_sharded_table_keeps_the_kernels_and_moves_only_batch_sized_data(grouping, reduce, ids_spec):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, rows=4096, size=16, width=(32,))
+    operands = placed(make_mesh(AxisType.Explicit), case, P("y"), ids_spec)
+    assert "jgather_cpu_bags" in kernels_in(training_step(case), *operands)
+    assert 0 < max(collective_sizes(training_step(case), *operands)) <= 3 * np.prod(case.shape)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_shard_map_sums_a_replicated_tables_gradient(reduce, backend):
+    case, mesh = make_bags(np.random.default_rng(0), "last axis", reduce), make_mesh(AxisType.Explicit)
+    run = lambda data, weights, ids: case.run(data, weights, ids, {}, backend=backend)
+    bags = jax.shard_map(run, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
+    with jax.set_mesh(mesh):
+        loss = lambda *operands: (bags(*operands) * cotangent_for(case)).sum()
+        gradients = jax.jit(jax.grad(loss, (0, 1)))(*placed(mesh, case, P(), P("x"))[:3])
+    assert_close(gradients, expected_step(case)[0])
+
+
+@pytest.mark.parametrize("layout", [None, "rows", "columns"])
+@pytest.mark.parametrize(("grouping", "reduce"), list(zip(GROUPINGS, REDUCTIONS[::-1], strict=True)))
+def test_the_tables_gradient_as_one_row_for_each_lookup(grouping, reduce, layout):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, width=(4,))
+    operands = placed(make_mesh(AxisType.Explicit), case, *LAYOUTS[layout]) if layout else case.operands
+
+    def as_rows(*operands):
+        traced = jax.make_jaxpr(training_step(case))(*operands)
+        (equation,) = (e for e in traced.eqns if e.primitive is bag_p and e.params["call"].result == "table")
+        up_to_it = traced.jaxpr.replace(
+            outvars=equation.invars, debug_info=traced.jaxpr.debug_info._replace(result_paths=None)
+        )
+        inputs = jax.core.eval_jaxpr(up_to_it, traced.consts, *jax.tree.leaves(operands))
+        return table_gradient_rows(*inputs, **equation.params)
+
+    rows, values = map(np.asarray, jax.jit(as_rows)(*operands))
+    dense = np.zeros(case.data.shape)
+    np.add.at(dense, rows, values)
+    assert not values[rows < 0].any()
+    assert_close(dense, expected_step(case)[0][0])
