@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
 from tests import reference
+from tests.lowering import temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
@@ -126,3 +127,12 @@ def test_updates_broadcast_and_are_cast():
     assert jgather.scatter(jnp.zeros((2, 2)), [1, 1], np.array([1, 2])).tolist() == [[0, 0], [2, 4]]
     assert jgather.scatter(jnp.zeros(1, "uint32"), [0], 2**32 - 1).tolist() == [2**32 - 1]
     assert jgather.scatter(jnp.zeros(2, int), [], []).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("reduce", ["sum", "set", "max"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("on_cpu")
+def test_a_donated_table_is_updated_in_place(dtype, reduce):
+    table = jax.ShapeDtypeStruct((1_000_000, 8), dtype)
+    write = lambda x, i: jgather.scatter(x, i, 1, reduce=reduce)
+    assert temporary_bytes(write, table, np.zeros(4096, int), donate_argnums=0) < 1_000_000

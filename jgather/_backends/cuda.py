@@ -39,7 +39,7 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     method = choose_method(problem)
     given = () if problem.onto_zeros else (table,)
     results = (
-        jax.ShapeDtypeStruct(problem.table_shape, problem.table_dtype),
+        jax.ShapeDtypeStruct(table.shape, problem.table_dtype),
         jax.ShapeDtypeStruct((scratch_bytes(problem, method),), np.uint8),
     )
     call = jax.ffi.ffi_call(_HANDLER, results, input_output_aliases={2: 0} if given else {})

@@ -48,8 +48,7 @@ def scatter(
     kernels, reason = choose(problem, site, plan.backend)
     if kernels and problem:
         rows = flat.flatten_ids(ids, layout, plan, problem)
-        operands = table.reshape(problem.table_shape), rows, values.reshape(problem.values_shape)
-        return kernels.run(problem, *operands).reshape(table.shape)
+        return kernels.run(problem, table, rows, values.reshape(problem.values_shape))
     if plan.backend == "native" and combine == "sum":
         raise ValueError(
             f'{plan.operator}: backend="native" has no kernel for a sum into {table.dtype} data of shape '

@@ -57,4 +57,8 @@ class Kernels(Protocol):
         """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
 
     def run(self, problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-        """The result of `problem`. For a gather, `values` is the scalar fill value."""
+        """The result of `problem`. For a gather, `values` is the scalar fill value.
+
+        A scatter's `table` keeps its own shape, and the result has it too: with a reshape on either side,
+        XLA would copy a table that the kernel could update in place.
+        """

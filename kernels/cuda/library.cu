@@ -37,12 +37,13 @@ Dtype DtypeOf(const ffi::AnyBuffer& buffer) {
 }
 
 Shape ShapeOf(const ffi::BufferR3<ffi::S32>& ids, const ffi::AnyBuffer& values, const ffi::AnyBuffer& table) {
-  const auto of_ids = ids.dimensions(), of_values = values.dimensions(), of_table = table.dimensions();
-  Require(of_values.size() == 4 && of_table.size() == 4, "the table and the values must have four axes");
-  const Shape shape{of_table[0], of_table[1],    of_table[2],    of_ids[1],
-                    of_table[3], of_ids[2] != 1, DtypeOf(values)};
-  Require(of_values[0] == shape.batch && of_values[1] == shape.outer && of_values[2] == shape.lookups &&
-              of_values[3] == shape.width && of_ids[0] == shape.batch &&
+  const auto of_ids = ids.dimensions(), of_values = values.dimensions();
+  Require(of_values.size() == 4 && values.element_count() > 0, "the values must have four axes, none empty");
+  // The table comes in the caller's shape, so only its size tells the rows.
+  const int64_t cells = table.element_count(), cells_per_row = values.element_count() / of_values[2];
+  const Shape shape{of_values[0], of_values[1],   cells / cells_per_row, of_values[2],
+                    of_values[3], of_ids[2] != 1, DtypeOf(values)};
+  Require(cells % cells_per_row == 0 && of_ids[0] == shape.batch && of_ids[1] == shape.lookups &&
               (of_ids[2] == 1 || of_ids[2] == shape.width),
           "the shapes of the table, the ids and the values must agree");
   Require(DtypeOf(table) == shape.values_dtype || DtypeOf(table) == Dtype::kFloat32,
