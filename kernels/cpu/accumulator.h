@@ -1,6 +1,6 @@
 // Combines a stream of lookups into a tile, without the drift of a long float32 sum.
 //
-// Adding n numbers one by one loses about n units in the last place. So after each stretch of about
+// The error of adding n numbers one by one grows in step with n. So after each stretch of about
 // sqrt(n) lookups, the row that one of them hit is moved out of the tile and restarts from zero, and the
 // moved rows are added back at the end. A row is picked as often as it is hit, so a popular one becomes
 // about sqrt(n) sums of about sqrt(n) terms, with no counter to update for each lookup. The pick is a hash

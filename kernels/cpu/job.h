@@ -32,16 +32,17 @@ struct Job {
   Job(const Problem& problem, const Operands& operands, const Threads& available,
       InstructionSet instructions);
 
-  int64_t row_bytes() const { return width * loops.tile_bytes; }                            // In a tile.
-  int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }  // In a slice.
+  // Of a row in a tile.
+  int64_t row_bytes() const { return width * loops.tile_bytes; }
+  // The rows of values and of the table that one slice reads or writes in full.
+  int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }
   // Whether the arithmetic is in the table's type, so that the output can be its own tile.
   bool direct() const { return loops.tile_bytes == loops.table_bytes; }
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
   bool mergeable() const { return loops.merge != nullptr; }
 
-  // Whether there is room for two threads to stream into a whole table each. The lookups must repay
-  // its clearing and merging, and it may take a few words for each lookup and row, or an eighth of the
-  // values.
+  // Whether two threads may stream into a whole table each. The lookups must repay the second table's
+  // clearing and merging, and its size is limited to 32 bytes a lookup and row, or an eighth of the values.
   bool affords_two_tables() const {
     const int64_t extra_bytes = (2 - direct()) * rows * row_bytes();
     return mergeable() && lookups >= rows * (row_bytes() <= 8 ? 1 : 2) &&
