@@ -36,10 +36,10 @@ def check_grads(
 
     >>> jgather.testing.check_grads(lambda x: x[5], (jnp.array([10.0, 20.0, 30.0]),))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    AssertionError: check_grads: reverse mode (order 1) is wrong for args[0] at (2,): it gives 0, but finite...
+    AssertionError: check_grads: reverse mode (order 1) is wrong for args[0] at (2,): it gives 0, ...
 
-    Unlike `jax.test_util.check_grads`, it leaves integer arguments alone and names the wrong element. It finds
-    that element by halving, so a large argument costs few more calls than a small one.
+    Unlike `jax.test_util.check_grads`, it leaves integer arguments alone and names the wrong element. It
+    finds that element by halving, so a large argument costs few more calls than a small one.
 
     Where it can, it also runs `f` in float64, which makes the check sharp for half precision and for long
     sums. If `f` refuses float64, casts down, draws random numbers or cannot be jitted, only errors that show

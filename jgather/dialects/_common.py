@@ -92,7 +92,7 @@ def exact_updates(operator: str, updates: Any, data: jax.Array, indices: Indices
     if updates.shape != shape:
         raise ValueError(
             f"{operator}: data of shape {data.shape} and indices of shape {indices.shape} need updates of "
-            f"shape {shape}, got {updates.shape}. Nothing is broadcast; use jnp.broadcast_to if you meant that."
+            f"shape {shape}, got {updates.shape}. Nothing is broadcast; jnp.broadcast_to can do that."
         )
     return updates
 

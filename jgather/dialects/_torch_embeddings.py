@@ -104,7 +104,7 @@ def embedding_bag(
 def refuse_sparse(operator: str, name: str, value: Any) -> None:
     if _arguments.static_bool(operator, name, value):
         raise ValueError(
-            f"{operator}: {name}=True is not supported, as jax.grad cannot return a sparse gradient. Leave it "
+            f"{operator}: {name}=True is not supported, as jax.grad has only dense gradients. Leave it "
             "out, and differentiate with jgather.sparse.grad(loss, sparse=...)."
         )
 

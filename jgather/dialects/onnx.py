@@ -54,7 +54,7 @@ def gather_nd(data: ArrayLike, indices: IndexLike, batch_dims: int = 0) -> jax.A
     """
     operator = "onnx.gather_nd"
     with errors_from(operator):
-        return _gathers.gather_nd(*_inputs(operator, data, indices), batch_dims=batch_dims)
+        return _gathers.gather_nd(data, signed_indices(operator, indices), batch_dims=batch_dims)
 
 
 def scatter_elements(

@@ -66,7 +66,7 @@ def gather_nd(
     params, indices = _arguments.array(operator, "params", params), signed_indices(operator, indices)
     if params.ndim <= max(_arguments.static_int(operator, "batch_dims", batch_dims), 0):
         raise ValueError(
-            f"{operator}: params of shape {params.shape} needs at least one axis after batch_dims={batch_dims}."
+            f"{operator}: params of shape {params.shape} needs an axis after batch_dims={batch_dims}."
         )
     mode = _mode(operator, bad_indices_policy)
     with errors_from(operator):
