@@ -34,7 +34,8 @@ def check_grads(
 
     JAX's own clamped read loses its gradient in reverse mode:
 
-    >>> jgather.testing.check_grads(lambda x: x[5], (jnp.array([10.0, 20.0, 30.0]),))  # doctest: +ELLIPSIS
+    >>> args = jnp.array([10.0, 20.0, 30.0]), jnp.array([5])
+    >>> jgather.testing.check_grads(lambda x, ids: x[ids], args)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     AssertionError: check_grads: reverse mode (order 1) is wrong for args[0] at (2,): it gives 0, ...
 
@@ -95,6 +96,8 @@ def _check_values(function: Function, settings: Settings) -> None:
             f"check_grads: {function.output_name(int(is_nan.argmax()))} is NaN, so it has no derivative. "
             "A traced index that is out of range is one cause."
         )
+    if np.isinf(function.own.values).all():
+        raise AssertionError("check_grads: every output of f is infinite, so none has a derivative.")
     reference = function.wide or function.own
     noise = rounding_noise(reference, settings.step or natural_step(reference)).min()
     if noise > 0.5 and reference.eps > np.finfo(np.float64).eps:
@@ -130,6 +133,6 @@ def _report(function: Function, derived: Function, leaf: int, mismatch: Mismatch
     return (
         f"check_grads: {modes} mode (order {len(derived.modes)}) is wrong for "
         f"{function.input_name(leaf, mismatch.element)}: it gives {mismatch.claimed:.6g}, but finite "
-        f"differences give {mismatch.measured:.6g} (tolerance {mismatch.allowed:.2g}). That is the derivative "
-        f"of {of}{', with the arguments in float64' if was_widened else ''}."
+        f"differences give {mismatch.measured:.6g} (tolerance {mismatch.allowed:.2g}). That is the "
+        f"derivative of {of}{', with the arguments in float64' if was_widened else ''}."
     )

@@ -66,15 +66,15 @@ def test_one_wrong_element_in_a_large_mean_is_found(dtype, mode):
     x, factors = normal((400, 500), dtype), np.ones((400, 500))
     factors[123, 456] = 0
     with pytest.raises(AssertionError, match=r"args\[0\] at \(123, 456\): it gives 0,"):
-        check_grads(lambda x: (jnp.exp(with_slope_times(factors)(x) / 4) * 4).mean(), (x,), modes=(mode,))
+        check_grads(lambda x: with_slope_times(factors)(x).mean(), (x,), modes=(mode,))
 
 
 def test_the_clamped_read_of_jax_fails_in_reverse_mode_only():
     x = jnp.array([10.0, 20.0, 30.0])
-    check_grads(lambda x, i: x[i], (x, jnp.array(5)), modes=("fwd",))
+    check_grads(lambda x, i: x[i], (x, jnp.array([5])), modes=("fwd",))
     with pytest.raises(AssertionError, match=r"reverse mode .* at \(2,\): it gives 0, .* give 1 "):
-        check_grads(lambda x, i: x[i], (x, jnp.array(5)))
-    check_grads(lambda x, i: jgather.gather(x, i, mode="clip"), (x, jnp.array(5)))
+        check_grads(lambda x, i: x[i], (x, jnp.array([5])))
+    check_grads(lambda x, i: jgather.gather(x, i, mode="clip"), (x, jnp.array([5])))
 
 
 def test_a_sum_that_stalls_in_half_precision_fails():
@@ -93,6 +93,8 @@ def test_a_wrong_second_derivative_fails_at_order_two_only():
 
 
 def test_nan_never_passes():
+    with pytest.raises(AssertionError, match="every output of f is infinite"):
+        check_grads(jnp.exp, (1e30,))
     with pytest.raises(AssertionError, match=r"output at \(1,\) is NaN"):
         check_grads(jnp.log, (jnp.array([1.0, -1.0]),))
     with pytest.raises(AssertionError, match=r"at \(1,\): it gives nan"):

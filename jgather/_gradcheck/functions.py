@@ -51,7 +51,7 @@ def of_real_arrays(f: Callable[..., Any], args: Sequence[Any]) -> Function:
             filled[position] = (
                 jax.lax.complex(next(parts), next(parts)) if jnp.iscomplexobj(x) else next(parts)
             )
-        outputs = _real_parts("output", jax.tree.leaves_with_path(f(*tree.unflatten(filled))))
+        outputs = _real_parts("output", jax.tree.leaves_with_path(f(*jax.tree.unflatten(tree, filled))))
         if not outputs:
             raise ValueError(
                 "check_grads: f returns no float or complex element, so there is nothing to check."
@@ -130,7 +130,7 @@ def _can_vary(leaf: Any) -> bool:
 
 
 def _real_parts(root: str, paths: Sequence[tuple[Any, Any]]) -> dict[str, jax.Array]:
-    parts = {}
+    parts: dict[str, jax.Array] = {}
     for path, leaf in paths:
         if not _can_vary(leaf):
             continue
