@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import gathers, harness, programs, report, scatters, sparse_step, workloads
+from benchmarks import bags, gathers, harness, programs, report, scatters, sparse_step, workloads
 from benchmarks.harness import Comparison
 
 Job = Callable[[str], Iterator[Comparison]]  # From the device's name to the comparisons of one workload.
@@ -24,6 +24,7 @@ SUITES: dict[str, dict[str, Job]] = {
     "awkward": {w.name: partial(gathers.comparisons, w) for w in workloads.AWKWARD},
     "programs": {p.__name__: partial(programs.comparisons, p) for p in programs.PROGRAMS},
     "scatters": {w.name: partial(scatters.comparisons, w) for w in workloads.SEGMENTS},
+    "bags": bags.JOBS,
     "sparse": sparse_step.JOBS,
 }
 

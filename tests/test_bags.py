@@ -1,10 +1,24 @@
 """What `gather_reduce` means, on every back end."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.bag_reference import GROUPINGS, REDUCTIONS, assert_matches_reference, make_bags
+from jgather import gather_reduce
+from tests.bag_reference import (
+    GROUPINGS,
+    REDUCTIONS,
+    Bags,
+    assert_close,
+    assert_matches_reference,
+    cotangent_for,
+    make_bags,
+    with_gradients,
+)
+from tests.lowering import kernels_in, temporary_bytes
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -28,3 +42,180 @@ def test_random_bags_match_the_reference(grouping, reduce, backend, strict_promo
 def test_inputs_of_several_chunks(grouping, bags, size, reduce, backend):
     case = make_bags(np.random.default_rng(0), grouping, reduce, bags=bags, size=size, width=(1031,))
     assert_matches_reference(case, backend=backend)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("grouping", ["offsets", "segment_ids"])
+def test_bags_and_rows_with_thousands_of_lookups(grouping, reduce):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, rows=2, bags=2, size=6000, width=(2,))
+    case.groups = {grouping: np.sort(case.groups[grouping])}
+    assert_matches_reference(case, backend="native")
+
+
+@pytest.mark.parametrize("width", [1, 3, 8, 16, 31, 100, 300])
+def test_every_shape_of_strip(width):
+    for weighted in (False, True):
+        case = make_bags(np.random.default_rng(0), "last axis", "sum", weighted, width=(width,))
+        assert_matches_reference(case, backend="native")
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2**-8), (jnp.float16, 2**-11)])
+def test_half_precision_is_rounded_once(dtype, tolerance, reduce, backend):
+    rng = np.random.default_rng(0)
+    case = make_bags(rng, "offsets", reduce, reduce != "mean", rows=4, size=400, width=(19,), dtype=dtype)
+    case.data = rng.uniform(1, 2, case.data.shape).astype(dtype)
+    assert_matches_reference(case, tolerance, backend=backend)
+
+
+def test_float32_weights_are_not_rounded_to_half_precision_data(backend):
+    data, weights = jnp.ones((1, 1), jnp.bfloat16), np.float32([1 + 2**-12, -1])
+    result = gather_reduce(data, [0, 0], weights=weights, backend=backend)
+    assert (result.dtype, result.tolist()) == (jnp.bfloat16, [2**-12])
+
+
+def test_float64(x64, backend):
+    case = make_bags(np.random.default_rng(0), "segment_ids", "sum", width=(11,), dtype=np.float64)
+    case.data += 2**-40
+    np.testing.assert_array_equal(case.run(*case.operands, backend=backend), case.expected())
+    assert_matches_reference(dataclasses.replace(case, reduce="max"), backend=backend)
+
+
+def test_a_hot_row_does_not_drift():
+    ids, tenths = np.zeros(1_000_000, np.int32), np.full(1_000_000, 0.1, np.float32)
+    total = lambda data: gather_reduce(data, ids, weights=tenths, backend="native")
+    np.testing.assert_allclose(jax.value_and_grad(total)(jnp.ones(1))[1], 100_000, rtol=1e-5)
+    np.testing.assert_allclose(total(jnp.ones(1)), 100_000, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("data", "reduce", "expected"),
+    [
+        (np.int8([100, 101, -7]), "mean", [100, -7, 0]),
+        (np.int32([1, -4, -7]), "mean", [-2, -7, 0]),
+        (np.int32([-1, -4, -7]), "max", [-1, -7, 0]),
+        (np.uint8([200, 100, 7]), "sum", [44, 7, 0]),
+        (np.array([True, True, False]), "sum", [True, False, False]),
+        (np.complex64([1j, 2, 3]), "mean", [1 + 0.5j, 3, 0]),
+        (np.array([1, 2, -3], jnp.float8_e4m3fn), "max", [2, -3, 0]),
+    ],
+)
+def test_other_dtypes(data, reduce, expected):
+    by_offsets = gather_reduce(data, [0, 1, 2], offsets=[0, 2, 3], reduce=reduce)
+    by_axis = gather_reduce(data, [[0, 1], [2, 9], [9, 9]], padding_index=9, reduce=reduce)
+    for result in (by_offsets, by_axis):
+        assert (result.dtype, result.tolist()) == (data.dtype, expected)
+
+
+def test_complex_gradients_follow_jax():
+    data, weights, ids = jnp.array([[1 + 2j], [3 - 1j]]), jnp.array([2j, 1 - 1j, 3]), np.array([1, 0, 1])
+    fused = lambda data, weights: abs(gather_reduce(data, ids, weights=weights)[0])
+    plain = lambda data, weights: abs(weights @ data[ids, 0])
+    for actual, expected in zip(*(jax.grad(f, (0, 1))(data, weights) for f in (fused, plain)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize("empty", [{"rows": 0}, {"bags": 0}, {"size": 0}, {"width": (0,)}], ids=str)
+def test_empty_axes(grouping, empty):
+    assert_matches_reference(make_bags(np.random.default_rng(0), grouping, "max", **empty), backend="native")
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("groups", [{"offsets": [0, 4]}, {"segment_ids": [0, 0, 0, 0, 2]}], ids=str)
+def test_what_is_left_out_cannot_leak_an_inf_or_a_nan(groups, reduce, backend):
+    data = np.float32([[np.nan, np.inf], [1, 2], [np.inf, np.nan]])
+    indices = np.array([1, -1, 7, -9, 7 if "offsets" in groups else 0])
+    weights = np.float32([2, np.nan, np.inf, np.nan, np.inf])
+    groups, bags = {name: np.array(x) for name, x in groups.items()}, None if "offsets" in groups else 2
+    case = Bags(data, indices, weights, groups, bags, reduce, {"mode": "fill", "padding_index": -1})
+    assert np.isfinite(case.expected()).all()
+    assert_matches_reference(case, backend=backend)
+
+
+def test_a_nan_is_the_maximum_and_minus_infinity_is_not_emptiness(backend):
+    data, ids = jnp.array([1, np.nan, -np.inf]), [[0, 1], [1, 0], [2, 2]]
+    maxima, pull_back = jax.vjp(lambda x: gather_reduce(x, ids, reduce="max", backend=backend), data)
+    np.testing.assert_array_equal(maxima, [np.nan, np.nan, -np.inf])
+    np.testing.assert_array_equal(pull_back(jnp.ones(3))[0], [0, 2, 1])
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(
+    "groups", [{}, {"offsets": np.array([0, 2, 4])}, {"segment_ids": np.array([2, 2, 1, 1, 0, 0])}], ids=str
+)
+def test_a_traced_bad_index_makes_its_bag_nan(groups, reduce, backend):
+    indices = np.int32([0, -100, -(2**31), 3, 1, -1]).reshape(-1 if groups else (3, 2))
+    bags = 3 if "segment_ids" in groups else None
+    case = Bags(np.float32([1, 2, 4]), indices, None, groups, bags, reduce, {"padding_index": -100})
+    result, gradients = jax.jit(with_gradients(case, backend=backend))(np.ones(3, "f"), *case.operands)
+    assert_close(result, case.expected() + np.array([0, np.nan, 0]))
+    assert_close(gradients, case.expected_gradients(np.ones(3)))
+
+
+def test_traced_wild_offsets_are_clamped(backend):
+    case = make_bags(np.random.default_rng(0), "offsets", "mean", bags=6)
+    for offsets in ([3, 9, 5, -(2**31), 2**31 - 1, 12], [-4, -1, 7, 7, 24, 25]):
+        case.groups = {"offsets": np.int32(offsets)}
+        assert_matches_reference(case, backend=backend)
+
+
+def test_wide_segment_ids_are_not_cut_to_32_bits():
+    segment_ids = np.array([2**32, 0, 1 - 2**32])
+    assert gather_reduce([1.0, 2, 4], [0, 1, 2], segment_ids=segment_ids, num_segments=2).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_neither_direction_holds_the_rows_looked_up(grouping, reduce, backend):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, rows=500, bags=512, size=256, width=(256,))
+    function, arguments = with_gradients(case, backend=backend), (cotangent_for(case), *case.operands)
+    assert temporary_bytes(function, *arguments) < case.indices.size * 256 * 4 / 16
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "native"])
+def test_which_back_end_runs(backend):
+    case = make_bags(np.random.default_rng(0), "offsets", "max")
+    kernels = kernels_in(with_gradients(case, backend=backend), cotangent_for(case), *case.operands)
+    assert kernels == (set() if backend == "xla" else {"jgather_cpu_bags"})
+
+
+def test_on_a_gpu_deterministic_sums_are_sorted_and_native_is_refused():
+    case = make_bags(np.random.default_rng(0), "segment_ids", "sum", bags=512, size=256, width=(256,))
+
+    def lower_for_gpu(**options):
+        traced = jax.jit(with_gradients(case, **options)).trace(cotangent_for(case), *case.operands)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert "unique_indices = false" in lower_for_gpu(backend="xla")
+    assert "unique_indices = false" not in lower_for_gpu(backend="xla", deterministic=True)
+    with pytest.raises(ValueError, match="only CPUs have kernels for bags"):
+        lower_for_gpu(backend="native")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"indices": [0, 3]}, IndexError, r"index 3 at position \(1,\)"),
+        ({"indices": 0}, ValueError, "indices is a scalar"),
+        ({"data": 1.0}, ValueError, "at least one axis"),
+        ({"offsets": [1]}, ValueError, "the first is 1"),
+        ({"offsets": [0, 2, 1]}, ValueError, r"offsets\[2\] is 1, after 2"),
+        ({"offsets": [0, 2**32]}, ValueError, "the last is 4294967296"),
+        ({"offsets": [0.0]}, TypeError, "offsets must be integers"),
+        ({"offsets": [0], "indices": [[0]]}, ValueError, "must both have one axis"),
+        ({"offsets": [0], "segment_ids": [0, 0]}, ValueError, "only one of them"),
+        ({"segment_ids": [0, 0]}, ValueError, "go together"),
+        ({"num_segments": 2}, ValueError, "go together"),
+        ({"segment_ids": [0], "num_segments": 1}, ValueError, "one bag for each index"),
+        ({"segment_ids": [0, 0], "num_segments": -1}, ValueError, "0 or more"),
+        ({"weights": [1.0]}, ValueError, "must have the shape of indices"),
+        ({"weights": [0.5, 1], "data": [1, 2]}, TypeError, "would lose part"),
+        ({"reduce": "min"}, ValueError, "reduce must be one of"),
+        ({"reduce": "max", "data": [1j, 2]}, TypeError, "has no reduce='max'"),
+        ({"backend": "native", "data": [1, 2]}, ValueError, "no kernel .* not int32"),
+    ],
+)
+def test_refusals(arguments, error, message):
+    with pytest.raises(error, match=f"^gather_reduce: .*{message}"):
+        gather_reduce(**{"data": np.ones((3, 2)), "indices": [0, 1]} | arguments)

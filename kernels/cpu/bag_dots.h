@@ -13,7 +13,8 @@ namespace {
 template <typename W, int N, int kCount, typename Products>
 JGATHER_INLINE inline W fold(const Vector<W, N>* lanes, int64_t at, int64_t width, Products products) {
   if constexpr (kCount * sizeof(W) == 16) {
-    W total = kCount == 2 ? (*lanes)[0] + (*lanes)[1] : ((*lanes)[0] + (*lanes)[1]) + ((*lanes)[kCount - 2] + (*lanes)[kCount - 1]);
+    W total = kCount == 2 ? (*lanes)[0] + (*lanes)[1]
+                          : ((*lanes)[0] + (*lanes)[1]) + ((*lanes)[kCount - 2] + (*lanes)[kCount - 1]);
     for (; at < width; ++at) total += products(std::integral_constant<int, 1>{}, at)[0];
     return total;
   } else {
@@ -57,9 +58,8 @@ void dots(const BagProblem& problem, const BagOperands& in, const uint32_t* coun
     const Member member = members[i];
     const Table* row = static_cast<const Table*>(in.table) + member.row * width;
     const Bags* bag = static_cast<const Bags*>(in.bags) + member.bag * width;
-    const auto products = [=](auto lanes, int64_t at) JGATHER_INLINE {
-      return load<lanes()>(row + at) * load<lanes()>(bag + at);
-    };
+    const auto products = [=](auto lanes, int64_t at)
+                              JGATHER_INLINE { return load<lanes()>(row + at) * load<lanes()>(bag + at); };
     W total;
     if constexpr (std::is_void_v<MaxTable>) {
       total = sum_of<W>(width, products);

@@ -18,7 +18,7 @@ ffi::Error handle_bags(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ff
                        ffi::Result<ffi::AnyBuffer> output, ffi::Result<ffi::AnyBuffer> buffer) {
   BagProblem problem;
   // A compilation cache can hold a program that was lowered for another build of this library.
-  const auto stale = [] { return ffi::Error::InvalidArgument("jgather: compiled for another version of the kernels"); };
+  const auto stale = [] { return ffi::Error::InvalidArgument("jgather: compiled for other CPU kernels"); };
   if (fields.size() * sizeof(int64_t) != sizeof(problem) || arguments.size() != kOperands) return stale();
   std::memcpy(&problem, fields.begin(), sizeof(problem));
   if (static_cast<uint64_t>(bag_scratch_bytes(problem)) > buffer->size_bytes()) return stale();

@@ -18,14 +18,18 @@ class ListReducer {
         loops_(loops),
         types_(types),
         makes_table_(problem.result == BagResult::kTable),
-        rounds_(types.table_bytes < types.tile_bytes && !(makes_table_ ? problem.table_is_wide : problem.bags_are_wide)),
+        rounds_(types.table_bytes < types.tile_bytes &&
+                !(makes_table_ ? problem.table_is_wide : problem.bags_are_wide)),
         lists_(makes_table_ ? problem.rows : problem.bags),
         row_bytes_(problem.width * types.tile_bytes),
-        lists_per_block_(std::clamp<int64_t>(kBlockBytes / row_bytes_, 1, std::min(lists_, kMaxListsPerBlock))),
+        lists_per_block_(
+            std::clamp<int64_t>(kBlockBytes / row_bytes_, 1, std::min(lists_, kMaxListsPerBlock))),
         chunk_size_(std::max(kMinChunkSize, ceil_div(problem.lookups, kMaxListChunks))),
         chunks_(problem.lookups > chunk_size_ ? ceil_div(problem.lookups, chunk_size_) : 0),
-        tasks_(std::min(lists_, ceil_div((problem.lookups + lists_) * std::max(row_bytes_, kCacheLine), 2 * kTaskBytes))),
-        unrounded_(scratch.take_slots(std::min(problem.max_threads, tasks_), rounds_ ? lists_per_block_ * row_bytes_ : 0)),
+        tasks_(std::min(
+            lists_, ceil_div((problem.lookups + lists_) * std::max(row_bytes_, kCacheLine), 2 * kTaskBytes))),
+        unrounded_(scratch.take_slots(std::min(problem.max_threads, tasks_),
+                                      rounds_ ? lists_per_block_ * row_bytes_ : 0)),
         spares_(scratch.take_slots(std::min(problem.max_threads, std::max(tasks_, chunks_)),
                                    problem.lookups > kSumBlock ? row_bytes_ : 0)),
         chunk_rows_(scratch.take_slots(chunks_, row_bytes_)),
@@ -43,7 +47,8 @@ class ListReducer {
     };
     threads.for_each(tasks_, [&](int64_t task, int64_t thread) {
       uint32_t bounds[kMaxListsPerBlock + 1];
-      for (int64_t first = first_list_of(task), end = first_list_of(task + 1); first < end; first += lists_per_block_) {
+      for (int64_t first = first_list_of(task), end = first_list_of(task + 1); first < end;
+           first += lists_per_block_) {
         const int64_t count = std::min(lists_per_block_, end - first);
         for (int64_t i = 0; i <= count; ++i) bounds[i] = start(first + i);
         write_block(lists, {first, count, bounds}, thread);
@@ -98,7 +103,8 @@ class ListReducer {
 
   Tally reduce_in_blocks(const Lists& lists, int64_t list, Range positions, char* row, int64_t thread) const {
     const auto reduce_from = [&](int64_t at, char* into) {
-      const uint32_t bounds[] = {static_cast<uint32_t>(at), static_cast<uint32_t>(std::min(at + kSumBlock, positions.end))};
+      const uint32_t bounds[] = {static_cast<uint32_t>(at),
+                                 static_cast<uint32_t>(std::min(at + kSumBlock, positions.end))};
       Tally tally;
       loops_.reduce(lists, {list, 1, bounds}, into, &tally);
       return tally;
@@ -114,7 +120,8 @@ class ListReducer {
     int64_t chunk = positions.begin / chunk_size_ + 1;
     if (positions.size() <= chunk_size_) return reduce_in_blocks(lists, list, positions, row, thread);
     Tally tally = reduce_in_blocks(lists, list, {positions.begin, chunk * chunk_size_}, row, thread);
-    for (; chunk * chunk_size_ < positions.end; ++chunk) merge(row, tally, chunk_rows_[chunk], chunk_tallies_[chunk]);
+    for (; chunk * chunk_size_ < positions.end; ++chunk)
+      merge(row, tally, chunk_rows_[chunk], chunk_tallies_[chunk]);
     return tally;
   }
 
@@ -126,7 +133,8 @@ class ListReducer {
     for (int64_t at = 0; at < block.count;) {
       int64_t end = at;
       while (end < block.count && block.bounds[end + 1] - block.bounds[end] <= kSumBlock) ++end;
-      loops_.reduce(lists, {block.first + at, end - at, block.bounds + at}, rows + at * row_bytes_, tallies + at);
+      loops_.reduce(lists, {block.first + at, end - at, block.bounds + at}, rows + at * row_bytes_,
+                    tallies + at);
       if (end < block.count) {
         const Range positions{block.bounds[end], block.bounds[end + 1]};
         tallies[end] = reduce_long_list(lists, block.first + end, positions, rows + end * row_bytes_, thread);

@@ -12,8 +12,9 @@ namespace jgather {
 struct Lists {
   const BagProblem& problem;
   const BagOperands& operands;
-  const Entry* sorted;     // Each position's source and lookup. If null, position `i` is lookup `i`, with its id.
-  int64_t positions;       // In all lists.
+  const Entry*
+      sorted;         // Each position's source and lookup. If null, position `i` is lookup `i`, with its id.
+  int64_t positions;  // In all lists.
   const uint32_t* counts;  // If not null, each source is a bag, and is divided by its count.
 };
 

@@ -40,16 +40,16 @@ BagLoops typed_bag_loops(const BagProblem& problem) {
   BagLoops loops{nullptr, merge_rows<BagSum, W>, finish_bags<W>, nullptr};
   switch (problem.result) {
     case BagResult::kBags:
-      loops.reduce = has_ties ? reduce_ties<T, Table, false> : reduction_for<BagSum, Table>(problem.width);
+      loops.reduce = has_ties ? reduce_ties<T, Table, false> : sum_lists<Table>;
       break;
     case BagResult::kTable:
-      loops.reduce = has_ties ? reduce_ties<T, Bags, false> : reduction_for<BagSum, Bags>(problem.width);
+      loops.reduce = has_ties ? reduce_ties<T, Bags, false> : sum_lists<Bags>;
       break;
     case BagResult::kWeights:
       loops.dots = has_ties ? dots<Table, Bags, T> : dots<Table, Bags, void>;
       break;
     case BagResult::kMaxima:
-      loops.reduce = reduction_for<BagMax, T>(problem.width);
+      loops.reduce = reduction_for<BagMax, Terms::kAny, T>(problem.width);
       loops.merge = merge_rows<BagMax, W>;
       break;
     case BagResult::kTies:

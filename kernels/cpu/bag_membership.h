@@ -51,8 +51,9 @@ class Membership {
       return;
     }
     int64_t at = std::max(lookups.begin, start(0));
-    int64_t bag = grouping_ == Grouping::kEqualSizes ? at / size_
-                                                     : std::upper_bound(starts_, starts_ + bags_, at) - starts_ - 1;
+    int64_t bag = grouping_ == Grouping::kEqualSizes
+                      ? at / size_
+                      : std::upper_bound(starts_, starts_ + bags_, at) - starts_ - 1;
     for (; at < lookups.end; ++bag) {
       for (const int64_t end = std::min(start(bag + 1), lookups.end); at < end; ++at) visit(at, bag);
     }
@@ -62,7 +63,8 @@ class Membership {
   void count(const Threads& threads, uint32_t* counts) const {
     if (grouping_ == Grouping::kSegmentIds) {
       std::fill_n(counts, bags_, 0);
-      return for_each_in_a_bag({0, lookups_}, [&](int64_t at, uint32_t bag) { counts[bag] += row(at) < rows_; });
+      return for_each_in_a_bag({0, lookups_},
+                               [&](int64_t at, uint32_t bag) { counts[bag] += row(at) < rows_; });
     }
     for_each_part(threads, bags_, [&](Range bags) {
       for (int64_t bag = bags.begin; bag < bags.end; ++bag) {

@@ -29,8 +29,8 @@ Loops loops_for_sums(Dtype dtype, InstructionSet instructions) {
 
 class BagJob {
  public:
-  BagJob(const BagProblem& problem, const BagOperands& operands, const Threads& threads, InstructionSet instructions,
-         Scratch& scratch)
+  BagJob(const BagProblem& problem, const BagOperands& operands, const Threads& threads,
+         InstructionSet instructions, Scratch& scratch)
       : problem_(problem),
         operands_(operands),
         threads_(threads),
@@ -53,7 +53,9 @@ class BagJob {
     // A bad id stays in its list, which it may poison.
     const auto entries_of = [this, ids = operands_.ids](Range lookups, Entry* block) {
       int64_t count = 0;
-      membership_.for_each_in_a_bag(lookups, [&](uint32_t at, uint32_t) { block[count++] = {static_cast<uint32_t>(ids[at]), at}; });
+      membership_.for_each_in_a_bag(lookups, [&](uint32_t at, uint32_t) {
+        block[count++] = {static_cast<uint32_t>(ids[at]), at};
+      });
       return Entries{block, count};
     };
     const auto bag_of = [segment_ids = operands_.groups](Entry entry) { return segment_ids[entry.lookup]; };
@@ -84,10 +86,12 @@ class BagJob {
   void make_weights() const {
     const uint32_t* counts = prepare_gradient();
     if (scratch_.measuring()) return;
-    const int64_t per_task = ceil_div(2 * kTaskBytes, std::max(problem_.width * types_.tile_bytes, kCacheLine));
+    const int64_t per_task =
+        ceil_div(2 * kTaskBytes, std::max(problem_.width * types_.tile_bytes, kCacheLine));
     threads_.for_each(ceil_div(problem_.lookups, per_task), [&](int64_t task, int64_t) {
       const int64_t end = std::min((task + 1) * per_task, problem_.lookups);
-      for (int64_t at = task * per_task; at < end; at += kBlock) write_dots({at, std::min(at + kBlock, end)}, counts);
+      for (int64_t at = task * per_task; at < end; at += kBlock)
+        write_dots({at, std::min(at + kBlock, end)}, counts);
     });
   }
 
@@ -115,7 +119,8 @@ class BagJob {
       count += members[count].row < problem_.rows;
     });
     const Range bytes = lookups * types_.tile_bytes;
-    if (count < lookups.size()) std::memset(static_cast<char*>(operands_.output) + bytes.begin, 0, bytes.size());
+    if (count < lookups.size())
+      std::memset(static_cast<char*>(operands_.output) + bytes.begin, 0, bytes.size());
     loops_.dots(problem_, operands_, counts, members, count);
   }
 
