@@ -1,4 +1,4 @@
-"""How fast is one gather, forward and backward?"""
+"""How fast is one gather, forward and backward, and its scatter?"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -35,8 +35,10 @@ def comparisons(workload: Workload, device: str) -> Iterator[Comparison]:
     shape, host_indices = workload.inputs(device)
     sources = _sources(workload, shape, host_indices)
     data, cotangent = random_array(shape, workload.dtype), random_array(sources.shape, workload.dtype)
-    indices, ours, plain = jnp.asarray(host_indices), _ours(workload), _plain(workload)
-    torch_forward, torch_backward = _torch(workload, data, indices, cotangent) if has_torch() else ([], [])
+    indices, ours, plain = jnp.asarray(host_indices), _ours(workload, "gather"), _plain(workload)
+    torch_forward, torch_backward, torch_scatter = (
+        _torch(workload, data, indices, cotangent) if has_torch() else ([], [], [])
+    )
 
     def forward(read: Read) -> Spelling:
         return jax_spelling(read, data, indices)
@@ -48,6 +50,8 @@ def comparisons(workload: Workload, device: str) -> Iterator[Comparison]:
         return jax_spelling(pull_back, data, indices, cotangent, **jit_options)
 
     rivals = {OURS: [forward(ours)], JAX: [forward(read) for read in plain], TORCH: torch_forward}
+    if device == "cpu":
+        rivals["jgather, native"] = [forward(partial(ours, backend="native"))]
     expected = np.asarray(data, np.float32).ravel()[sources]
     moved = min(data.nbytes, cotangent.nbytes) + indices.nbytes + cotangent.nbytes
     yield Comparison(workload.name, "forward", workload.dtype, expected, rivals, moved)
@@ -68,6 +72,16 @@ def comparisons(workload: Workload, device: str) -> Iterator[Comparison]:
     moved = data.nbytes + indices.nbytes + cotangent.nbytes
     yield Comparison(workload.name, "backward", workload.dtype, expected, rivals, moved)
 
+    # The matching scatter, onto a table that the caller keeps.
+    operands = data, indices, cotangent
+    rivals = {
+        OURS: [jax_spelling(_ours(workload, "scatter"), *operands)],
+        JAX: [jax_spelling(_plain_scatter(workload), *operands)],
+        TORCH: torch_scatter,
+    }
+    expected += np.asarray(data, np.float32).ravel()
+    yield Comparison(workload.name, "scatter", workload.dtype, expected, rivals, moved + data.nbytes)
+
 
 def _sources(workload: Workload, shape: Shape, indices: np.ndarray) -> np.ndarray:
     """The flat position that each element of the result reads."""
@@ -85,12 +99,26 @@ def _sources(workload: Workload, shape: Shape, indices: np.ndarray) -> np.ndarra
     return read(places, indices, workload.batch_dims)
 
 
-def _ours(workload: Workload) -> Callable[..., jax.Array]:
-    if workload.operator == "gather_elements":
-        return partial(jgather.gather_elements, axis=workload.axis)
+def _ours(workload: Workload, verb: str) -> Callable[..., jax.Array]:
+    axis, batch = {"axis": workload.axis}, {"batch_dims": workload.batch_dims}
+    options = {"gather": axis | batch, "gather_elements": axis, "gather_nd": batch}[workload.operator]
+    return partial(getattr(jgather, workload.operator.replace("gather", verb)), **options)
+
+
+def _subscript(workload: Workload, indices: jax.Array) -> tuple[Any, ...]:
+    """What goes between the brackets of `x.at[...]`, for one batch entry."""
     if workload.operator == "gather_nd":
-        return partial(jgather.gather_nd, batch_dims=workload.batch_dims)
-    return partial(jgather.gather, axis=workload.axis, batch_dims=workload.batch_dims)
+        return jnp.unstack(indices, axis=-1)
+    if workload.operator == "gather":
+        return (*[slice(None)] * (workload.axis - workload.batch_dims), indices)
+    grid = jnp.indices(indices.shape, sparse=True)
+    return (*grid[: workload.axis], indices, *grid[workload.axis + 1 :])
+
+
+def _batched(workload: Workload, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    for _ in range(workload.batch_dims):
+        function = jax.vmap(function)
+    return function
 
 
 def _plain(workload: Workload) -> list[Read]:
@@ -99,23 +127,22 @@ def _plain(workload: Workload) -> list[Read]:
     def read(x: jax.Array, i: jax.Array, mode: str) -> jax.Array:
         if workload.operator == "gather_elements":
             return jnp.take_along_axis(x, i, workload.axis, mode)
-        outer = (slice(None),) * (workload.axis - workload.batch_dims)
-        return x.at[jnp.unstack(i, axis=-1) if workload.operator == "gather_nd" else (*outer, i)].get(
-            mode=mode
-        )
+        return x.at[_subscript(workload, i)].get(mode=mode)
 
-    reads: list[Read] = [partial(read, mode=mode) for mode in ("fill", "promise_in_bounds")]
-    for _ in range(workload.batch_dims):
-        reads = [jax.vmap(read) for read in reads]
-    return reads
+    return [_batched(workload, partial(read, mode=mode)) for mode in ("fill", "promise_in_bounds")]
 
 
-def _torch(workload: Workload, *arrays: jax.Array) -> tuple[list[Spelling], list[Spelling]]:
-    """Forward and backward spellings. Batches and tuples are flattened to row numbers beforehand, untimed."""
+def _plain_scatter(workload: Workload) -> Callable[..., jax.Array]:
+    return _batched(workload, lambda x, i, updates: x.at[_subscript(workload, i)].add(updates))
+
+
+def _torch(workload: Workload, *arrays: jax.Array) -> list[list[Spelling]]:
+    """Forward, backward and scatter spellings. Batches and tuples become row numbers first, untimed."""
     data, indices, cotangent = map(to_torch, arrays)
     axis = workload.axis
     forward: list[Callable[[], Any]] = []
     backward: list[Callable[[], Any]] = []
+    scatter: list[Callable[[], Any]] = []
     if workload.operator == "gather_elements":
         spread = indices
     else:
@@ -124,12 +151,14 @@ def _torch(workload: Workload, *arrays: jax.Array) -> tuple[list[Spelling], list
         spread = indices.reshape([-1 if a == axis else 1 for a in range(data.ndim)]).expand_as(cotangent)
         forward.append(lambda: torch.index_select(data, axis, indices))
         backward.append(lambda: torch.zeros_like(data).index_add_(axis, indices, cotangent))
+        scatter.append(lambda: data.index_add(axis, indices, cotangent))
         if axis == 0 and data.ndim == 2:
             embedding_backward = torch.ops.aten.embedding_dense_backward
             backward.append(lambda: embedding_backward(cotangent, indices, len(data), -1, False))
     forward.append(lambda: torch.gather(data, axis, spread))
     backward.append(lambda: torch.zeros_like(data).scatter_add_(axis, spread, cotangent))
-    return [torch_spelling(f) for f in forward], [torch_spelling(f) for f in backward]
+    scatter.append(lambda: data.scatter_add(axis, spread, cotangent))
+    return [list(map(torch_spelling, functions)) for functions in (forward, backward, scatter)]
 
 
 def _as_index_select(workload: Workload, data: Any, indices: Any) -> tuple[Any, Any, int]:

@@ -64,7 +64,7 @@ def torch_spelling(function: Callable[[], Any]) -> Spelling:
 
 
 def to_torch(x: jax.Array) -> Any:
-    """A copy in PyTorch's own memory on the same device. Integers become int64, which all its operators take."""
+    """A copy in PyTorch's own memory, on the same device. Integers become int64, its index type."""
     tensor = torch.from_dlpack(x).clone()
     return tensor if tensor.is_floating_point() else tensor.long()
 

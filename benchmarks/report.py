@@ -42,7 +42,8 @@ def _table(rows: list[Row], bandwidth: float) -> str:
         lines.append(
             [row["name"], *figures, _cell(share, ".0%"), memory, "kernel" if ours["uses_kernel"] else "XLA"]
         )
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    filled_columns = [column for column in zip(*lines, strict=True) if any(column[2:])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled_columns, strict=True))
 
 
 def _cell(value: float | None, form: str) -> str:
@@ -51,7 +52,8 @@ def _cell(value: float | None, form: str) -> str:
 
 def _summary(rows: list[Row]) -> str:
     sentences = []
-    for label, peers in (("JAX", [JAX]), ("the faster peer", [JAX, TORCH])):
+    has_torch = any(TORCH in row["rivals"] for row in rows)
+    for label, peers in [("JAX", [JAX]), ("the faster peer", [JAX, TORCH])][: 1 + has_torch]:
         if ratios := [ratio for row in rows if (ratio := speed_over(row, *peers))]:
             mean = statistics.geometric_mean(ratios)
             sentences.append(f"Speed over {label}: geometric mean {mean:.2f}, worst {min(ratios):.2f}.")
