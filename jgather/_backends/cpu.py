@@ -62,11 +62,7 @@ def drawback(problem: Problem) -> str | None:
 
 
 def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-    """The result of `problem`. For a gather, `values` is the scalar fill value.
-
-    A scatter's `table` may have any shape of the right size, and the result has that shape: with a reshape on
-    either side, XLA would copy a table that the kernel could update in place.
-    """
+    """The result of `problem`. For a gather, `values` is the scalar fill value."""
     shape = problem.values_shape if problem.operation == "gather" else table.shape
     fields, start = _fields(problem), _start(problem)
     results = (
@@ -96,7 +92,7 @@ def _start(problem: Problem) -> str:
         return "zeros"
     # To update a table that is still needed, XLA first copies it, on one thread. Reading it in the kernel
     # is several times faster, but wastes a pass over a table that could have been overwritten.
-    return "in place" if problem.operation != "gather" and problem.lookups < problem.rows else "table"
+    return "in place" if problem.operation != "gather" and 2 * problem.lookups < problem.rows else "table"
 
 
 def _fields(problem: Problem) -> np.ndarray:
