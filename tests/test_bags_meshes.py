@@ -1,14 +1,12 @@
 """`gather_reduce` on eight devices."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import jgather
-from jgather._bags import bag_p, table_gradient_rows
+from jgather import sparse
 from tests.bag_reference import GROUPINGS, REDUCTIONS, assert_close, cotangent_for, make_bags
 from tests.lowering import collective_sizes, kernels_in
 
@@ -112,21 +110,30 @@ def test_shard_map_sums_a_replicated_tables_gradient(reduce, backend):
 
 @pytest.mark.parametrize("layout", [None, "rows", "columns"])
 @pytest.mark.parametrize(("grouping", "reduce"), list(zip(GROUPINGS, REDUCTIONS[::-1], strict=True)))
-def test_the_tables_gradient_as_one_row_for_each_lookup(grouping, reduce, layout):
+def test_the_tables_sparse_gradient(grouping, reduce, layout):
     case = make_bags(np.random.default_rng(0), grouping, reduce, width=(4,))
     operands = placed(make_mesh(AxisType.Explicit), case, *LAYOUTS[layout]) if layout else case.operands
 
-    def as_rows(*operands):
-        traced = jax.make_jaxpr(training_step(case))(*operands)
-        (equation,) = (e for e in traced.eqns if e.primitive is bag_p and e.params["call"].result == "table")
-        up_to_it = traced.jaxpr.replace(
-            outvars=equation.invars, debug_info=traced.jaxpr.debug_info._replace(result_paths=None)
-        )
-        inputs = jax.core.eval_jaxpr(up_to_it, traced.consts, *jax.tree.leaves(operands))
-        return table_gradient_rows(*inputs, **equation.params)
-
-    rows, values = map(np.asarray, jax.jit(as_rows)(*operands))
-    dense = np.zeros(case.data.shape)
-    np.add.at(dense, rows, values)
-    assert not values[rows < 0].any()
+    loss = lambda *operands: (case.run(*operands) * cotangent_for(case)).sum()
+    dense = jax.jit(lambda *operands: sparse.grad(loss, sparse=True)(*operands).to_dense())(*operands)
     assert_close(dense, expected_step(case)[0][0])
+
+
+@pytest.mark.parametrize("grouping", ["last axis", "segment_ids"])
+def test_an_automatic_mesh_moves_nothing_inside_the_loop_over_chunks(grouping):
+    case = make_bags(np.random.default_rng(0), grouping, "max", rows=64, bags=16, size=24, width=(512,))
+    operands = placed(make_mesh(AxisType.Auto), case, *LAYOUTS["data parallel"])
+    compiled = jax.jit(training_step(case)).lower(*operands).compile()
+    in_loop = [line for line in compiled.as_text().splitlines() if "/while/body" in line]
+    assert in_loop
+    assert not [line for line in in_loop if " all-reduce(" in line or " all-gather(" in line]
+    assert_close(compiled(*operands), expected_step(case))
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_host_indices_into_a_split_table_of_rank_three_on_a_mixed_mesh(grouping):
+    case = make_bags(np.random.default_rng(0), grouping, "mean", width=(3, 4))
+    mesh = jax.make_mesh((2, 2, 2), tuple("xyz"), axis_types=(AxisType.Explicit,) * 2 + (AxisType.Auto,))
+    data = jax.device_put(case.data, NamedSharding(mesh, P("x", None, "y")))
+    step = lambda data: training_step(case)(data, *case.operands[1:])
+    assert_close(jax.jit(step)(data), expected_step(case))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jgather import _dtypes, _sharding
 from jgather._bags.primitive import Arrays, Call, Geometry, bind, names_a_row
+from jgather._bags.terms import row_plan
 
 
 def around_plain_call(run: Callable[[Call, Arrays], jax.Array], call: Call, arrays: Arrays) -> jax.Array:
@@ -56,8 +57,8 @@ def _count(call: Call, arrays: Arrays, is_counted: jax.Array, like: jax.Array) -
     spec, no_batch = _sharding.spec_of(like)[:rank], (False,) * len(call.table_batch)
     grouping = {name: arrays[name] for name in ("offsets", "segment_ids") if name in arrays}
     if grouping:
-        # A sum over a table that holds a single 1. It is bookkeeping, so the lack of a kernel is no error.
-        plan = replace(call.plan, backend="xla" if call.plan.backend == "xla" else "auto")
+        # A sum over a table that holds a single 1.
+        plan = row_plan(call)
         tally = Call(
             "bags", like.shape[:rank], np.dtype(np.int32), spec, plan, call.policy, no_batch, no_batch
         )

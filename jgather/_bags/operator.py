@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -95,9 +94,7 @@ def gather_reduce(
 def _check_reduction(dtype: np.dtype, reduce: Reduce) -> None:
     if _dtypes.is_key(dtype):
         raise TypeError(f"{_NAME}: data must hold numbers, not {dtype}. Use gather to look up random keys.")
-    if (reduce == "max" and jnp.issubdtype(dtype, jnp.complexfloating)) or (
-        reduce == "mean" and dtype == bool
-    ):
+    if (np.dtype(dtype).kind, reduce) in (("c", "max"), ("b", "mean")):
         raise TypeError(f"{_NAME}: {dtype} data has no reduce={reduce!r}. Cast it to a real number first.")
 
 
@@ -127,7 +124,7 @@ def _reduce(
     ids = ids[..., 0]
     factors = {"table": data} if weights is None else {"table": data, "weights": weights}
     # On bool, a sum is an OR, like a maximum.
-    dtype, is_max = (np.dtype(np.uint8), True) if data.dtype == bool else (data.dtype, reduce == "max")
+    dtype, is_max = (np.dtype(np.uint8), True) if data.dtype == np.bool_ else (data.dtype, reduce == "max")
     bags_spec = _sharding.spec_of(groups["offsets"]) if "offsets" in groups else _sharding.spec_of(ids)[:-1]
     bags_spec = ((),) if "segment_ids" in groups else bags_spec
     width_spec = (

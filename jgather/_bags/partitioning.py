@@ -5,6 +5,7 @@ As for the pair, a table never moves, except that data parallelism adds up the g
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def run(call: Call, arrays: Arrays, mesh: AbstractMesh) -> jax.Array:
         return _on_shards(call, arrays, splits, mesh).astype(call.dtype)
     # No device sees the whole of a bag.
     arrays = flat.to_segment_ids(call, arrays) if splits.lookups else arrays
-    return finishing.around_plain_call(lambda *plain: _on_shards(*plain, splits, mesh), call, arrays)
+    return finishing.around_plain_call(partial(_on_shards, splits=splits, mesh=mesh), call, arrays)
 
 
 def _work_splits(call: Call, arrays: Arrays) -> Geometry:
@@ -55,13 +56,13 @@ def _table_is_cheaper_to_move(call: Call, shapes: Geometry) -> bool:
 def _on_shards(call: Call, arrays: Arrays, splits: Geometry, mesh: AbstractMesh) -> jax.Array:
     """The result, which stays wide if devices have to combine their parts of it."""
     spec, rows = splits.axes(call, call.result), Geometry.of(call, arrays).rows
-    partial = without(mesh_axes((*splits.batch, splits.lookups, splits.rows, *splits.width)), mesh_axes(spec))
+    across = without(mesh_axes((*splits.batch, splits.lookups, splits.rows, *splits.width)), mesh_axes(spec))
     local = replace(
         call,
         shape=tuple(
             n // math.prod(mesh.shape[m] for m in names) for n, names in zip(call.shape, spec, strict=True)
         ),
-        dtype=accumulator(call.dtype) if partial else call.dtype,
+        dtype=accumulator(call.dtype) if across else call.dtype,
         spec=((),) * len(spec),
         plan=replace(call.plan, wrap_negative=False) if splits.rows else call.plan,
     )
@@ -74,7 +75,7 @@ def _on_shards(call: Call, arrays: Arrays, splits: Geometry, mesh: AbstractMesh)
                 rows // lax.axis_size(splits.rows)
             )
         part = bind(local, own)
-        return _largest(part, partial) if call.result == "maxima" and partial else lax.psum(part, partial)
+        return _largest(part, across) if call.result == "maxima" and across else lax.psum(part, across)
 
     operands = [(x, splits.axes(call, name)) for name, x in arrays.items()]
     return _sharding.reshard(on_shards(run_shard, mesh, operands, spec), call.spec, mesh)

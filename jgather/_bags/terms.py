@@ -8,7 +8,7 @@ import numpy as np
 
 from jgather import _pair, _sharding
 from jgather._bags.primitive import Arrays, Call, Geometry, names_a_row
-from jgather._canonical import Plan, count_from_start
+from jgather._canonical import Backend, Plan, count_from_start
 from jgather._dtypes import accumulator
 
 
@@ -17,9 +17,9 @@ def lowest(dtype: np.dtype) -> np.ndarray:
 
 
 def row_plan(call: Call) -> Plan:
-    """For the pair, with ids that count from the start. It has kernels of its own, or does without."""
-    backend = "xla" if call.plan.backend == "xla" else "auto"
-    return replace(call.plan, axis=0, wrap_negative=False, in_bounds=False, backend=backend)  # type: ignore[arg-type]
+    """For an inner call, whose ids count from the start, and for which the lack of a kernel is no error."""
+    backend: Backend = "xla" if call.plan.backend == "xla" else "auto"
+    return replace(call.plan, axis=0, wrap_negative=False, in_bounds=False, backend=backend)
 
 
 def as_tuples(ids: jax.Array, table: jax.Array) -> jax.Array:

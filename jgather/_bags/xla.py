@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jgather import _pair
 from jgather._backends.site import Site
@@ -13,6 +14,7 @@ from jgather._bags import flat, terms
 from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Arrays, Call, Geometry, is_empty
 from jgather._canonical import is_static
 from jgather._dtypes import accumulator
+from jgather._sharding import mesh_of
 
 # A chunk should stay in a CPU's cache, and should outlast the launch of a step on an accelerator.
 _CPU_CHUNK_ELEMENTS = 2**16
@@ -34,6 +36,15 @@ def run(call: Call, arrays: Arrays, site: Site) -> jax.Array:
     if is_static((length,)) and length <= size:
         return _add_terms(totals, call, arrays, rows).reshape(shape)
 
+    if site.partitioned:
+        # If these stayed split, every step would gather all the ids, or add up whole tables over devices.
+        whole_axes = dict.fromkeys(PER_LOOKUP, range(axis, axis + 1))
+        if call.result == "table":
+            whole_axes = dict.fromkeys(PER_LOOKUP, range(rows.ndim)) | dict.fromkeys(PER_BAG, range(1))
+        arrays = arrays | {
+            name: _whole(arrays[name], whole_axes[name], site) for name in arrays if name in whole_axes
+        }
+        rows = _whole(rows, whole_axes["ids"], site)
     size = jax.core.min_dim(size, length)
     along_chunks = {*PER_LOOKUP, *(PER_BAG if rows.ndim == 2 and axis == 0 else ())}
 
@@ -65,6 +76,14 @@ def _chunking(lookups: tuple[Any, ...], width: tuple[Any, ...], site: Site) -> t
     within_bags = len(lookups) == 2 and (site.partitioned or lengths[1] > lengths[0])
     del lengths[within_bags]
     return int(within_bags), max(budget // math.prod(lengths), 1)
+
+
+def _whole(x: jax.Array, axes: range, site: Site) -> jax.Array:
+    """`x`, which XLA may split over an automatic mesh anywhere but along `axes`."""
+    mesh = mesh_of(x)
+    mesh = AbstractMesh((site.devices,), ("devices",), (AxisType.Auto,)) if mesh.empty else mesh
+    spec = PartitionSpec(*(None if axis in axes else PartitionSpec.UNCONSTRAINED for axis in range(x.ndim)))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
 def _add_terms(totals: jax.Array, call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:

@@ -31,6 +31,9 @@ JGATHER_INLINE inline int64_t lookahead(int64_t row_bytes) {
   return rows < 32 ? rows : 32;
 }
 
+// Short lists would otherwise wait for the lines that they write.
+constexpr int64_t kResultLookaheadBytes = 2048;
+
 // The row need not exist: a prefetch never faults.
 JGATHER_INLINE inline void prefetch_row(const void* rows, uint64_t row, int64_t row_bytes, int64_t bytes) {
   const void* start = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(rows) + row * row_bytes);
@@ -104,9 +107,13 @@ void reduce_in_strips(const Lists& lists, ListBlock block, void* rows, Tally* ta
   for (int64_t list = 0; list < block.count; ++list) {
     for (int64_t column = 0;; column = column + 2 * strip < width ? column + strip : width - strip) {
       const T* columns = sources + column;
+      W* results = static_cast<W*>(rows) + list * width + column;
       Vector<W, N> totals[K];
 #pragma GCC unroll 8
-      for (int k = 0; k < K; ++k) totals[k] = Vector<W, N>{} + static_cast<W>(Op::kIdentity);
+      for (int k = 0; k < K; ++k) {
+        totals[k] = Vector<W, N>{} + static_cast<W>(Op::kIdentity);
+        prefetch(results + offset(k), kResultLookaheadBytes);
+      }
       const auto add = [&](uint32_t source, int64_t lookup, uint32_t coming) JGATHER_INLINE {
         prefetch_row(columns, coming, width * sizeof(T), K * N * sizeof(T));
         W factor =
@@ -119,8 +126,7 @@ void reduce_in_strips(const Lists& lists, ListBlock block, void* rows, Tally* ta
       };
       walk.for_each_source(list, tallies[list], add);
 #pragma GCC unroll 8
-      for (int k = 0; k < K; ++k)
-        store<N>(static_cast<W*>(rows) + list * width + column + offset(k), totals[k]);
+      for (int k = 0; k < K; ++k) store<N>(results + offset(k), totals[k]);
       if (column + strip == width) break;
     }
   }
