@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def needs_extra(module: str, extra: str) -> Iterator[None]:
-    """Wraps the import of `extra`, which is the name of both a package and jgather's extra for it."""
+def needs_extra(module: str, package: str) -> Iterator[None]:
+    """Wraps the import of `package` by `module`."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{module} needs {extra} ({error}). Install it with: pip install 'jgather[{extra}]'",
-            name=error.name,
+            f"{module} needs {package} ({error}). Install it with: pip install {package}", name=error.name
         ) from error

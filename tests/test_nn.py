@@ -72,6 +72,14 @@ def test_the_index_policy():
         assert layer(table[:1], [0, 7])[:, 0].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("error", [TypeError, ValueError], ids=["as in gather", "as in flax"])
+@pytest.mark.parametrize("ids", [[1.0], jnp.array([True])])
+def test_ids_that_are_not_integers(ids, error):
+    for layer in both_layers():
+        with pytest.raises(error, match="Embed: inputs must be integers"):
+            layer(jnp.ones((3, 1)), ids)
+
+
 def test_the_rows_are_cast_and_not_the_table():
     for layer in both_layers(dtype="bfloat16"):
         assert "bf16[999" not in str(jax.make_jaxpr(layer)(jnp.ones((999, 2)), IDS))
@@ -155,5 +163,5 @@ def test_the_core_needs_no_extras_and_the_rest_names_them():
     output = subprocess.run(
         [sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True, check=True
     )
-    assert "jgather[optax]" in output.stdout
-    assert "jgather[flax]" in output.stdout
+    assert "pip install optax" in output.stdout
+    assert "pip install flax" in output.stdout

@@ -5,20 +5,28 @@ from typing import Any
 import jax
 
 from jgather._gathers import gather
-from jgather._indices.parsing import IndexLike
+from jgather._indices.parsing import IndexLike, as_indices
 from jgather._indices.policy import Mode
 from jgather._sharding import OutSharding
+
+
+class NotIntegersError(TypeError, ValueError):
+    """For such ids jgather raises a `TypeError` and flax a `ValueError`, so a layer's error is both."""
 
 
 def look_up(
     layer: Any, table: jax.Array, inputs: IndexLike, deterministic: bool, out_sharding: OutSharding = None
 ) -> jax.Array:
     """The rows of `table` under the layer's index policy, not yet cast."""
+    try:
+        ids = as_indices("Embed", inputs, "inputs")
+    except TypeError as error:
+        raise NotIntegersError(*error.args) from None
     # flax gives a table's only row to every id.
     mode: Mode = "clip" if layer.num_embeddings == 1 and layer.mode is None else layer.mode
     return gather(
         table,
-        inputs,
+        ids,
         mode=mode,
         fill_value=layer.fill_value,
         padding_index=layer.padding_index,

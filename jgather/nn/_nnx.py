@@ -21,8 +21,9 @@ class Embed(nnx.Embed):
     [0.0, 0.0]
 
     The parameter, its initial value and `attend` are flax's, so checkpoints load either way. Unlike flax's
-    layer, it casts the rows that it looked up and not the table, raises `IndexError` for a known id that
-    is out of range, and `TypeError` for ids that are not integers.
+    layer, it casts the rows that it looked up and not the table, and raises `IndexError` for a known id
+    that is out of range. The error for ids that are not integers is both flax's `ValueError` and a
+    `TypeError`.
 
     Args:
         num_embeddings: The number of rows.
