@@ -1,6 +1,6 @@
 """`Rows`, the sparse gradient of a table, and the sum of two gradient trees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -35,7 +35,6 @@ _OPAQUE = define_prng_impl(
 )
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class Rows:
     """Some rows of an array that is zero elsewhere: `dense[ids[i]] = values[i]`.
 
@@ -109,15 +108,19 @@ class Rows:
     def __reduce__(self) -> tuple[Any, ...]:
         return _of_distinct, (self.ids, self.values, self.shape)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, tuple[int, ...]]:
-        key = jax.tree_util.GetAttrKey
-        return ((key("ids"), self._opaque_ids), (key("values"), self._values)), self._shape
 
-    @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], leaves: Sequence[Any]) -> "Rows":
-        rows = object.__new__(cls)
-        rows._shape, (rows._opaque_ids, rows._values) = shape, leaves
-        return rows
+def _flatten_with_keys(rows: Rows) -> tuple[Any, tuple[int, ...]]:
+    key = jax.tree_util.GetAttrKey
+    return ((key("ids"), rows._opaque_ids), (key("values"), rows._values)), rows._shape
+
+
+def _unflatten(shape: tuple[int, ...], leaves: Iterable[Any]) -> Rows:
+    rows = object.__new__(Rows)
+    rows._shape, (rows._opaque_ids, rows._values) = shape, leaves
+    return rows
+
+
+jax.tree_util.register_pytree_with_keys(Rows, _flatten_with_keys, _unflatten)
 
 
 def add(first: Any, second: Any, *, capacity: int | None = None) -> Any:
@@ -178,7 +181,7 @@ def add_into(table: jax.Array, rows: Rows) -> jax.Array:
 def with_values(rows: Rows, values: jax.Array) -> Rows:
     """The same rows with other values. Spare slots stay zero."""
     is_used = jnp.expand_dims(rows.ids < rows.shape[0], range(1, values.ndim))
-    return Rows.tree_unflatten(rows.shape, (rows._opaque_ids, jnp.where(is_used, values, 0)))
+    return _unflatten(rows.shape, (rows._opaque_ids, jnp.where(is_used, values, 0)))
 
 
 def of_sums(ids: jax.Array, sums: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, like: Any) -> Rows:
@@ -191,7 +194,7 @@ def of_sums(ids: jax.Array, sums: jax.Array, shape: tuple[int, ...], dtype: DTyp
 def _of_distinct(ids: jax.Array, values: jax.Array, shape: tuple[int, ...]) -> Rows:
     # Counted from the end, so that zero bits are a spare slot and `zeros_like` keeps its meaning.
     bits = (shape[0] - ids).astype(jnp.uint32)[..., None]
-    return Rows.tree_unflatten(shape, (jax.random.wrap_key_data(bits, impl=_OPAQUE), values))
+    return _unflatten(shape, (jax.random.wrap_key_data(bits, impl=_OPAQUE), values))
 
 
 def _add_rows(a: Rows, b: Rows, capacity: int | None) -> Rows:
