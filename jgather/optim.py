@@ -85,7 +85,8 @@ def adam(
 
     In `optax.adam`, a row that a step did not look up keeps moving while its moments decay. Here it does
     neither, as in PyTorch's `SparseAdam`, and the bias correction counts all steps, as it does there. `eps`
-    is added after that correction, as in optax; `SparseAdam` adds it before.
+    is added after that correction, as in optax; `SparseAdam` adds it before. Like `SparseAdam`, it adds the
+    change to a row's moments, which loses digits if `b2` is near 0.
 
     The arguments and the state's structure are those of `optax.adam`.
     """
@@ -103,8 +104,8 @@ def adam(
             g = _wide_values(grad)
             if is_rows(grad):
                 assert_fits("optim.adam", path, grad, mu)
-            mu, mean = _advance(mu, grad, lambda old: (1 - b1) * (g - old.astype(g.dtype)))
-            nu, mean_square = _advance(nu, grad, lambda old: (1 - b2) * (_square(g) - old.real))
+            mu, mean = _advance(mu, grad, lambda old: b1 * old + (1 - b1) * g)
+            nu, mean_square = _advance(nu, grad, lambda old: b2 * old + (1 - b2) * _square(g))
             if nesterov:
                 mean = b1 * unbiased(mean, b1, steps + 1) + (1 - b1) * unbiased(g, b1, steps)
             else:
@@ -182,7 +183,7 @@ def _scale_by_root_of_sum(
         if is_rows(grad):
             table = jax.ShapeDtypeStruct((*sums.shape, *grad.shape[sums.ndim :]), g.dtype)
             assert_fits("optim.adagrad", path, grad, table)
-        sums, total = _advance(sums, grad, lambda _: squares)
+        sums, total = _advance(sums, grad, lambda old: old + squares)
         scale = jnp.where(total.real > 0, jax.lax.rsqrt(total + eps), 0)
         return _like(grad, g * jnp.expand_dims(scale, range(scale.ndim, g.ndim))), sums
 
@@ -194,16 +195,19 @@ def _scale_by_root_of_sum(
 
 
 def _advance(
-    state: jax.Array, grad: Any, change: Callable[[jax.Array], jax.Array]
+    state: jax.Array, grad: Any, rule: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Adds `change(old)` to the part of `state` that `grad` touches. Returns the state and that part."""
+    """Sets the part of `state` that `grad` touches to `rule(old)`. Returns the state and that part."""
+    wide = accumulator(state.dtype)
     if not is_rows(grad):
-        new = state + change(state)
+        new = rule(state.astype(wide))
         return new.astype(state.dtype), new
 
-    wide = accumulator(state.dtype)
-    state = add_into(state, with_values(grad, change(_read_uncached(state, grad.ids).astype(wide))))
-    # Read back, because XLA would compute `old + change` from the old table, and copy it to keep it.
+    old = _read_uncached(state, grad.ids).astype(wide)
+    new = rule(old)
+    # Added, because on a mesh setting takes a word for each row of the table. An infinity stays one.
+    state = add_into(state, with_values(grad, jnp.where(jnp.isinf(old), 0, new - old)))
+    # Read back, because XLA would compute `new` again from the old table, and copy it to keep it.
     return state, _read(state, grad.ids).astype(wide)
 
 

@@ -66,6 +66,17 @@ def test_adam_equals_optax_while_every_step_reads_the_same_rows(options):
     assert_matches_optax(lambda o: o.adam(SCHEDULE, **options), np.tile(BATCHES[0], (5, 1)))
 
 
+@pytest.mark.parametrize(
+    ("decay", "first", "is_sparse"), [(0.0, 1.0, False), (0.9, 1e21, False), (0.9, 1e21, True)]
+)
+def test_adam_equals_optax_after_a_far_larger_gradient(decay, first, is_sparse):
+    as_rows = lambda _, g: sparse.Rows([0], g, (1,)) if is_sparse else g
+    grads, start = jnp.array([[first], [1e-4]]), jnp.ones(1)
+    ours = train(optim.adam(0.1, decay, decay), as_rows, grads, start)
+    theirs = train(optax.adam(0.1, decay, decay), lambda _, g: g, grads, start)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), ours, theirs)
+
+
 def test_adam_equals_pytorchs_sparse_adam():
     record = json.loads((Path(__file__).parent / "data" / "sparse_adam.json").read_text())
     gradient = sparse.grad(lambda t, b: ((gather(t, b[0], padding_index=0) - b[1]) ** 2).sum(), sparse=True)
