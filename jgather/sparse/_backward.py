@@ -101,6 +101,13 @@ class Interpreter:
                 result.shape, args[1], args[2], params["dimension_numbers"], params["mode"]
             )
             return plus(notes[0], Sum((rows,))) if rows else None
+        if name == "dynamic_update_slice" and notes[0] is ZERO:
+            rows = _lookups.of_row_slices(result.shape, jnp.asarray(args[2]), args[1])
+            return Sum((rows,)) if rows else None
+        if name == "pad" and notes[1] is ZERO:
+            (low, high, _), *others = params["padding_config"]
+            rows = _lookups.of_row_slices(result.shape, jnp.asarray(low), args[0])
+            return Sum((rows,)) if rows and min(low, high) >= 0 and not np.any(others) else None
         return None
 
 

@@ -155,7 +155,8 @@ def _as_sum(operator: str, name: str, note: Note) -> Sum:
         return note
     origin = ""
     if isinstance(note, JaxprEqn):
-        origin = f" It comes from `{note.primitive.name}` at {source_info_util.summarize(note.source_info)}."
+        line = source_info_util.summarize(note.source_info)
+        origin = f" It comes from `{note.primitive.name}`{f' at {line}' if line else ''}."
     raise ValueError(
         f"{operator}: {name} is marked sparse, but its gradient is dense: the loss does more with it than "
         f"look up its leading axis.{origin} For tied weights or a penalty on the whole table, mark it False; "

@@ -42,10 +42,20 @@ def of_lax_scatter(
     """For the transpose of `table[ids]` or `jnp.take`. None unless it adds whole rows."""
     lookups = ids.shape[:-1]
     windows = tuple(range(len(lookups), values.ndim))
+    clips = mode == lax.GatherScatterMode.CLIP
+    if clips and numbers == lax.ScatterDimensionNumbers(windows, (), tuple(range(len(shape)))):
+        return of_row_slices(shape, ids[..., 0], values)
     if numbers != lax.ScatterDimensionNumbers(windows, (0,), (0,)) or values.shape != (*lookups, *shape[1:]):
         return None
-    if ids.dtype.itemsize < 4:
-        ids = ids.astype(jnp.int32)
-    if mode == lax.GatherScatterMode.CLIP:
-        ids = jnp.clip(ids, 0, shape[0] - 1)
-    return addends_of(ids, values, shape)
+    return addends_of(jnp.clip(_widen(ids), 0, shape[0] - 1) if clips else _widen(ids), values, shape)
+
+
+def of_row_slices(shape: Shape, starts: jax.Array, values: jax.Array) -> Addends | None:
+    """For the transpose of `table[i]` with a scalar, mapped or not: a slice, which clamps its start."""
+    if values.shape != (*starts.shape, 1, *shape[1:]):
+        return None
+    return addends_of(jnp.clip(_widen(starts), 0, shape[0] - 1), values, shape)
+
+
+def _widen(ids: jax.Array) -> jax.Array:
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
