@@ -170,10 +170,11 @@ def _reductions_of(dtype: Any) -> tuple[str, ...]:
         return ("set",)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return ("sum", "set", "prod", "mean")
-    return ("sum", "set", "prod", "max", "min") if dtype == bool else get_args(Reduce)
+    return ("sum", "set", "prod", "max", "min") if dtype == jnp.bool_ else get_args(Reduce)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+# Not inlined, so that an eager `vjp` too runs it compiled, as `on_one_mesh` needs.
+@partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _write(
     data: jax.Array,
     ids: jax.Array,
@@ -183,10 +184,11 @@ def _write(
     reduce: Reduce,
     include_self: bool,
 ) -> jax.Array:
-    if updates.shape != form.result_shape:
-        # The gradient of a broadcast is a sum, so narrow floats make the trip in float32.
-        wide = updates if _dtypes.is_key(data.dtype) else updates.astype(_dtypes.accumulator(data.dtype))
-        updates = jnp.broadcast_to(wide, form.result_shape).astype(data.dtype)
-    table, ids = _lookup.to_table(data, ids, form)
-    table = reduce_into(table, ids, _lookup.to_bits(updates), plan, reduce, include_self)
-    return _lookup.from_table(table, data, form)
+    with _sharding.on_one_mesh(data, ids, updates) as (data, ids, updates):
+        if updates.shape != form.result_shape:
+            # The gradient of a broadcast is a sum, so narrow floats make the trip in float32.
+            wide = updates if _dtypes.is_key(data.dtype) else updates.astype(_dtypes.accumulator(data.dtype))
+            updates = jnp.broadcast_to(wide, form.result_shape).astype(data.dtype)
+        table, ids = _lookup.to_table(data, ids, form)
+        table = reduce_into(table, ids, _lookup.to_bits(updates), plan, reduce, include_self)
+        return _lookup.from_table(table, data, form)

@@ -1,6 +1,7 @@
 """Reading and matching the sharding in an array's type. Without a mesh, nothing here does anything."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -45,6 +46,23 @@ def reshard(x: jax.Array, spec: Sequence[tuple[str, ...]], mesh: jax.sharding.Ab
     if spec_of(x) == tuple(spec) and not current.reduced and not current.unreduced:
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, partition_spec(spec)))
+
+
+@contextlib.contextmanager
+def on_one_mesh(*arrays: jax.Array) -> Iterator[Sequence[jax.Array]]:
+    """Yields the arrays, all on the explicit mesh that any is on, with that mesh in context.
+
+    An array or a constant whose type names no mesh fails some of JAX's sharding rules, most under `vmap`.
+    """
+    context = jax.sharding.get_abstract_mesh()
+    mesh = mesh_of(*arrays) if context.empty else context
+    # Eager code, as under `disable_jit`, cannot run on an abstract mesh.
+    if not mesh.explicit_axes or not isinstance(arrays[0], jax.core.Tracer):
+        yield arrays
+        return
+    whole = NamedSharding(mesh, PartitionSpec())
+    with jax.sharding.use_abstract_mesh(mesh):
+        yield [jax.sharding.reshard(x, whole) if type_of(x).sharding.mesh.empty else x for x in arrays]
 
 
 def reshard_like(x: jax.Array, model: Any) -> jax.Array:

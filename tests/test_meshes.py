@@ -117,6 +117,29 @@ def test_a_mesh_of_both_kinds_and_a_mesh_that_is_not_in_context():
     check_scatter(ROWS, EXPLICIT, (P("x"), P("y"), P()), "max", False)
 
 
+def test_host_data_beside_split_ids():
+    data, indices = reference.whole_numbers(RNG, (8, 3)), RNG.integers(0, 3, (8, 2))
+    into_corner = jax.jit(lambda x, i: jgather.scatter_elements(x, i, 1.0))
+    case = reference.Case("elements", data.shape, indices)
+    expected = reference.scatter(case, data, np.ones((8, 2)))
+    assert_array_equal(into_corner(data, put(EXPLICIT, indices, P("x"))), expected)
+
+
+def test_an_eager_vjp_with_no_mesh_in_context():
+    ones = put(EXPLICIT, np.ones(8, "float32"), P())
+    _, pull_back = jax.vjp(lambda x: jgather.scatter(x, [0], 1.0, reduce="set"), ones)
+    assert pull_back(ones)[0].tolist() == [0] + [1] * 7
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_vmap_over_split_ids_with_no_mesh_in_context(reduce):
+    data, indices = reference.whole_numbers(RNG, (3,)), RNG.integers(0, 3, (8, 2))
+    write = lambda x, i: jgather.scatter(x, i, 1.0, reduce=reduce, include_self=False)
+    result = jax.jit(jax.vmap(write, (None, 0)))(data, put(EXPLICIT, indices, P("x")))
+    assert_array_equal(result, np.where((indices[..., None] == np.arange(3)).any(1), 1, data))
+    assert result.sharding.spec[0] == "x"
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "complex64"])
 def test_a_row_sharded_read_keeps_every_bit(dtype):
     data = np.array([-0.0, 1, 0, 3] * 2).astype(dtype)
