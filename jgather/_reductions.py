@@ -1,6 +1,7 @@
 """Every scatter reduction and its derivatives, in the canonical form, built on the linear pair."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +14,8 @@ from jgather._canonical import Layout, Plan, count_from_start, in_range
 from jgather._dtypes import accumulator
 
 Reduce = Literal["sum", "set", "prod", "max", "min", "mean"]
+
+_MIN_DIGIT_BITS = 4  # Keeps a 32-bit mean exact for fewer than 2**26 terms at one place.
 
 
 def reduce_into(
@@ -36,7 +39,7 @@ def reduce_into(
 def _identity(reduce: Reduce, dtype: np.dtype) -> np.ndarray:
     if reduce in ("sum", "prod"):
         return np.array(reduce == "prod", dtype)
-    if dtype == bool:
+    if dtype == np.bool_:
         return np.array(reduce == "min")
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).max if reduce == "min" else jnp.iinfo(dtype).min, dtype)
@@ -54,19 +57,34 @@ def _counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
 
 
 def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, include_self: bool) -> jax.Array:
+    def add_up(start: jax.Array, terms: jax.Array) -> jax.Array:
+        return (_pair.scatter if include_self else _pair.sum_onto_zeros)(start, ids, terms, plan)
+
     counts = _counts(table, ids, plan)
+    divisors = jnp.maximum(counts + int(include_self), 1)
     if jnp.issubdtype(table.dtype, jnp.integer):
-        wide = np.dtype(np.int32) if table.dtype.itemsize < 4 else table.dtype
-        values, divide = values.astype(wide), jnp.floor_divide
+        means = _floored_mean(add_up, table, values, divisors, Layout(table.shape, ids.shape, plan.axis))
     else:
-        wide, divide = accumulator(table.dtype), jnp.true_divide
-    start = table.astype(wide)
-    if include_self:
-        sums = _pair.scatter(start, ids, values, plan)
-    else:
-        sums = _pair.sum_onto_zeros(start, ids, values, plan)
-    means = divide(sums, jnp.maximum(counts + int(include_self), 1).astype(wide))
+        wide = accumulator(table.dtype)
+        means = add_up(table.astype(wide), values) / divisors.astype(wide)
     return _sharding.select(counts == 0, table, means.astype(table.dtype))
+
+
+def _floored_mean(
+    add_up: _runs.Operation, table: jax.Array, values: jax.Array, divisors: jax.Array, layout: Layout
+) -> jax.Array:
+    """Long division, by digits so short that no sum of them overflows. There may be no wider integer."""
+    wide = np.dtype(np.int32) if table.dtype.itemsize < 4 else table.dtype
+    most_terms = math.prod(layout.lookups_shape) + 1 if layout.is_static else 2**31
+    digit_bits = max(jnp.iinfo(wide).bits - 2 - most_terms.bit_length(), _MIN_DIGIT_BITS)
+    top, *lower_shifts = reversed(range(0, jnp.iinfo(table.dtype).bits, digit_bits))
+    table, values, divisors = (x.astype(wide) for x in (table, values, divisors))
+    means, remainders = jnp.divmod(add_up(table >> top, values >> top), divisors)
+    for shift in lower_shifts:
+        sums = add_up(*((x >> shift) & np.array(2**digit_bits - 1, wide) for x in (table, values)))
+        digits, remainders = jnp.divmod((remainders << digit_bits) + sums, divisors)
+        means = (means << digit_bits) + digits
+    return means
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))

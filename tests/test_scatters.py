@@ -64,6 +64,19 @@ def test_an_integer_mean_floors_and_does_not_overflow():
     assert means.tolist() == [-2, 110]
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("count", "include_self"), [(5, True), (300_000, False)])
+@pytest.mark.parametrize("dtype", ["int16", "int32", "uint32", "int64", "uint64"])
+def test_an_integer_mean_is_exact_where_the_sum_does_not_fit(dtype, count, include_self):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    terms = np.random.default_rng(0).integers(low, high, (count + 1, 3), dtype)
+    terms[:, 0], terms[:, 1] = low, high
+    options = {"reduce": "mean", "include_self": include_self}
+    means = jgather.scatter(terms[:1], np.zeros(count, int), terms[1:], **options)
+    exact = terms[0 if include_self else 1 :].astype(object)
+    assert means[0].tolist() == (exact.sum(0) // len(exact)).tolist()
+
+
 @pytest.mark.parametrize(
     ("reduce", "expected"),
     [("sum", [1, 1, 1, 0]), ("max", [1, 1, 1, 0]), ("prod", [0, 0, 1, 0]), ("min", [0, 0, 1, 0])],
