@@ -150,3 +150,12 @@ def test_debug_nans_accepts_good_indices_and_finds_bad_ones():
         assert_array_equal(read(TABLE, IDS[1]), TABLE[IDS[1]])
         with pytest.raises(IndexError, match="index 9"):
             read(TABLE, IDS[0])
+
+
+def test_linear_transpose_of_integers():
+    x, indices = jnp.array([1, 2, 4]), [2, 2, 9]
+    transposed = lambda f, *args: [bar.tolist() for bar in jax.linear_transpose(f, *args)(x)]
+    read = lambda data, fill: jgather.gather(data, indices, mode="fill", fill_value=fill)
+    assert transposed(read, x, x[0]) == [[0, 0, 3], 4]
+    write = lambda data, updates: jgather.scatter(data, indices, updates, mode="fill", reduce="set")
+    assert transposed(write, x, x) == [[1, 2, 0], [0, 4, 0]]

@@ -23,6 +23,12 @@ def _type(operand: Any) -> Any:
     return operand.aval if ad.is_undefined_primal(operand) else jax.typeof(operand)
 
 
+def _cotangent_type(operand: Any, cotangent: jax.Array) -> Any:
+    """`linear_transpose` hides the dtype of an integer operand as float0."""
+    is_hidden = operand.aval.dtype == jax.dtypes.float0
+    return operand.aval.update(dtype=cotangent.dtype) if is_hidden else operand.aval
+
+
 def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:
     (table, ids, fill), (table_dot, _, fill_dot) = primals, tangents
     values = gather(table, ids, plan, fill)
@@ -40,9 +46,9 @@ def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, fill: Any, *, 
         return [None, None, None]
     table_bar = fill_bar = None
     if ad.is_undefined_primal(table):
-        table_bar = sum_onto_zeros(table.aval, ids, cotangent, plan)
+        table_bar = sum_onto_zeros(_cotangent_type(table, cotangent), ids, cotangent, plan)
     if ad.is_undefined_primal(fill):
-        shape, dtype = fill.aval.shape, fill.aval.dtype
+        shape, dtype = fill.aval.shape, cotangent.dtype
         was_read = in_range(ids, Layout(_type(table).shape, ids.shape, plan.axis).sizes, plan)
         filled = _sharding.select(~was_read, cotangent.astype(accumulator(dtype)), 0)
         axes = [axis for axis in range(filled.ndim) if not shape or shape[axis] == 1]
@@ -76,7 +82,7 @@ def _scatter_transpose(
             zeros = _sharding.full_like(_type(values), 0, cotangent.dtype)
             table_bar = scatter(cotangent, ids, zeros, plan, "set")
     if ad.is_undefined_primal(values):
-        values_bar = gather(cotangent, ids, plan).astype(values.aval.dtype)
+        values_bar = gather(cotangent, ids, plan).astype(_cotangent_type(values, cotangent).dtype)
         if combine == "set":
             values_bar = _sharding.select(_is_last(cotangent, ids, plan), values_bar, 0)
         values_bar = _sharding.reshard_like(values_bar, values.aval)
