@@ -1,7 +1,7 @@
 """Checks of single arguments, with errors that name the operator."""
 
 import operator as operators
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,12 +37,12 @@ def one_of(operator: str, name: str, value: Any, choices: Sequence[str | None]) 
     return value
 
 
-def array(operator: str, name: str, value: Any) -> jax.Array:
+def array(operator: str, name: str, value: Any, convert: Callable[[Any], Any] = jnp.asarray) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"{operator}: {name} must be a numeric array or a regular nested list of numbers, "
             f"got {type(value).__name__} ({error})"
@@ -52,7 +52,7 @@ def array(operator: str, name: str, value: Any) -> jax.Array:
 def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncate: bool = True) -> jax.Array:
     """`value` in the dtype of `data`. Host values convert directly, never by way of JAX's 32-bit default."""
     is_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    source = np.asarray(value) if is_host else array(operator, name, value)
+    source = array(operator, name, value, np.asarray if is_host else jnp.asarray)
     if source.dtype == data.dtype:
         return jnp.asarray(source)
     if is_key(data.dtype) or not (source.dtype == bool or jnp.issubdtype(source.dtype, jnp.number)):
@@ -76,5 +76,6 @@ def assert_broadcasts(
     aligned = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(length not in (1, wanted) for length, wanted in aligned):
         raise ValueError(
-            f"{operator}: {name} of shape {tuple(shape)} must broadcast to {tuple(target)}, the shape of {what}."
+            f"{operator}: {name} of shape {tuple(shape)} must broadcast to {tuple(target)}, "
+            f"the shape of {what}."
         )

@@ -40,6 +40,7 @@ WRONG_CALLS = [
     ("gather_nd", (DATA, [0]), {"batch_dims": 1}, ValueError, "batch_dims must lie"),
     ("gather_nd", (DATA, [[0]]), {"batch_dims": 1}, ValueError, "must agree"),
     ("scatter", (DATA, [0], np.ones(2)), {}, ValueError, r"\(2,\) must broadcast to \(1, 3\)"),
+    ("scatter", (DATA, [0], [[1], [1, 2]]), {}, TypeError, "updates must be .* a regular nested list"),
     ("scatter", (DATA, [0], 1), {"reduce": "add"}, ValueError, "reduce must be one of 'sum'"),
     ("scatter", (INTS, [0], 1.0), {}, TypeError, "float64 to the data's int32"),
     ("scatter", (DATA, [0], 1j), {}, TypeError, "would lose"),
@@ -69,3 +70,9 @@ def test_wrong_call(operator, args, options, error, message):
 def test_a_traced_axis_is_explained():
     with pytest.raises(TypeError, match="axis must be known at trace time"):
         jax.jit(jgather.gather)(DATA, 0, 1)
+
+
+@pytest.mark.parametrize("other", [2**32 + 1, [1]])
+def test_a_bad_list_with_a_traced_index_is_explained(other):
+    with pytest.raises(TypeError, match=r"^gather: indices must be"):
+        jax.jit(lambda i: jgather.gather(DATA, [i, other]))(0)

@@ -90,3 +90,8 @@ def test_lists_and_scalars_are_data_and_indices():
     assert jgather.gather([[1, 2], [3, 4]], -1, -1).tolist() == [2, 4]
     assert jgather.gather([1.0, 2.0], []).shape == (0,)
     assert jax.jit(lambda i: jgather.gather(jnp.arange(4.0), [i, 3]))(1).tolist() == [1, 3]
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_indexes_like_an_array():
+    assert jgather.gather(np.array([10, 20, 30]), np.matrix([[2], [0]])).tolist() == [[30], [10]]

@@ -54,7 +54,8 @@ class Check:
         return (
             f"{self.policy.operator}: {index} at position {tuple(position)} is out of range for axis "
             f"{self.axis + component} of size {size} ({valid}). Out of range: {bad.any(-1).sum()} of "
-            f'{bad[..., 0].size} {noun}. If that is meant, pass padding_index, or mode="fill", "clip" or "wrap".'
+            f'{bad[..., 0].size} {noun}. If that is meant, pass padding_index, or mode="fill", "clip" '
+            'or "wrap".'
         )
 
 

@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgather import _arguments
+
 IndexLike = jax.Array | np.ndarray | np.integer | int | Sequence[Any]
 Indices = jax.Array | np.ndarray
 
 
 def as_indices(operator: str, value: Any, name: str = "indices") -> Indices:
     """`value` as an integer array. Host values stay on the host, where JAX cannot cut them to 32 bits."""
-    indices = value if isinstance(value, jax.Array | np.ndarray) else _from_python(operator, name, value)
-    if indices.dtype == object and all(_is_int(item) for item in indices.flat):
+    # A matrix, which SciPy's sparse `argmax` returns, would stay 2-D however it is indexed.
+    is_array = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, np.matrix)
+    indices = value if is_array else _from_python(operator, name, value)
+    if indices.dtype == object and all(_is_int(item) for item in indices.ravel()):
         return indices
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         advice = (
@@ -30,7 +34,7 @@ def _from_python(operator: str, name: str, value: Any) -> Indices:
     try:
         indices = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
+        return _arguments.array(operator, name, value)
     except ValueError as error:
         raise ValueError(f"{operator}: {name} must form a regular array ({error})") from None
     if indices.dtype.kind == "f":

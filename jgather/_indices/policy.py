@@ -107,7 +107,7 @@ def _namespace(x: Any) -> Any:
 
 
 def _can_hold(dtype: np.dtype, value: int) -> bool:
-    return dtype == object or jnp.iinfo(dtype).min <= value <= jnp.iinfo(dtype).max
+    return dtype == np.object_ or jnp.iinfo(dtype).min <= value <= jnp.iinfo(dtype).max
 
 
 def _saturate(indices: Indices, dtype: np.dtype) -> Any:
