@@ -246,7 +246,7 @@ def temporary_bytes(problem, **jit_options):
 @pytest.mark.parametrize("operation", ["sum", "set", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
-    monkeypatch.setattr(cpu, "_usable_cores", lambda: 4)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 4)
     problem = make_problem(operation, dtype, rows=20_000_000, lookups=4096, width=32)
     assert temporary_bytes(problem, donate_argnums=0) < 2**20
 
@@ -262,7 +262,7 @@ def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
     ],
 )
 def test_scratch_is_a_few_words_for_each_row_and_lookup(shape, monkeypatch):
-    monkeypatch.setattr(cpu, "_usable_cores", lambda: 4)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 4)
     problem = make_problem("sum", "bfloat16", onto_zeros=True, **shape)
     assert temporary_bytes(problem) < 16 * (problem.rows + problem.lookups) + 2**21
 
@@ -278,7 +278,7 @@ def digest_of_inexact_sums():
 
 @pytest.mark.parametrize("threads", [1, 13])
 def test_bits_do_not_depend_on_the_number_of_threads(threads):
-    script = f"from jgather._backends import cpu; cpu._usable_cores = lambda: {threads}\n"
+    script = f"from jgather._backends import cpu; cpu.usable_cores = lambda: {threads}\n"
     script += f"import runpy; print(runpy.run_path({__file__!r})['digest_of_inexact_sums']())"
     environment = {**os.environ, "PJRT_NPROC": str(threads), "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
     root = Path(__file__).parents[1]

@@ -17,7 +17,7 @@ BAG_HANDLER = "jgather_cpu_bags"
 
 # In the order of the enums in kernels/cpu/problem.h.
 _OPERATIONS = ("gather", "set", "sum", "prod", "max", "min")
-_DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32")
+DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32")
 _STARTS = ("zeros", "table", "in place")
 
 # The kernels number rows and lookups in 32 bits, and elements in 64.
@@ -84,7 +84,7 @@ def _has_loops(problem: Problem) -> bool:
         # XLA may pack elements that are narrower than a byte.
         is_whole_bytes = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
         return is_whole_bytes or dtype == np.bool_
-    return {dtype.name, problem.values_dtype.name} <= set(_DTYPES) and _scratch_bytes(_fields(problem)) >= 0
+    return {dtype.name, problem.values_dtype.name} <= set(DTYPES) and _scratch_bytes(_fields(problem)) >= 0
 
 
 def _start(problem: Problem) -> str:
@@ -100,7 +100,7 @@ def _fields(problem: Problem) -> np.ndarray:
     dtypes = (problem.table_dtype, problem.values_dtype)
     fields = (
         _OPERATIONS.index(problem.operation),
-        *(_DTYPES.index("bytes" if _only_copies(problem) else dtype.name) for dtype in dtypes),
+        *(DTYPES.index("bytes" if _only_copies(problem) else dtype.name) for dtype in dtypes),
         problem.table_dtype.itemsize,
         problem.batch,
         problem.outer,
@@ -110,12 +110,12 @@ def _fields(problem: Problem) -> np.ndarray:
         problem.per_column,
         problem.wrap_negative,
         _STARTS.index(_start(problem)),
-        _usable_cores(),
+        usable_cores(),
     )
     return np.array(fields, np.int64)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

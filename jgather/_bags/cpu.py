@@ -68,7 +68,7 @@ def _fields(call: Call, arrays: Arrays, grouping: str) -> np.ndarray:
     fields = (
         _RESULTS.index(call.result),
         _GROUPINGS.index(grouping),
-        cpu._DTYPES.index(dtype.name),
+        cpu.DTYPES.index(dtype.name),
         *(own == accumulator(dtype) for own in _dtypes(call, arrays).values()),
         shapes.rows,
         arrays["ids"].size,
@@ -80,7 +80,7 @@ def _fields(call: Call, arrays: Arrays, grouping: str) -> np.ndarray:
         call.poison,
         call.policy.padding_index is not None,
         call.zero_if_empty,
-        cpu._usable_cores(),
+        cpu.usable_cores(),
     )
     return np.array(fields, np.int64)
 
