@@ -63,7 +63,7 @@ def comparisons(program: Program, device: str) -> Iterator[Comparison]:
     rows, count = (8 * rows, 8 * count) if device == "gpu" else (rows, count)
     ids = jnp.asarray(zipf(np.random.default_rng(0), rows, parts * count).reshape(parts, count))
     take = partial(jnp.take, axis=0)
-    for dtype in ("float32", "bfloat16"):
+    for dtype in ("float32", "bfloat16", "float16"):
         table = random_array((rows, width), dtype)
         expected = np.asarray(jax.jit(partial(program, take))(table.astype("float32"), ids))
         reads: dict[str, Read] = {OURS: jgather.gather, JAX: take}

@@ -316,6 +316,8 @@ def test_refusals(operation, dtype, shape, reason):
         ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, False),
         ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
         ("sum", "bfloat16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, True),
+        ("sum", "float16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
+        ("sum", "float16", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, True),
     ],
 )
 def test_automatic_choice(operation, dtype, shape, prefers_kernel):

@@ -26,6 +26,7 @@ _MAX_ROWS = 2**31 - 1
 _TINY_ELEMENTS = 2**14
 _TINY_LOOKUPS = 1024  # No more than this many terms, so that XLA's plain sum cannot drift.
 _ROWS_PER_RARE_LOOKUP = 4
+_ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
 
 
 def load() -> ctypes.CDLL | str:
@@ -49,15 +50,16 @@ def drawback(problem: Problem) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     if problem.operation == "gather":
         return "XLA fuses a gather with the operations around it"
-    if problem.operation == "set" or problem.table_dtype.itemsize < 4:
-        # To let the last update win, or to round once, XLA needs several passes.
-        return None
-    if problem.lookups <= _TINY_LOOKUPS and math.prod(problem.values_shape) <= _TINY_ELEMENTS:
-        return "so few updates cost less than the fusion that a kernel would prevent"
-    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
-    rows_per_lookup = _ROWS_PER_RARE_LOOKUP * (1 if problem.outer == 1 else 2)
-    if problem.onto_zeros and problem.lookups * rows_per_lookup <= problem.rows:
+    if problem.onto_zeros and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
+    # To let the last update win, or to round once, XLA needs several passes.
+    takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
+    if (
+        takes_one_pass
+        and problem.lookups <= _TINY_LOOKUPS
+        and math.prod(problem.values_shape) <= _TINY_ELEMENTS
+    ):
+        return "so few updates cost less than the fusion that a kernel would prevent"
     return None
 
 
@@ -72,6 +74,16 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     call = jax.ffi.ffi_call(_HANDLER, results, input_output_aliases={2: 0} if start == "in place" else None)
     operands = (ids, values) if start == "zeros" else (ids, values, table)
     return call(*operands, problem=fields)[0]
+
+
+def _has_rare_lookups(problem: Problem) -> bool:
+    if problem.table_dtype == jnp.bfloat16:
+        return False  # XLA widens the whole table for any scatter into it.
+    rows_per_lookup = (
+        _ROWS_PER_RARE_FLOAT16_LOOKUP if problem.table_dtype == np.float16 else _ROWS_PER_RARE_LOOKUP
+    )
+    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
+    return problem.lookups * rows_per_lookup * (1 if problem.outer == 1 else 2) <= problem.rows
 
 
 def _only_copies(problem: Problem) -> bool:
