@@ -21,7 +21,8 @@ def errors_from(operator: str) -> Iterator[None]:
     except (IndexError, TypeError, ValueError) as error:
         core, _, message = str(error).partition(": ")
         if core.isidentifier() and core.startswith(("gather", "scatter")):
-            error.args = (f"{operator} (through jgather.{core}): {message}",)
+            options = f" Those are options of jgather.{core}." if isinstance(error, IndexError) else ""
+            error.args = (f"{operator} (through jgather.{core}): {message}{options}",)
         raise
 
 

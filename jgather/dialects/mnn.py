@@ -89,10 +89,8 @@ def _gather_axis(operator: str, shape: Shape, axis_input: Any, parameter: Any) -
     axis = axis_from_input(operator, axis_input) if parameter is None else parameter
     axis, rank = _arguments.static_int(operator, "axis", axis), len(shape)
     if not -rank < axis < rank:
-        raise ValueError(
-            f"{operator}: the axis must lie strictly between {-rank} and {rank} for data of shape {shape}, "
-            f"got {axis}. The first axis can only be written as 0."
-        )
+        advice = f"use {1 - rank} to {rank - 1}, and 0 for the first axis" if rank else "use data[None]"
+        raise ValueError(f"{operator}: axis {axis} is out of range for data of shape {shape}; {advice}.")
     return axis
 
 
