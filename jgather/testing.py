@@ -55,7 +55,8 @@ def check_grads(
         atol: The absolute error allowed in a derivative, beyond the differences' own uncertainty. By default
             it follows the dtype and the size of the other derivatives.
         rtol: The relative error allowed. By default it is the square root of the coarsest dtype's machine
-            epsilon, at least 1e-6, and tighter for the run in float64.
+            epsilon, at least 1e-6. The run in float64 uses its power 2/3 instead: 4% for bfloat16, 1% for
+            float16. Pass less, with `atol`, to find smaller errors.
         eps: The step `h`. By default it follows the dtype and the size of the output.
 
     Raises:

@@ -127,6 +127,13 @@ def test_the_users_tolerances_apply():
     check_grads(slightly_wrong, (1.0,), order=1, atol=0.02, eps=1e-3)
 
 
+def test_tight_tolerances_find_a_small_error_in_bfloat16():
+    args, tight = (normal((3,), "bfloat16"),), {"order": 1, "rtol": 0.01, "atol": 0.01}
+    check_grads(with_slope_times(np.array(1.0)), args, **tight)
+    with pytest.raises(AssertionError, match=r"it gives 1\.0[456]"):
+        check_grads(with_slope_times(np.array(1.05)), args, **tight)
+
+
 def test_a_check_too_coarse_to_fail_warns():
     with pytest.warns(UserWarning, match="cannot be seen"):
         check_grads(lambda x: x.astype("bfloat16") + 1000, (1.0,), order=1)
