@@ -1,5 +1,7 @@
 """`sparse.grad` on many kinds of loss: the dense gradient's numbers, or an error."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -142,7 +144,7 @@ def test_the_rows_hold_the_dense_gradient(name):
 def test_nothing_of_the_tables_size_is_made(name):
     def makes_a_table(gradient):
         table = jax.ShapeDtypeStruct((1_000_003, 3), "float32")
-        return "-> tensor<1000003x" in jax.jit(gradient).lower(table, IDS).as_text()
+        return re.search(r" = .*-> \(?tensor<1000003x", jax.jit(gradient).lower(table, IDS).as_text())
 
     assert makes_a_table(jax.grad(SPARSE_LOSSES[name]))
     assert not makes_a_table(sparse.grad(SPARSE_LOSSES[name], sparse=True))
