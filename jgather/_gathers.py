@@ -30,8 +30,9 @@ def gather(
     backend: Backend = "auto",
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Takes slices along one axis: `out[b..., o..., i..., s...] = data[b..., o..., indices[b..., i...], s...]`.
+    """Takes slices along one axis: `out[b, o, i, s] = data[b, o, indices[b, i], s]`.
 
+    Each letter stands for any number of axes: batch, outer, lookup and slice.
     The result's shape is `data.shape[:axis] + indices.shape[batch_dims:] + data.shape[axis + 1:]`.
 
     >>> table = jnp.array([[0.0, 0.5], [1.0, 1.5], [2.0, 2.5]])
@@ -161,7 +162,8 @@ def _checked_fill(fill_value: Any, data: jax.Array, form: Form, policy: Policy) 
     return fill
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+# Not inlined, like `jnp.take`: inlined, XLA fuses a bfloat16 read worse.
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def _read(
     data: jax.Array, ids: jax.Array, fill: jax.Array | None, form: Form, policy: Policy, plan: Plan
 ) -> jax.Array:

@@ -256,6 +256,7 @@ def test_known_indices_are_checked_and_raise_is_refused(mesh):
         table, indices = put(mesh, np.zeros(8), P()), put(mesh, np.arange(1, 9), P("x"))
         with pytest.raises(IndexError, match="index 8"):
             jgather.gather(table, indices)
+        assert jgather.gather(table, put(mesh, np.zeros((4, 0), int), P("x"))).shape == (4, 0)
         with pytest.raises(ValueError, match="several devices"):
             jax.jit(lambda x, i: jgather.gather(x, i, mode="raise"))(table, indices)
         assert jax.jit(jgather.count_out_of_range, static_argnums=1)(indices, 8) == 1

@@ -29,12 +29,14 @@ class Check:
 
     def raise_if_bad(self, tuples: Indices) -> None:
         """Checks tuples whose values are known."""
+        if tuples.size == 0:
+            return
         if isinstance(tuples, jax.Array) and not (tuples.is_fully_addressable or tuples.is_fully_replicated):
             with jax.core.eval_context():
                 tuples = multihost_utils.process_allgather(tuples, tiled=True)
         known = np.asarray(jax.device_get(tuples))
         lowest = -min(self.sizes) if self.policy.wrap_negative else 0
-        if known.size == 0 or (lowest <= int(known.min()) and int(known.max()) < min(self.sizes)):
+        if lowest <= int(known.min()) and int(known.max()) < min(self.sizes):
             return
         bad = self.policy.bad_components(known, self.sizes)
         if bad.any():
