@@ -64,8 +64,8 @@ def gather_reduce(
         weights: A factor for each lookup, with the shape of `indices`, applied before any reduction.
         reduce: `"sum"`, `"mean"` or `"max"`. An empty bag gives 0. A mean divides by the number of lookups
             that the bag keeps, not by their weights, and floors integers.
-        mode: As in `gather`. Under `None`, a traced bad index makes its bag NaN and has no gradient.
-            Under `"fill"` it is left out of its bag.
+        mode: As in `gather`. Under `None`, a traced bad index makes its bag NaN. That lookup has no
+            gradient, and in a `"max"` nor has the rest of its bag. Under `"fill"` it is left out of its bag.
         padding_index: An index with this value, before any wrapping, is left out of its bag.
         wrap_negative: Whether -1 is the last row. If not, it is out of range.
         deterministic: Whether results and gradients must have the same bits on every run. On a CPU they

@@ -1,7 +1,7 @@
 """Trains the model with each gather, then compares their speed and their gradients' error."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,7 +67,7 @@ def _pull_back(read: Read, table: jax.Array, ids: jax.Array, cotangent: jax.Arra
 
 
 def _errors(
-    gradients: list[Callable[..., jax.Array]], table: jax.Array, ids: jax.Array, cotangent: jax.Array
+    gradients: Sequence[Callable[..., jax.Array]], table: jax.Array, ids: jax.Array, cotangent: jax.Array
 ) -> list[float]:
     """Each gradient's distance from the exact sum, over the rows that were read, relative to its size."""
     rows, slots = np.unique(ids, return_inverse=True)
@@ -77,7 +77,7 @@ def _errors(
     return [float(np.linalg.norm(result - exact) / np.linalg.norm(exact)) for result in results]
 
 
-def _print_times(label: str, functions: list[Callable[..., Any]], *args: jax.Array) -> None:
+def _print_times(label: str, functions: Sequence[Callable[..., Any]], *args: jax.Array) -> None:
     def seconds(function: Callable[..., Any]) -> float:
         start = time.perf_counter()
         jax.block_until_ready(function(*args))
