@@ -82,7 +82,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     subject = "Speed of jgather's backward pass" if headline else "Speed of jgather"
     axes.set_title(f"{subject}\n{results['hardware']}, jax {results['versions']['jax']}", fontsize=11)
     figure.savefig(path, dpi=110)
