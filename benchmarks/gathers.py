@@ -11,6 +11,7 @@ import numpy as np
 
 import jgather
 from benchmarks.harness import (
+    DETERMINISTIC_JAX,
     JAX,
     OURS,
     TORCH,
@@ -18,6 +19,7 @@ from benchmarks.harness import (
     Spelling,
     has_torch,
     jax_spelling,
+    native_spellings,
     to_torch,
     torch,
     torch_spelling,
@@ -62,12 +64,13 @@ def comparisons(workload: Workload, device: str) -> Iterator[Comparison]:
             backward(lambda x, i: plain[0](x.astype("float32"), i).astype(x.dtype))
         ]
     if device == "gpu":
-        rivals["jgather, native"] = [backward(partial(ours, backend="native"))]
+        native = partial(ours, backend="native")
+        rivals["jgather, native"] = native_spellings(lambda: backward(native))
         rivals["jgather, deterministic"] = [backward(partial(ours, deterministic=True))]
-        rivals["jgather, both"] = [backward(partial(ours, backend="native", deterministic=True))]
-        rivals["JAX, deterministic"] = [
-            backward(plain[0], compiler_options={"xla_gpu_deterministic_ops": True})
-        ]
+        rivals["jgather, native and deterministic"] = native_spellings(
+            lambda: backward(partial(native, deterministic=True))
+        )
+        rivals[DETERMINISTIC_JAX] = [backward(plain[0], compiler_options={"xla_gpu_deterministic_ops": True})]
     expected = np.bincount(sources.ravel(), np.asarray(cotangent, np.float32).ravel(), data.size)
     moved = data.nbytes + indices.nbytes + cotangent.nbytes
     yield Comparison(workload.name, "backward", workload.dtype, expected, rivals, moved)
@@ -79,7 +82,7 @@ def comparisons(workload: Workload, device: str) -> Iterator[Comparison]:
         JAX: [jax_spelling(_plain_scatter(workload), *operands)],
         TORCH: torch_scatter,
     }
-    expected += np.asarray(data, np.float32).ravel()
+    expected = expected + np.asarray(data, np.float32).ravel()
     yield Comparison(workload.name, "scatter", workload.dtype, expected, rivals, moved + data.nbytes)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-OURS, JAX, TORCH = "jgather", "JAX", "PyTorch"
+OURS, JAX, TORCH, DETERMINISTIC_JAX = "jgather", "JAX", "PyTorch", "JAX, deterministic"
 
 torch: Any = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 
@@ -51,6 +52,15 @@ def jax_spelling(function: Callable[..., Any], *args: Any, **jit_options: Any) -
         compiled.memory_analysis().temp_size_in_bytes,
         "custom_call @jgather" in lowered.as_text(),
     )
+
+
+def native_spellings(make: Callable[[], Spelling]) -> list[Spelling]:
+    """A spelling with `backend="native"`, or none, with a note, if no kernel can run it."""
+    try:
+        return [make()]
+    except ValueError as refusal:
+        print(f"Left out: {refusal}", file=sys.stderr)
+        return []
 
 
 def torch_spelling(function: Callable[[], Any]) -> Spelling:

@@ -9,7 +9,7 @@ import numpy as np
 
 import jgather
 from benchmarks.gathers import Read, random_array
-from benchmarks.harness import JAX, OURS, Comparison, jax_spelling
+from benchmarks.harness import JAX, OURS, Comparison, jax_spelling, native_spellings
 from benchmarks.workloads import zipf
 
 Program = Callable[[Read, jax.Array, jax.Array], jax.Array]
@@ -68,4 +68,7 @@ def comparisons(program: Program, device: str) -> Iterator[Comparison]:
         expected = np.asarray(jax.jit(partial(program, take))(table.astype("float32"), ids))
         reads: dict[str, Read] = {OURS: jgather.gather, JAX: take}
         rivals = {name: [jax_spelling(partial(program, read), table, ids)] for name, read in reads.items()}
+        if device == "gpu":
+            native = partial(program, partial(jgather.gather, backend="native"))
+            rivals["jgather, native"] = native_spellings(partial(jax_spelling, native, table, ids))
         yield Comparison(program.__name__, dtype, dtype, expected, rivals, roundings=parts)

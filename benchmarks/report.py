@@ -5,29 +5,39 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import JAX, OURS, TORCH
+from benchmarks.harness import DETERMINISTIC_JAX, JAX, OURS, TORCH
 
 Row = dict[str, Any]
 
 
-def speed_over(row: Row, *peers: str) -> float | None:
+def speed_over(row: Row, *peers: str, ours: str = OURS) -> float | None:
     """How many times faster jgather is than the fastest of `peers` that ran."""
     times = [row["rivals"][peer]["ms"] for peer in peers if peer in row["rivals"]]
-    return min(times) / row["rivals"][OURS]["ms"] if times else None
+    return min(times) / row["rivals"][ours]["ms"] if times and ours in row["rivals"] else None
+
+
+def _share_of_bandwidth(row: Row, bandwidth: float, ours: str = OURS) -> float | None:
+    is_known = row["bytes_moved"] and ours in row["rivals"]
+    return row["bytes_moved"] / bandwidth / (row["rivals"][ours]["ms"] / 1e3) if is_known else None
+
+
+def _rivals(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(rival for row in rows for rival in row["rivals"]))
 
 
 def tables(results: dict[str, Any]) -> str:
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in results["rows"]:
         groups[row["suite"], row["direction"]].append(row)
+    bandwidth = results["copy_bytes_per_second"]
     return "\n\n".join(
-        f"### {suite}: {direction}\n\n{_table(rows, results['copy_bytes_per_second'])}\n\n{_summary(rows)}"
+        f"### {suite}: {direction}\n\n{_table(rows, bandwidth)}\n\n{_summary(rows, bandwidth)}"
         for (suite, direction), rows in groups.items()
     )
 
 
 def _table(rows: list[Row], bandwidth: float) -> str:
-    rivals = list(dict.fromkeys(rival for row in rows for rival in row["rivals"]))
+    rivals = _rivals(rows)
     header = ["Workload", *(f"{rival}, ms" for rival in rivals), "Over JAX", "Over PyTorch"]
     lines = [
         [*header, "Of bandwidth", "Temporary MB", "Back end"],
@@ -36,7 +46,7 @@ def _table(rows: list[Row], bandwidth: float) -> str:
     for row in rows:
         ours = row["rivals"][OURS]
         times = [row["rivals"].get(rival, {}).get("ms") for rival in rivals]
-        share = row["bytes_moved"] and row["bytes_moved"] / bandwidth / (ours["ms"] / 1e3)
+        share = _share_of_bandwidth(row, bandwidth)
         figures = [_cell(x, ".2f") for x in (*times, speed_over(row, JAX), speed_over(row, TORCH))]
         memory = _cell(ours["temporary_bytes"] and ours["temporary_bytes"] / 1e6, ".1f")
         lines.append(
@@ -50,14 +60,25 @@ def _cell(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
 
 
-def _summary(rows: list[Row]) -> str:
-    sentences = []
-    has_torch = any(TORCH in row["rivals"] for row in rows)
-    for label, peers in [("JAX", [JAX]), ("the faster peer", [JAX, TORCH])][: 1 + has_torch]:
-        if ratios := [ratio for row in rows if (ratio := speed_over(row, *peers))]:
-            mean = statistics.geometric_mean(ratios)
-            sentences.append(f"Speed over {label}: geometric mean {mean:.2f}, worst {min(ratios):.2f}.")
-    return " ".join(sentences)
+def _summary(rows: list[Row], bandwidth: float) -> str:
+    """A line of geometric means for each way of calling jgather."""
+    rivals, lines = _rivals(rows), []
+    for ours in (rival for rival in rivals if rival.startswith(OURS)):
+        peers = {JAX: [JAX], "the faster peer": [JAX, TORCH]}
+        if "deterministic" in ours:
+            peers["deterministic JAX"] = [DETERMINISTIC_JAX]
+        parts = []
+        for label, names in peers.items():
+            if names[-1] in rivals:
+                ratios = [ratio for row in rows if (ratio := speed_over(row, *names, ours=ours))]
+                parts.append(
+                    f"{statistics.geometric_mean(ratios):.2f} over {label} (worst {min(ratios):.2f})"
+                )
+        if shares := [share for row in rows if (share := _share_of_bandwidth(row, bandwidth, ours))]:
+            parts.append(f"{statistics.geometric_mean(shares):.0%} of the bandwidth")
+        if parts:
+            lines.append(f"- Geometric means for {ours}: {', '.join(parts)}.")
+    return "\n".join(lines)
 
 
 def chart(results: dict[str, Any], path: Path) -> None:

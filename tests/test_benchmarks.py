@@ -1,6 +1,7 @@
 """The benchmark's checks and outputs. Its timings are for people to read, never for a test."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import gathers, harness, scatters, workloads
+from benchmarks import gathers, harness, report, scatters, workloads
 
 
 def small(workload):
     def shrink(shape):
         return tuple(min(length, 6) for length in shape)
 
-    return workloads.Workload(**vars(workload) | {"cpu": tuple(map(shrink, workload.cpu))})
+    return workloads.Workload(
+        **vars(workload) | dict.fromkeys(["cpu", "gpu"], tuple(map(shrink, workload.cpu)))
+    )
 
 
 @pytest.mark.parametrize(
@@ -29,6 +32,13 @@ def test_every_spelling_computes_the_expected_result(suite, workload):
     for comparison in suite.comparisons(small(workload), "cpu"):
         for spellings in comparison.rivals.values():
             assert all(harness.relative_error(s.run(), comparison.expected) < 0.02 for s in spellings)
+
+
+def test_the_rivals_for_a_gpu_are_summed_up():
+    _, backward, _ = gathers.comparisons(small(workloads.MODELS[1]), "gpu")
+    row = {"suite": "models", "name": "small", "direction": "backward", "bytes_moved": backward.bytes_moved}
+    results = {"rows": [row | {"rivals": harness.measure(backward, 1)}], "copy_bytes_per_second": 1e9}
+    assert re.search(r"jgather, deterministic: .* over deterministic JAX", report.tables(results))
 
 
 def test_a_wrong_result_is_never_timed():
