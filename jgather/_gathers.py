@@ -182,5 +182,5 @@ def _poison_all_but_padding(fill: jax.Array, ids: jax.Array, policy: Policy) -> 
         return jnp.asarray(poison)
     # The `where` broadcasts `fill`, so its gradient is a sum.
     wide = _dtypes.accumulator(fill.dtype)
-    whole_fill = _sharding.unshard(fill, range(fill.ndim)).astype(wide)
+    whole_fill = _sharding.whole(fill).astype(wide)
     return jnp.where(policy.marks_padding(ids), whole_fill, poison.astype(wide)).astype(fill.dtype)

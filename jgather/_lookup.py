@@ -8,7 +8,7 @@ from jax import lax
 from jgather import _sharding
 from jgather._canonical import Backend, Plan
 from jgather._dtypes import is_key
-from jgather._indices.parsing import Indices
+from jgather._indices.parsing import Indices, as_single_tuples
 from jgather._indices.policy import Policy
 from jgather._indices.resolving import resolve
 from jgather._shape_rules import Form
@@ -23,14 +23,8 @@ def resolve_indices(
         zeros = np.zeros if isinstance(indices, np.ndarray) else jnp.zeros
         tuples, sizes = zeros((*indices.shape[:-1], 1), np.int32), (1,)
         policy = Policy(policy.operator, "promise_in_bounds")
-    elif form.has_tuple_axis:
-        tuples = indices
-    elif isinstance(indices, jax.core.Tracer):
-        tuples = indices[..., None]
     else:
-        # Under `jit` the new axis would otherwise be traced, and known indices could not be checked.
-        with jax.core.eval_context():
-            tuples = indices[..., None] if isinstance(indices, np.ndarray) else lax.expand_dims(indices, [-1])
+        tuples = indices if form.has_tuple_axis else as_single_tuples(indices)
     return resolve(policy, tuples, sizes, form.axis, deterministic, backend)
 
 

@@ -124,9 +124,7 @@ def _product_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[jax.Array, ja
 def _product_by_scan(ids: jax.Array, plan: Plan, table: jax.Array, values: jax.Array) -> jax.Array:
     """The product by multiplication alone. Unlike `product / factor`, its derivatives survive zeros."""
     layout, axis = Layout(table.shape, ids.shape, plan.axis), plan.axis
-    ids, values = (
-        _runs.merge_lookup_axes(_sharding.unshard(x, range(x.ndim)), layout) for x in (ids, values)
-    )
+    ids, values = (_runs.merge_lookup_axes(_sharding.whole(x), layout) for x in (ids, values))
     runs = _runs.sort_into_runs(count_from_start(ids, layout.sizes, plan), axis)
     plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
     is_kept = in_range(runs.ids, layout.sizes, plan)

@@ -60,9 +60,9 @@ def on_one_mesh(*arrays: jax.Array) -> Iterator[Sequence[jax.Array]]:
     if not mesh.explicit_axes or not isinstance(arrays[0], jax.core.Tracer):
         yield arrays
         return
-    whole = NamedSharding(mesh, PartitionSpec())
+    replicated = NamedSharding(mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(mesh):
-        yield [jax.sharding.reshard(x, whole) if type_of(x).sharding.mesh.empty else x for x in arrays]
+        yield [jax.sharding.reshard(x, replicated) if type_of(x).sharding.mesh.empty else x for x in arrays]
 
 
 def reshard_like(x: jax.Array, model: Any) -> jax.Array:
@@ -71,8 +71,13 @@ def reshard_like(x: jax.Array, model: Any) -> jax.Array:
 
 def unshard(x: jax.Array, axes: Iterable[int]) -> jax.Array:
     """`x`, whole along `axes` on every device."""
-    whole = set(axes)
-    return reshard(x, [() if axis in whole else names for axis, names in enumerate(spec_of(x))], mesh_of(x))
+    joined = set(axes)
+    return reshard(x, [() if axis in joined else names for axis, names in enumerate(spec_of(x))], mesh_of(x))
+
+
+def whole(x: jax.Array) -> jax.Array:
+    """All of `x` on every device."""
+    return unshard(x, range(x.ndim))
 
 
 def select(mask: jax.Array, x: jax.Array, otherwise: ArrayLike) -> jax.Array:
@@ -91,12 +96,16 @@ def full_like(model: Any, value: Any, dtype: DTypeLike, shape: Sequence[Any] | N
     return reshard(jax.lax.broadcast(jnp.asarray(value, dtype), shape), spec, mesh_of(model))
 
 
+def varying_axes(x: jax.Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """The arrays, all varying over the same `shard_map` axes.
 
     The casts transpose to sums over devices. Without them a replicated table's gradient is silently partial.
     """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    varying = [varying_axes(x) for x in arrays]
     union = frozenset().union(*varying)
     return [
         jax.lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")

@@ -69,7 +69,7 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     fields, start = _fields(problem), _start(problem)
     results = (
         jax.ShapeDtypeStruct(shape, problem.table_dtype),
-        jax.ShapeDtypeStruct((_scratch_bytes(fields),), np.uint8),
+        jax.ShapeDtypeStruct((scratch_bytes(_HANDLER, fields),), np.uint8),
     )
     call = jax.ffi.ffi_call(_HANDLER, results, input_output_aliases={2: 0} if start == "in place" else None)
     operands = (ids, values) if start == "zeros" else (ids, values, table)
@@ -96,7 +96,9 @@ def _has_loops(problem: Problem) -> bool:
         # XLA may pack elements that are narrower than a byte.
         is_whole_bytes = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
         return is_whole_bytes or dtype == np.bool_
-    return {dtype.name, problem.values_dtype.name} <= set(DTYPES) and _scratch_bytes(_fields(problem)) >= 0
+    return {dtype.name, problem.values_dtype.name} <= set(DTYPES) and scratch_bytes(
+        _HANDLER, _fields(problem)
+    ) >= 0
 
 
 def _start(problem: Problem) -> str:
@@ -131,10 +133,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _scratch_bytes(fields: np.ndarray) -> int:
-    """Negative if the library has no loops for the operation and its types."""
+def scratch_bytes(handler: str, fields: np.ndarray) -> int:
+    """What `handler` needs; negative if the library has no loops for the operation and its types."""
     kernels = load()
     assert not isinstance(kernels, str), kernels
-    measure = kernels.jgather_cpu_scratch_bytes
+    measure = getattr(kernels, f"{handler}_scratch_bytes")
     measure.restype = ctypes.c_int64
     return measure(fields.ctypes)

@@ -1,6 +1,5 @@
 """The CPU kernels for bags: which calls they take, and the call itself."""
 
-import ctypes
 import math
 
 import jax
@@ -42,7 +41,7 @@ def run(call: Call, arrays: Arrays) -> jax.Array:
     fields = _fields(call, arrays, grouping)
     results = (
         jax.ShapeDtypeStruct(call.shape, call.dtype),
-        jax.ShapeDtypeStruct((_scratch_bytes(fields),), np.uint8),
+        jax.ShapeDtypeStruct((cpu.scratch_bytes(cpu.BAG_HANDLER, fields),), np.uint8),
     )
     absent = jnp.zeros(0, np.int32)
     operands = (arrays.get(grouping if name == "groups" else name, absent) for name in _OPERANDS)
@@ -83,11 +82,3 @@ def _fields(call: Call, arrays: Arrays, grouping: str) -> np.ndarray:
         cpu.usable_cores(),
     )
     return np.array(fields, np.int64)
-
-
-def _scratch_bytes(fields: np.ndarray) -> int:
-    kernels = cpu.load()
-    assert not isinstance(kernels, str), kernels
-    measure = kernels.jgather_cpu_bags_scratch_bytes
-    measure.restype = ctypes.c_int64
-    return measure(fields.ctypes)

@@ -19,7 +19,7 @@ def table_gradient_rows(
     """
     arrays = dict(zip(names, operands, strict=True))
     for name in {*PER_LOOKUP, *PER_BAG, "offsets"}.intersection(names):
-        arrays[name] = _sharding.unshard(arrays[name], range(arrays[name].ndim))
+        arrays[name] = _sharding.whole(arrays[name])
     arrays = finishing.divide_bags_for_mean(call, flat.to_segment_ids(call, arrays))
     width = Geometry.of(call, arrays).width
     call, arrays = flat.flatten(call, arrays)

@@ -1,11 +1,12 @@
 """Accepts indices in any ordinary spelling without losing a bit of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jgather import _arguments
 
@@ -28,6 +29,21 @@ def as_indices(operator: str, value: Any, name: str = "indices") -> Indices:
             f"{operator}: {name} must be integers, got {indices.dtype} of shape {indices.shape}; {advice}."
         )
     return indices
+
+
+def rearranged(indices: Indices, rearrange: Callable[[Any], Any]) -> Indices:
+    """`rearrange(indices)`. Known indices stay known under `jit`, so that a bad one still raises."""
+    if isinstance(indices, jax.core.Tracer):
+        return rearrange(indices)
+    with jax.core.eval_context():
+        return rearrange(indices)
+
+
+def as_single_tuples(indices: Indices) -> Indices:
+    """Each index as a tuple of one."""
+    return rearranged(
+        indices, lambda x: x[..., None] if isinstance(x, np.ndarray) else lax.expand_dims(x, [-1])
+    )
 
 
 def _from_python(operator: str, name: str, value: Any) -> Indices:

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from jgather._gathers import gather, gather_elements
-from jgather._indices.parsing import Indices
-from jgather.dialects._common import errors_from, rearranged
+from jgather._indices.parsing import Indices, rearranged
+from jgather.dialects._common import errors_from
 
 
 def take_broadcasting(operator: str, data: jax.Array, indices: Indices, axis: int) -> jax.Array:

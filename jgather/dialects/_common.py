@@ -1,6 +1,6 @@
 """The argument rules that several runtimes share, and errors that carry a dialect's name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from jgather import _arguments
 from jgather._canonical import Shape
-from jgather._indices.parsing import Indices, as_indices
+from jgather._indices.parsing import Indices, as_indices, rearranged
 
 
 @contextmanager
@@ -37,14 +37,6 @@ def signed_indices(operator: str, value: Any, name: str = "indices") -> Indices:
 def assert_signed(operator: str, name: str, dtype: Any) -> None:
     if not (dtype == np.dtype(object) or jnp.issubdtype(dtype, jnp.signedinteger)):
         raise TypeError(f"{operator}: {name} must be signed integers, got {dtype}; use .astype(int).")
-
-
-def rearranged(indices: Indices, rearrange: Callable[[Any], Any]) -> Indices:
-    """`rearrange(indices)`. Known indices stay known under `jit`, so that a bad one still raises."""
-    if isinstance(indices, jax.core.Tracer):
-        return rearrange(indices)
-    with jax.core.eval_context():
-        return rearrange(indices)
 
 
 def reshaped(indices: Indices, shape: Shape) -> Indices:

@@ -7,10 +7,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jgather import _arguments, _gathers
-from jgather._indices.parsing import IndexLike, as_indices
+from jgather._indices.parsing import IndexLike, as_indices, rearranged
 from jgather._indices.policy import Mode
 from jgather.dialects._broadcasting import take_broadcasting
-from jgather.dialects._common import axis_from_start, errors_from, rearranged, refuse_out
+from jgather.dialects._common import axis_from_start, errors_from, refuse_out
 
 __all__ = ["take", "take_along_axis"]
 

@@ -9,7 +9,8 @@ from jax import lax
 from jgather import _pair
 from jgather._canonical import Layout, Plan, Shape, count_from_start, in_range
 from jgather._dtypes import accumulator
-from jgather.sparse._merging import Addends, addends_of, each_row_once, whole
+from jgather._sharding import whole
+from jgather.sparse._merging import Addends, addends_of, each_row_once
 
 
 def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> Addends:

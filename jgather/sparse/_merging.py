@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather import _pair, _sharding
+from jgather import _pair
 from jgather._canonical import Backend, Plan, Shape
 from jgather._dtypes import accumulator
+from jgather._sharding import whole
 
 MAX_ROWS = 2**31 - 2
 
@@ -23,10 +24,6 @@ class Addends(NamedTuple):
 
     ids: jax.Array
     values: jax.Array
-
-
-def whole(x: jax.Array) -> jax.Array:
-    return _sharding.unshard(x, range(x.ndim))
 
 
 def addends_of(ids: jax.Array, values: jax.Array, shape: Shape) -> Addends:

@@ -12,23 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgather._dtypes import is_key
+from jgather._sharding import varying_axes
 
 
 def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:
     """The same ids, which are not negative, but available only once `results` have been computed."""
     # Inside `shard_map`, waiting for a result that differs between devices would make the ids differ too.
-    shared = frozenset.intersection(*map(_varying_axes, ids))
+    shared = frozenset.intersection(*map(varying_axes, ids))
     traced = [x for x in jax.tree.leaves(results) if isinstance(x, jax.core.Tracer)]
-    awaited = [lax.stop_gradient(x) for x in traced if not is_key(x.dtype) and _varying_axes(x) <= shared]
+    awaited = [lax.stop_gradient(x) for x in traced if not is_key(x.dtype) and varying_axes(x) <= shared]
     if not awaited:
         return list(ids)
-    never = (min(ids, key=lambda x: len(_varying_axes(x))) < 0).any()
+    never = (min(ids, key=lambda x: len(varying_axes(x))) < 0).any()
     zero = lax.platform_dependent(never, awaited, cpu=_through_dead_branch, default=_through_barrier)
     return [x + zero for x in ids]
-
-
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def _through_barrier(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:

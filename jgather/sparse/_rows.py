@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgather import _arguments, _sharding
 from jgather._canonical import count_from_start
-from jgather._indices.parsing import IndexLike, as_indices
+from jgather._indices.parsing import IndexLike, as_indices, as_single_tuples
 from jgather._indices.policy import Policy
 from jgather._indices.resolving import resolve
 from jgather._scatters import scatter
@@ -73,8 +73,7 @@ class Rows:
                 f"most 2**31 - 2 rows; got ids of shape {ids.shape}, values of shape {values.shape} and "
                 f"shape={shape}."
             )
-        with jax.ensure_compile_time_eval():
-            tuples = ids[..., None]
+        tuples = as_single_tuples(ids)
         tuples, plan = resolve(Policy.parse(name, None, shape[0], True), tuples, shape[:1], 0, True, "auto")
         addends = addends_of(count_from_start(tuples, shape[:1], plan)[..., 0], values, shape)
         distinct, sums, _ = merge(addends, shape[0], None, name)
