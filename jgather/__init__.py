@@ -5,9 +5,9 @@ from typing import Any as _Any
 
 from jgather import dialects, shapes, sparse, testing
 from jgather._bags import gather_reduce
-from jgather._gathers import gather, gather_elements, gather_nd
-from jgather._indices.counting import count_out_of_range
-from jgather._scatters import scatter, scatter_elements, scatter_nd
+from jgather._operators.gathers import gather, gather_elements, gather_nd
+from jgather._operators.indices.counting import count_out_of_range
+from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
 
 __all__ = [
     "count_out_of_range",

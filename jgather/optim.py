@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jgather._dtypes import accumulator
-from jgather._extras import needs_extra
-from jgather._gathers import gather
+from jgather._base.dtypes import accumulator
+from jgather._base.extras import needs_extra
+from jgather._operators.gathers import gather
 from jgather.sparse._rows import add_into, assert_fits, is_rows, with_values
 
 with needs_extra("jgather.optim", "optax"):

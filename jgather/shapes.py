@@ -6,7 +6,7 @@ A length is an int, `None` if it is unknown, or a symbolic length from `jax.expo
 from collections.abc import Sequence
 from typing import Any
 
-from jgather import _shape_rules
+from jgather._operators import shape_rules
 
 __all__ = ["gather", "gather_elements", "gather_nd"]
 
@@ -24,7 +24,7 @@ def gather(
     Raises:
         ValueError: `jgather.gather` would refuse these shapes.
     """
-    return _shape_rules.along_axis("gather", data_shape, indices_shape, axis, batch_dims).result_shape
+    return shape_rules.along_axis("gather", data_shape, indices_shape, axis, batch_dims).result_shape
 
 
 def gather_elements(
@@ -38,7 +38,7 @@ def gather_elements(
     Raises:
         ValueError: `jgather.gather_elements` would refuse these shapes.
     """
-    return _shape_rules.elements("gather_elements", data_shape, indices_shape, axis).result_shape
+    return shape_rules.elements("gather_elements", data_shape, indices_shape, axis).result_shape
 
 
 def gather_nd(
@@ -52,4 +52,4 @@ def gather_nd(
     Raises:
         ValueError: `jgather.gather_nd` would refuse these shapes, or the tuples' length is unknown.
     """
-    return _shape_rules.tuples("gather_nd", data_shape, indices_shape, batch_dims).result_shape
+    return shape_rules.tuples("gather_nd", data_shape, indices_shape, batch_dims).result_shape

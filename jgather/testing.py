@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jgather import _arguments
+from jgather._base import arguments
 from jgather._gradcheck.differences import natural_step, rounding_noise
 from jgather._gradcheck.functions import MODE_NAMES, Function, derivative, of_real_arrays
 from jgather._gradcheck.modes import Forward, Reverse
@@ -66,7 +66,7 @@ def check_grads(
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"check_grads: args must be a tuple, got {type(args).__name__}. For one, pass (x,).")
-    if _arguments.static_int("check_grads", "order", order) < 1:
+    if arguments.static_int("check_grads", "order", order) < 1:
         raise ValueError(f"check_grads: order must be 1 or more, got {order}.")
     chosen = [modes] if isinstance(modes, str) else list(modes)
     if not chosen or any(mode not in MODE_NAMES for mode in chosen):

@@ -1,47 +1,70 @@
-"""Chooses between XLA and a platform's kernels, from static facts, and says why."""
+"""Chooses between XLA and a platform's kernels, for every family, from static facts, and says why."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from jgather._backends import cpu, cuda
-from jgather._backends.problem import Kernels, Problem
+from jgather._backends import cuda
+from jgather._backends.cpu import pair as cpu_pair
 from jgather._backends.site import Site
-from jgather._canonical import Backend
+from jgather._base.canonical import Backend, Plan
+from jgather._base.limits import MAX_ROWS
 
-_KERNELS: dict[str, Kernels] = {"cpu": cpu, "cuda": cuda}
-_MAX_ROWS = 2**31 - 2
+
+class Kernels(Protocol):
+    """One family's kernels on one platform. A module with these functions satisfies it."""
+
+    def refusal(self, problem: Any) -> str | None:
+        """Why no kernel can run `problem` on this machine, if none can."""
+
+    def drawback(self, problem: Any, site: Site) -> str | None:
+        """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
+
+    @property
+    def run(self) -> Any:
+        """The function from a problem and its operands to the result."""
+
+
+_KERNELS: dict[str, dict[str, Kernels]] = {"pair": {"cpu": cpu_pair, "cuda": cuda}}
+_HARDWARE = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 
 
 class Choice(NamedTuple):
     kernels: Kernels | None  # None means XLA.
     reason: str
 
+    def insist(self, plan: Plan, work: str) -> None:
+        """Keeps the promise of `backend="native"`."""
+        if plan.backend == "native" and self.kernels is None:
+            raise ValueError(
+                f'{plan.operator}: backend="native" has no kernel for {work}: {self.reason}. '
+                'Pass backend="auto" to use XLA where no kernel can run.'
+            )
 
-def site_refusal(site: Site, backend: Backend) -> str | None:
-    """Why no kernel of any kind may run at `site`, if none may."""
+
+def choose(family: str, problem: Any, site: Site, backend: Backend) -> Choice:
+    """The back end for `problem`, which is None when its shapes are symbolic."""
+    if reason := _site_refusal(family, site, backend):
+        return Choice(None, reason)
+    if problem is None:
+        return Choice(None, "kernels need static shapes")
+    if problem.rows > MAX_ROWS:
+        return Choice(None, f"the kernels index at most 2**31 - 2 rows, not {problem.rows}")
+    kernels = _KERNELS[family][site.platform]
+    if reason := kernels.refusal(problem):
+        return Choice(None, reason)
+    if backend == "native":
+        return Choice(kernels, 'backend="native" was asked for')
+    if reason := kernels.drawback(problem, site):
+        return Choice(None, reason)
+    return Choice(kernels, f"the {site.platform.upper()} kernels are faster for this kind of input")
+
+
+def _site_refusal(family: str, site: Site, backend: Backend) -> str | None:
     if backend == "xla":
         return 'backend="xla" was asked for'
     if site.for_export:
         return "an exported program holds only StableHLO, so that it runs anywhere"
     if site.partitioned:
         return "XLA cannot split a kernel over an automatic mesh; use an explicit mesh or jax.shard_map"
-    if site.platform not in _KERNELS:
-        return "there are kernels only for CPUs and NVIDIA GPUs"
+    if site.platform not in _KERNELS[family]:
+        return f"there are kernels only for {' and '.join(_HARDWARE[name] for name in _KERNELS[family])}"
     return None
-
-
-def choose(problem: Problem | None, site: Site, backend: Backend) -> Choice:
-    """The back end for `problem`, which is None when its shapes are symbolic."""
-    if reason := site_refusal(site, backend):
-        return Choice(None, reason)
-    if problem is None:
-        return Choice(None, "kernels need static shapes")
-    if problem.rows > _MAX_ROWS:
-        return Choice(None, f"the kernels index at most 2**31 - 2 rows, not {problem.rows}")
-    kernels = _KERNELS[site.platform]
-    if reason := kernels.refusal(problem):
-        return Choice(None, reason)
-    if backend == "native":
-        return Choice(kernels, 'backend="native" was asked for')
-    if reason := kernels.drawback(problem):
-        return Choice(None, reason)
-    return Choice(kernels, f"the {site.platform.upper()} kernels are faster for this kind of input")

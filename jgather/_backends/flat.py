@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jgather._backends.problem import Combine, Problem
-from jgather._canonical import Layout, Plan, count_from_start, in_range
+from jgather._base.canonical import Layout, Plan, count_from_start, in_range
 
 
 def describe(

@@ -1,9 +1,8 @@
-"""What a kernel is asked to do, as static facts, and what a module of kernels offers."""
+"""What a kernel is asked to do, as static facts."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
-import jax
 import numpy as np
 
 Combine = Literal["sum", "set", "prod", "max", "min"]
@@ -45,20 +44,3 @@ class Problem:
     @property
     def ids_shape(self) -> tuple[int, int, int]:
         return (self.batch, self.lookups, self.width if self.per_column else 1)
-
-
-class Kernels(Protocol):
-    """The kernels of one platform. A module with these functions satisfies it."""
-
-    def refusal(self, problem: Problem) -> str | None:
-        """Why no kernel can run `problem` on this machine, if none can."""
-
-    def drawback(self, problem: Problem) -> str | None:
-        """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
-
-    def run(self, problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-        """The result of `problem`. For a gather, `values` is the scalar fill value.
-
-        A scatter's `table` keeps its own shape, and the result has it too: with a reshape on either side,
-        XLA would copy a table that the kernel could update in place.
-        """

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather._backends import cpu
+from jgather._backends.cpu import calling as cpu
 from jgather._bags import flat
 from jgather._bags.primitive import Arrays, Call, Geometry
-from jgather._dtypes import accumulator
+from jgather._base.dtypes import accumulator
 
 # In the order of the enums and the operands in kernels/cpu/bags.h.
 _RESULTS = ("bags", "table", "weights", "maxima", "ties")
@@ -39,13 +39,9 @@ def run(call: Call, arrays: Arrays) -> jax.Array:
     call, arrays = flat.flatten(call, arrays)
     grouping = next((name for name in _GROUPINGS if name in arrays), _GROUPINGS[0])
     fields = _fields(call, arrays, grouping)
-    results = (
-        jax.ShapeDtypeStruct(call.shape, call.dtype),
-        jax.ShapeDtypeStruct((cpu.scratch_bytes(cpu.BAG_HANDLER, fields),), np.uint8),
-    )
     absent = jnp.zeros(0, np.int32)
     operands = (arrays.get(grouping if name == "groups" else name, absent) for name in _OPERANDS)
-    return jax.ffi.ffi_call(cpu.BAG_HANDLER, results)(*operands, problem=fields)[0].reshape(shape)
+    return cpu.call(cpu.EDGES, fields, list(operands), call).reshape(shape)
 
 
 def _dtypes(call: Call, arrays: Arrays) -> dict[str, np.dtype]:
@@ -61,7 +57,7 @@ def _narrowest_dtype(call: Call, arrays: Arrays) -> np.dtype:
     return min(_dtypes(call, arrays).values(), key=lambda dtype: dtype.itemsize)
 
 
-def _fields(call: Call, arrays: Arrays, grouping: str) -> np.ndarray:
+def _fields(call: Call, arrays: Arrays, grouping: str) -> dict:
     """The `BagProblem` of kernels/cpu/bags.h, for a flat call."""
     shapes, dtype = Geometry.of(call, arrays), _narrowest_dtype(call, arrays)
     fields = (
@@ -79,6 +75,5 @@ def _fields(call: Call, arrays: Arrays, grouping: str) -> np.ndarray:
         call.poison,
         call.policy.padding_index is not None,
         call.zero_if_empty,
-        cpu.usable_cores(),
     )
-    return np.array(fields, np.int64)
+    return dict(enumerate(fields))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather import _dtypes, _sharding
 from jgather._bags.primitive import Arrays, Call, Geometry, bind, names_a_row
 from jgather._bags.terms import row_plan
+from jgather._base import dtypes, sharding
 
 
 def around_plain_call(run: Callable[[Call, Arrays], jax.Array], call: Call, arrays: Arrays) -> jax.Array:
@@ -19,26 +19,24 @@ def around_plain_call(run: Callable[[Call, Arrays], jax.Array], call: Call, arra
         return run(plain, divide_bags_for_mean(call, arrays)).astype(call.dtype)
 
     is_small_integer = jnp.issubdtype(call.dtype, jnp.integer) and call.dtype.itemsize < 4
-    wide = np.dtype(np.int32) if call.mean and is_small_integer else _dtypes.accumulator(call.dtype)
+    wide = np.dtype(np.int32) if call.mean and is_small_integer else dtypes.accumulator(call.dtype)
     result = run(replace(plain, dtype=wide), arrays)
     is_kept = _is_kept(call, arrays)
     if call.mean:
         result = _divide(result, _count(call, arrays, is_kept, result))
     result = result.astype(call.dtype)
     if call.zero_if_empty:
-        result = _sharding.select(_count(call, arrays, is_kept, result) > 0, result, 0)
+        result = sharding.select(_count(call, arrays, is_kept, result) > 0, result, 0)
     if call.poison:
         is_bad = ~is_kept & ~call.policy.marks_padding(arrays["ids"][..., None])
-        result = _sharding.select(
-            _count(call, arrays, is_bad, result) == 0, result, _dtypes.poison(call.dtype)
-        )
+        result = sharding.select(_count(call, arrays, is_bad, result) == 0, result, dtypes.poison(call.dtype))
     return result
 
 
 def divide_bags_for_mean(call: Call, arrays: Arrays) -> Arrays:
     if not call.mean:
         return arrays
-    bags = arrays["bags"].astype(_dtypes.accumulator(arrays["bags"].dtype))
+    bags = arrays["bags"].astype(dtypes.accumulator(arrays["bags"].dtype))
     return arrays | {"bags": _divide(bags, _count(call, arrays, _is_kept(call, arrays), bags))}
 
 
@@ -54,7 +52,7 @@ def _divide(sums: jax.Array, counts: jax.Array) -> jax.Array:
 def _count(call: Call, arrays: Arrays, is_counted: jax.Array, like: jax.Array) -> jax.Array:
     """How many lookups of each bag are counted, ready to meet `like`, which has a row for each bag."""
     rank = like.ndim - len(Geometry.of(call, arrays).width)
-    spec, no_batch = _sharding.spec_of(like)[:rank], (False,) * len(call.table_batch)
+    spec, no_batch = sharding.spec_of(like)[:rank], (False,) * len(call.table_batch)
     grouping = {name: arrays[name] for name in ("offsets", "segment_ids") if name in arrays}
     if grouping:
         # A sum over a table that holds a single 1.
@@ -65,5 +63,5 @@ def _count(call: Call, arrays: Arrays, is_counted: jax.Array, like: jax.Array) -
         ids = (~is_counted).astype(jnp.int32)
         counts = bind(tally, {"ids": ids, "table": jnp.ones(1, jnp.int32)} | grouping)
     else:
-        counts = _sharding.reshard(is_counted.sum(-1, jnp.int32), spec, _sharding.mesh_of(like))
+        counts = sharding.reshard(is_counted.sum(-1, jnp.int32), spec, sharding.mesh_of(like))
     return jnp.expand_dims(counts, range(rank, like.ndim))

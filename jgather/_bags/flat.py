@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather import _pair, _sharding
 from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Arrays, Call, Geometry, names_a_row
-from jgather._canonical import Plan, count_from_start
+from jgather._base import sharding
+from jgather._base.canonical import Plan, count_from_start
+from jgather._primitives import pair
 
 
 def to_segment_ids(call: Call, arrays: Arrays) -> Arrays:
@@ -18,10 +19,10 @@ def to_segment_ids(call: Call, arrays: Arrays) -> Arrays:
     if "offsets" not in arrays:
         return arrays
     ids, last = arrays["ids"], arrays["ids"].ndim - 1
-    starts = lax.cummax(jnp.maximum(_sharding.unshard(arrays["offsets"], [last]), 0), last)
-    zeros = _sharding.full_like(starts, 0, starts.dtype, ids.shape)
+    starts = lax.cummax(jnp.maximum(sharding.unshard(arrays["offsets"], [last]), 0), last)
+    zeros = sharding.full_like(starts, 0, starts.dtype, ids.shape)
     plan = Plan(call.plan.operator, last, backend="xla")
-    counts = _pair.sum_onto_zeros(zeros, starts[..., None], jnp.ones_like(starts), plan)
+    counts = pair.sum_onto_zeros(zeros, starts[..., None], jnp.ones_like(starts), plan)
     segment_ids = lax.cumsum(counts, last) - 1
     return {name: x for name, x in arrays.items() if name != "offsets"} | {"segment_ids": segment_ids}
 

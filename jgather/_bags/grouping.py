@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from jgather._bags.primitive import Arrays
-from jgather._canonical import Shape, is_static
-from jgather._indices.parsing import Indices, as_indices
-from jgather._indices.policy import Policy
-from jgather._indices.resolving import resolve
-from jgather._shape_rules import length
+from jgather._base.canonical import Shape, is_static
+from jgather._operators.indices.parsing import Indices, as_indices
+from jgather._operators.indices.policy import Policy
+from jgather._operators.indices.resolving import resolve
+from jgather._operators.shape_rules import length
 
 
 def parse(

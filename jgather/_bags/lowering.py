@@ -4,12 +4,12 @@ from functools import partial
 
 import jax
 
-from jgather._backends.choice import site_refusal
+from jgather._backends.choice import _site_refusal
 from jgather._backends.site import Site
 from jgather._bags import cpu, finishing, partitioning, xla
 from jgather._bags.primitive import FACTORS, Arrays, Call, bag_p, is_empty
-from jgather._primitive import lower_through
-from jgather._sharding import mesh_of
+from jgather._base.sharding import mesh_of
+from jgather._primitives.compiling import lower_through
 
 
 def _lower(*operands: jax.Array, call: Call, names: tuple[str, ...], site: Site) -> jax.Array:
@@ -30,7 +30,7 @@ def _lower(*operands: jax.Array, call: Call, names: tuple[str, ...], site: Site)
 
 
 def _refusal(call: Call, arrays: Arrays, site: Site) -> str | None:
-    if reason := site_refusal(site, call.plan.backend):
+    if reason := _site_refusal("pair", site, call.plan.backend):
         return reason
     return cpu.refusal(call, arrays) if site.platform == "cpu" else "only CPUs have kernels for bags"
 

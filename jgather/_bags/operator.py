@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _dtypes, _lookup, _shape_rules, _sharding
 from jgather._bags import grouping
 from jgather._bags.primitive import Arrays, Call, bind
-from jgather._canonical import Backend, Plan, Shape
-from jgather._indices.parsing import IndexLike, as_indices
-from jgather._indices.policy import Mode, Policy
-from jgather._sharding import OutSharding
+from jgather._base import arguments, dtypes, sharding
+from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.sharding import OutSharding
+from jgather._operators import lookup, shape_rules
+from jgather._operators.indices.parsing import IndexLike, as_indices
+from jgather._operators.indices.policy import Mode, Policy
 
 Reduce = Literal["sum", "mean", "max"]
 _NAME = "gather_reduce"
@@ -80,19 +81,19 @@ def gather_reduce(
         TypeError: The indices are not integers, or the dtype of `data` cannot take the weights or `reduce`.
     """
     policy = Policy.parse(_NAME, mode, padding_index, wrap_negative)
-    data, indices = _arguments.array(_NAME, "data", data), as_indices(_NAME, indices)
-    form = _shape_rules.along_axis(_NAME, data.shape, indices.shape, 0, 0)
-    _check_reduction(data.dtype, _arguments.one_of(_NAME, "reduce", reduce, get_args(Reduce)))
+    data, indices = arguments.array(_NAME, "data", data), as_indices(_NAME, indices)
+    form = shape_rules.along_axis(_NAME, data.shape, indices.shape, 0, 0)
+    _check_reduction(data.dtype, arguments.one_of(_NAME, "reduce", reduce, get_args(Reduce)))
     groups, bags_shape = grouping.parse(_NAME, indices.shape, offsets, segment_ids, num_segments)
     weights = None if weights is None else _checked_weights(weights, data, indices.shape)
-    ids, plan = _lookup.resolve_indices(data, indices, form, policy, deterministic, backend)
+    ids, plan = lookup.resolve_indices(data, indices, form, policy, deterministic, backend)
     result = _reduce(data, ids, weights, groups, bags_shape, reduce, policy, plan)
     chex.assert_shape(result, (*bags_shape, *data.shape[1:]))
-    return _sharding.place(result, out_sharding)
+    return sharding.place(result, out_sharding)
 
 
 def _check_reduction(dtype: np.dtype, reduce: Reduce) -> None:
-    if _dtypes.is_key(dtype):
+    if dtypes.is_key(dtype):
         raise TypeError(f"{_NAME}: data must hold numbers, not {dtype}. Use gather to look up random keys.")
     if (np.dtype(dtype).kind, reduce) in (("c", "max"), ("b", "mean")):
         raise TypeError(f"{_NAME}: {dtype} data has no reduce={reduce!r}. Cast it to a real number first.")
@@ -100,8 +101,8 @@ def _check_reduction(dtype: np.dtype, reduce: Reduce) -> None:
 
 def _checked_weights(weights: Any, data: jax.Array, shape: Shape) -> jax.Array:
     """Weights in the dtype of the arithmetic, so that half-precision data does not round them."""
-    model: Any = jax.ShapeDtypeStruct((), _dtypes.accumulator(data.dtype))
-    weights = _arguments.like_data(_NAME, "weights", weights, model, may_truncate=False)
+    model: Any = jax.ShapeDtypeStruct((), dtypes.accumulator(data.dtype))
+    weights = arguments.like_data(_NAME, "weights", weights, model, may_truncate=False)
     if weights.shape != shape:
         raise ValueError(
             f"{_NAME}: weights of shape {weights.shape} must have the shape of indices, {shape}. "
@@ -125,10 +126,10 @@ def _reduce(
     factors = {"table": data} if weights is None else {"table": data, "weights": weights}
     # On bool, a sum is an OR, like a maximum.
     dtype, is_max = (np.dtype(np.uint8), True) if data.dtype == np.bool_ else (data.dtype, reduce == "max")
-    bags_spec = _sharding.spec_of(groups["offsets"]) if "offsets" in groups else _sharding.spec_of(ids)[:-1]
+    bags_spec = sharding.spec_of(groups["offsets"]) if "offsets" in groups else sharding.spec_of(ids)[:-1]
     bags_spec = ((),) if "segment_ids" in groups else bags_spec
     width_spec = (
-        _sharding.without(names, _sharding.mesh_axes(bags_spec)) for names in _sharding.spec_of(data)[1:]
+        sharding.without(names, sharding.mesh_axes(bags_spec)) for names in sharding.spec_of(data)[1:]
     )
     no_batch = (False,) * (ids.ndim - 1)
     call = Call(

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh
 
-from jgather import _sharding
 from jgather._bags import finishing, flat
 from jgather._bags.primitive import TABLES, Arrays, Call, Geometry, bind
-from jgather._canonical import count_from_start, is_static
-from jgather._dtypes import accumulator
-from jgather._pair.partitioning import on_shards
-from jgather._sharding import mesh_axes, without
+from jgather._base import sharding
+from jgather._base.canonical import count_from_start, is_static
+from jgather._base.dtypes import accumulator
+from jgather._base.sharding import mesh_axes, without
+from jgather._primitives.pair.partitioning import on_shards
 
 
 def run(call: Call, arrays: Arrays, mesh: AbstractMesh) -> jax.Array:
@@ -32,7 +32,7 @@ def run(call: Call, arrays: Arrays, mesh: AbstractMesh) -> jax.Array:
 
 def _work_splits(call: Call, arrays: Arrays) -> Geometry:
     """Splits under which each device can work alone: the table's, and the ids' on mesh axes left free."""
-    specs = {call.result: call.spec} | {name: _sharding.spec_of(x) for name, x in arrays.items()}
+    specs = {call.result: call.spec} | {name: sharding.spec_of(x) for name, x in arrays.items()}
     given, shapes = Geometry.read(call, specs), Geometry.of(call, arrays)
     table = next(name for name in TABLES if name in specs)
     taken = mesh_axes(specs[table])
@@ -78,7 +78,7 @@ def _on_shards(call: Call, arrays: Arrays, splits: Geometry, mesh: AbstractMesh)
         return _largest(part, across) if call.result == "maxima" and across else lax.psum(part, across)
 
     operands = [(x, splits.axes(call, name)) for name, x in arrays.items()]
-    return _sharding.reshard(on_shards(run_shard, mesh, operands, spec), call.spec, mesh)
+    return sharding.reshard(on_shards(run_shard, mesh, operands, spec), call.spec, mesh)
 
 
 def _largest(part: jax.Array, axes: tuple[str, ...]) -> jax.Array:

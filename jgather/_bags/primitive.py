@@ -26,10 +26,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jgather import _sharding
-from jgather._canonical import Plan, Shape, in_range
-from jgather._indices.policy import Policy
-from jgather._primitive import compiled_primitive
+from jgather._base import sharding
+from jgather._base.canonical import Plan, Shape, in_range
+from jgather._operators.indices.policy import Policy
+from jgather._primitives.compiling import compiled_primitive
 
 Result = Literal["bags", "table", "weights", "maxima", "ties"]
 Arrays = dict[str, Any]  # Operands by name.
@@ -49,7 +49,7 @@ class Call:
     result: Result
     shape: Shape  # The result's, as are the next two.
     dtype: np.dtype
-    spec: _sharding.Spec
+    spec: sharding.Spec
     plan: Plan
     policy: Policy
     table_batch: tuple[bool, ...]  # Which of the batch axes the table has.
@@ -60,7 +60,7 @@ class Call:
 
     def returning(self, result: Result, like: Any) -> "Call":
         """The call for another result, with the shape, dtype and split of `like`."""
-        typed = replace(self, shape=like.shape, dtype=like.dtype, spec=_sharding.spec_of(like))
+        typed = replace(self, shape=like.shape, dtype=like.dtype, spec=sharding.spec_of(like))
         return replace(typed, result=result, poison=False, zero_if_empty=False)
 
     def batch_of(self, name: str) -> list[int]:
@@ -104,7 +104,7 @@ class Geometry:
 
 def bind(call: Call, arrays: Arrays) -> jax.Array:
     # Resharding an array to its own split settles any `reduced` or `unreduced` mark on it.
-    operands = _sharding.vary_together(*(_sharding.reshard_like(x, x) for x in arrays.values()))
+    operands = sharding.vary_together(*(sharding.reshard_like(x, x) for x in arrays.values()))
     return bag_p.bind(*operands, call=call, names=tuple(arrays))
 
 
@@ -120,8 +120,8 @@ def names_a_row(call: Call, ids: jax.Array, rows: Any) -> jax.Array:
 def _bag_type(*operands: Any, call: Call, names: tuple[str, ...]) -> Any:
     arrays = dict(zip(names, operands, strict=True))
     geometry = Geometry.of(call, arrays)
-    sharding = NamedSharding(_sharding.mesh_of(*operands), _sharding.partition_spec(call.spec))
-    result = arrays["ids"].update(shape=call.shape, dtype=call.dtype, sharding=sharding, weak_type=False)
+    split = NamedSharding(sharding.mesh_of(*operands), sharding.partition_spec(call.spec))
+    result = arrays["ids"].update(shape=call.shape, dtype=call.dtype, sharding=split, weak_type=False)
     for name, x in (arrays | {call.result: result}).items():
         chex.assert_shape(x, geometry.axes(call, name))
     return result

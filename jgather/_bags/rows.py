@@ -4,9 +4,9 @@ import math
 
 import jax
 
-from jgather import _sharding
 from jgather._bags import finishing, flat, terms
 from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Call, Geometry
+from jgather._base import sharding
 
 
 def table_gradient_rows(
@@ -19,7 +19,7 @@ def table_gradient_rows(
     """
     arrays = dict(zip(names, operands, strict=True))
     for name in {*PER_LOOKUP, *PER_BAG, "offsets"}.intersection(names):
-        arrays[name] = _sharding.whole(arrays[name])
+        arrays[name] = sharding.whole(arrays[name])
     arrays = finishing.divide_bags_for_mean(call, flat.to_segment_ids(call, arrays))
     width = Geometry.of(call, arrays).width
     call, arrays = flat.flatten(call, arrays)

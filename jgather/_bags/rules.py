@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jgather import _sharding
 from jgather._bags.primitive import FACTORS, TABLES, Arrays, Call, bag_p, bind
-from jgather._dtypes import accumulator
+from jgather._base import sharding
+from jgather._base.dtypes import accumulator
 
 
 def _jvp(
@@ -74,11 +74,11 @@ def _batch(
             arrays[name] = batching.bdim_at_front(
                 arrays[name], axes[name], mapping.size, mapping.explicit_mesh_axis
             )
-    split = _sharding.spec_of(arrays["ids"])[0]
+    split = sharding.spec_of(arrays["ids"])[0]
     call = replace(
         call,
         shape=(mapping.size, *call.shape),
-        spec=(split, *(_sharding.without(mesh_axes, split) for mesh_axes in call.spec)),
+        spec=(split, *(sharding.without(mesh_axes, split) for mesh_axes in call.spec)),
         table_batch=(has_axis["table"], *call.table_batch),
         max_table_batch=(has_axis["max_table"], *call.max_table_batch),
     )

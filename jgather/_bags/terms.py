@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather import _pair, _sharding
 from jgather._bags.primitive import Arrays, Call, Geometry, names_a_row
-from jgather._canonical import Backend, Plan, count_from_start
-from jgather._dtypes import accumulator
+from jgather._base import sharding
+from jgather._base.canonical import Backend, Plan, count_from_start
+from jgather._base.dtypes import accumulator
+from jgather._primitives import pair
 
 
 def lowest(dtype: np.dtype) -> np.ndarray:
@@ -32,9 +33,9 @@ def kept_rows(call: Call, arrays: Arrays) -> jax.Array:
     shapes, ids = Geometry.of(call, arrays), arrays["ids"]
     is_kept = names_a_row(call, ids, shapes.rows)
     if "segment_ids" in arrays:
-        segment_ids = _sharding.reshard_like(arrays["segment_ids"], ids)
+        segment_ids = sharding.reshard_like(arrays["segment_ids"], ids)
         is_kept &= (segment_ids >= 0) & (segment_ids < shapes.bags[0])
-    return _sharding.select(is_kept, count_from_start(ids[..., None], (shapes.rows,), call.plan)[..., 0], -1)
+    return sharding.select(is_kept, count_from_start(ids[..., None], (shapes.rows,), call.plan)[..., 0], -1)
 
 
 def terms(call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:
@@ -42,7 +43,7 @@ def terms(call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:
     wide, plan = accumulator(call.dtype), replace(row_plan(call), in_bounds=True)
 
     def read(name: str, ids: jax.Array) -> jax.Array:
-        return _pair.gather(arrays[name], as_tuples(ids, arrays[name]), plan).astype(wide)
+        return pair.gather(arrays[name], as_tuples(ids, arrays[name]), plan).astype(wide)
 
     def of_bag(name: str) -> jax.Array:
         if "segment_ids" in arrays:
@@ -52,7 +53,7 @@ def terms(call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:
 
     def across_width(x: jax.Array, like: jax.Array) -> jax.Array:
         x = jnp.expand_dims(x, range(x.ndim, like.ndim))
-        return _sharding.reshard_like(jnp.broadcast_to(x, like.shape), like)
+        return sharding.reshard_like(jnp.broadcast_to(x, like.shape), like)
 
     def weighted(x: jax.Array, name: str) -> jax.Array:
         return x * across_width(arrays[name].astype(wide), x) if name in arrays else x
@@ -62,7 +63,7 @@ def terms(call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:
 
     if call.result == "maxima":
         values = candidates()
-        return _sharding.select(across_width(rows >= 0, values), values, lowest(wide))
+        return sharding.select(across_width(rows >= 0, values), values, lowest(wide))
     if call.result == "ties":
         values = jnp.ones_like(of_bag("maxima"))
     elif call.result == "weights":
@@ -71,6 +72,6 @@ def terms(call: Call, arrays: Arrays, rows: jax.Array) -> jax.Array:
         values = weighted(read("table", rows) if call.result == "bags" else of_bag("bags"), "weights")
     takes_part = across_width(rows >= 0, values)
     if "maxima" in arrays:
-        own, best = (_sharding.reshard_like(x, values) for x in (candidates(), of_bag("maxima")))
+        own, best = (sharding.reshard_like(x, values) for x in (candidates(), of_bag("maxima")))
         takes_part &= (own == best) | jnp.isnan(own)
-    return _sharding.select(takes_part, values, 0)
+    return sharding.select(takes_part, values, 0)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jgather import _pair
 from jgather._backends.site import Site
 from jgather._bags import flat, terms
 from jgather._bags.primitive import PER_BAG, PER_LOOKUP, Arrays, Call, Geometry, is_empty
-from jgather._canonical import is_static
-from jgather._dtypes import accumulator
-from jgather._sharding import mesh_of
+from jgather._base.canonical import is_static
+from jgather._base.dtypes import accumulator
+from jgather._base.sharding import mesh_of
+from jgather._primitives import pair
 
 # A chunk should stay in a CPU's cache, and should outlast the launch of a step on an accelerator.
 _CPU_CHUNK_ELEMENTS = 2**16
@@ -91,9 +91,9 @@ def _add_terms(totals: jax.Array, call: Call, arrays: Arrays, rows: jax.Array) -
     if call.result == "weights":
         return totals + values.sum(range(rows.ndim, values.ndim), values.dtype)
     if call.result == "table":
-        return _pair.scatter(totals, terms.as_tuples(rows, totals), values, plan)
+        return pair.scatter(totals, terms.as_tuples(rows, totals), values, plan)
     is_max = call.result == "maxima"
     if "segment_ids" in arrays:
         segment_ids = terms.as_tuples(arrays["segment_ids"], totals)
-        return _pair.scatter(totals, segment_ids, values, plan, "max" if is_max else "sum")
+        return pair.scatter(totals, segment_ids, values, plan, "max" if is_max else "sum")
     return jnp.maximum(totals, values.max(1)) if is_max else totals + values.sum(1, values.dtype)

@@ -99,5 +99,5 @@ def _back_end(table: jax.Array, ids: jax.Array) -> str:
     problem = Problem("sum", table.dtype, table.dtype, 1, 1, rows, ids.size, width, onto_zeros=True)
     device = jax.devices()[0]
     platform = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
-    kernels, reason = choice.choose(problem, Site(platform), "auto")
+    kernels, reason = choice.choose("pair", problem, Site(platform), "auto")
     return f"{f'native {platform.upper()} kernels' if kernels else 'XLA'} ({reason})"

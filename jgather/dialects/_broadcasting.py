@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from jgather._gathers import gather, gather_elements
-from jgather._indices.parsing import Indices, rearranged
+from jgather._operators.gathers import gather, gather_elements
+from jgather._operators.indices.parsing import Indices, rearranged
 from jgather.dialects._common import errors_from
 
 

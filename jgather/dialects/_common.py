@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather import _arguments
-from jgather._canonical import Shape
-from jgather._indices.parsing import Indices, as_indices, rearranged
+from jgather._base import arguments
+from jgather._base.canonical import Shape
+from jgather._operators.indices.parsing import Indices, as_indices, rearranged
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def reshaped(indices: Indices, shape: Shape) -> Indices:
 
 
 def axis_from_start(operator: str, name: str, axis: Any, shape: Shape) -> int:
-    axis, rank = _arguments.static_int(operator, name, axis), len(shape)
+    axis, rank = arguments.static_int(operator, name, axis), len(shape)
     if not -rank <= axis < rank:
         advice = f"use {-rank} to {rank - 1}" if rank else "it needs at least one axis"
         raise ValueError(f"{operator}: {name} {axis} is out of range for data of shape {shape}; {advice}.")
@@ -55,7 +55,7 @@ def static_ints(operator: str, name: str, values: Any) -> list[int]:
     """The elements of an int, a list or an array that must be known at trace time."""
     leaves = jax.tree.leaves(values)
     items = (item for x in leaves for item in ([x] if isinstance(x, jax.core.Tracer) else np.ravel(x)))
-    return [_arguments.static_int(operator, name, item) for item in items]
+    return [arguments.static_int(operator, name, item) for item in items]
 
 
 def axis_from_input(operator: str, axis_input: Any, default: int = 0) -> int:
@@ -70,13 +70,13 @@ def axis_from_input(operator: str, axis_input: Any, default: int = 0) -> int:
 def same_dtype(operator: str, name: str, value: Any, data: jax.Array) -> jax.Array:
     """`value`, which must have the dtype of `data`. Python numbers have none, so they take it."""
     if hasattr(value, "dtype") and not getattr(value, "weak_type", False):
-        value = _arguments.array(operator, name, value)
+        value = arguments.array(operator, name, value)
         if value.dtype != data.dtype:
             raise TypeError(
                 f"{operator}: {name} must have the data's dtype, {data.dtype}, but has {value.dtype}; "
                 f'use {name}.astype("{data.dtype}").'
             )
-    return _arguments.like_data(operator, name, value, data, may_truncate=False)
+    return arguments.like_data(operator, name, value, data, may_truncate=False)
 
 
 def exact_updates(operator: str, updates: Any, data: jax.Array, indices: Indices, shape: Shape) -> jax.Array:

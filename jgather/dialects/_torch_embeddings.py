@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _dtypes
 from jgather._bags import gather_reduce
-from jgather._gathers import gather, gather_elements
-from jgather._indices.parsing import IndexLike, Indices
-from jgather._scatters import scatter
+from jgather._base import arguments, dtypes
+from jgather._operators.gathers import gather, gather_elements
+from jgather._operators.indices.parsing import IndexLike, Indices
+from jgather._operators.scatters import scatter
 from jgather.dialects._common import errors_from, same_dtype, signed_indices
 
 
@@ -40,7 +40,7 @@ def embedding(
     with errors_from(operator):
         frozen_row = None if padding is None else gather(lax.stop_gradient(table), padding)
         rows = gather(table, ids, padding_index=padding, fill_value=frozen_row, wrap_negative=False)
-    if not _arguments.static_bool(operator, "scale_grad_by_freq", scale_grad_by_freq):
+    if not arguments.static_bool(operator, "scale_grad_by_freq", scale_grad_by_freq):
         return rows
     return _divide_gradient(rows, gather(_occurrences(ids, table), ids, mode="fill"))
 
@@ -71,8 +71,8 @@ def embedding_bag(
     """
     operator = "torch.embedding_bag"
     ids, table, padding = _inputs(operator, input, weight, padding_idx, max_norm, sparse)
-    reduce = _arguments.one_of(operator, "mode", mode, ("sum", "mean", "max"))
-    ends_at_last = _arguments.static_bool(operator, "include_last_offset", include_last_offset)
+    reduce = arguments.one_of(operator, "mode", mode, ("sum", "mean", "max"))
+    ends_at_last = arguments.static_bool(operator, "include_last_offset", include_last_offset)
     starts = _checked_offsets(operator, offsets, ids, ends_at_last)
     if per_sample_weights is not None:
         if mode != "sum":
@@ -81,7 +81,7 @@ def embedding_bag(
                 "weights with every reduction."
             )
         per_sample_weights = same_dtype(operator, "per_sample_weights", per_sample_weights, table)
-    if _arguments.static_bool(operator, "scale_grad_by_freq", scale_grad_by_freq):
+    if arguments.static_bool(operator, "scale_grad_by_freq", scale_grad_by_freq):
         if mode == "max":
             raise ValueError(f'{operator}: scale_grad_by_freq needs mode="sum" or "mean", got "max".')
         table = _divide_gradient(table, _occurrences(ids, table))
@@ -102,7 +102,7 @@ def embedding_bag(
 
 
 def refuse_sparse(operator: str, name: str, value: Any) -> None:
-    if _arguments.static_bool(operator, name, value):
+    if arguments.static_bool(operator, name, value):
         raise ValueError(
             f"{operator}: {name}=True is not supported, as jax.grad has only dense gradients. Leave it "
             "out, and differentiate with jgather.sparse.grad(loss, sparse=...)."
@@ -119,14 +119,14 @@ def _inputs(
             f"{operator}: max_norm is not supported, as it rewrites the table in place. Rescale the table "
             "after each update: weight * jnp.minimum(1, max_norm / jnp.linalg.norm(weight, axis=1)[:, None])."
         )
-    ids, table = signed_indices(operator, input, "input"), _arguments.array(operator, "weight", weight)
+    ids, table = signed_indices(operator, input, "input"), arguments.array(operator, "weight", weight)
     if table.ndim != 2:
         raise ValueError(
             f"{operator}: weight must be 2-D, got shape {table.shape}. jgather.gather takes any rank."
         )
     if padding_idx is None:
         return ids, table, None
-    padding, rows = _arguments.static_int(operator, "padding_idx", padding_idx), table.shape[0]
+    padding, rows = arguments.static_int(operator, "padding_idx", padding_idx), table.shape[0]
     if not -rows <= padding < rows:
         raise ValueError(
             f"{operator}: padding_idx must name a row of weight, {-rows} to {rows - 1}; got {padding}. For "
@@ -159,7 +159,7 @@ def _divide_gradient(rows: jax.Array, counts: jax.Array) -> jax.Array:
 @_divide_gradient.defjvp
 def _divide_gradient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     rows, counts = primals
-    wide = _dtypes.accumulator(rows.dtype)
+    wide = dtypes.accumulator(rows.dtype)
     divided = tangents[0].astype(wide) / jnp.maximum(counts, 1).astype(wide)[..., None]
     return _divide_gradient(rows, counts), divided.astype(rows.dtype)
 

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers, _shape_rules
-from jgather._canonical import Shape
-from jgather._indices.parsing import IndexLike
+from jgather._base import arguments
+from jgather._base.canonical import Shape
+from jgather._operators import gathers, shape_rules
+from jgather._operators.indices.parsing import IndexLike
 from jgather.dialects._common import assert_signed, axis_from_input, errors_from, signed_indices
 
 __all__ = ["gather", "gather_elements", "gather_nd", "infer_gather"]
@@ -25,10 +26,10 @@ def gather(
     [[2, 0], [4, 0]]
     """
     operator = "mnn.gather"
-    data, indices = _arguments.array(operator, "data", data), signed_indices(operator, indices)
+    data, indices = arguments.array(operator, "data", data), signed_indices(operator, indices)
     axis = _gather_axis(operator, data.shape, axis_input, axis)
     with errors_from(operator):
-        return _gathers.gather(data, indices, axis, mode="fill", wrap_negative=False)
+        return gathers.gather(data, indices, axis, mode="fill", wrap_negative=False)
 
 
 def infer_gather(
@@ -44,13 +45,13 @@ def infer_gather(
     """
     operator = "mnn.infer_gather"
     if not _is_described(table):
-        table = _arguments.array(operator, "table", table)
+        table = arguments.array(operator, "table", table)
     if _is_described(indices):
         assert_signed(operator, "indices", indices.dtype)
     else:
         indices = signed_indices(operator, indices)
     axis = _gather_axis(operator, tuple(table.shape), axis_input, axis)
-    form = _shape_rules.along_axis(operator, table.shape, indices.shape, axis, 0)
+    form = shape_rules.along_axis(operator, table.shape, indices.shape, axis, 0)
     dtype = jax.dtypes.canonicalize_dtype(table.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(form.result_shape, dtype)
 
@@ -66,7 +67,7 @@ def gather_elements(data: ArrayLike, indices: IndexLike, axis_input: IndexLike |
     operator = "mnn.gather_elements"
     indices, axis = signed_indices(operator, indices), axis_from_input(operator, axis_input)
     with errors_from(operator):
-        return _gathers.gather_elements(data, indices, axis, mode="fill", wrap_negative=False)
+        return gathers.gather_elements(data, indices, axis, mode="fill", wrap_negative=False)
 
 
 def gather_nd(data: ArrayLike, indices: IndexLike, *, axis: int | None = None) -> jax.Array:
@@ -80,14 +81,14 @@ def gather_nd(data: ArrayLike, indices: IndexLike, *, axis: int | None = None) -
     """
     operator = "mnn.gather_nd"
     indices = signed_indices(operator, indices)
-    batch_dims = 0 if axis is None else _arguments.static_int(operator, "axis", axis)
+    batch_dims = 0 if axis is None else arguments.static_int(operator, "axis", axis)
     with errors_from(operator):
-        return _gathers.gather_nd(data, indices, batch_dims=batch_dims, mode="fill", wrap_negative=False)
+        return gathers.gather_nd(data, indices, batch_dims=batch_dims, mode="fill", wrap_negative=False)
 
 
 def _gather_axis(operator: str, shape: Shape, axis_input: Any, parameter: Any) -> int:
     axis = axis_from_input(operator, axis_input) if parameter is None else parameter
-    axis, rank = _arguments.static_int(operator, "axis", axis), len(shape)
+    axis, rank = arguments.static_int(operator, "axis", axis), len(shape)
     if not -rank < axis < rank:
         advice = f"use {1 - rank} to {rank - 1}, and 0 for the first axis" if rank else "use data[None]"
         raise ValueError(f"{operator}: axis {axis} is out of range for data of shape {shape}; {advice}.")

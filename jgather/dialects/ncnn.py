@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers
-from jgather._indices.parsing import IndexLike, Indices
+from jgather._base import arguments
+from jgather._operators import gathers
+from jgather._operators.indices.parsing import IndexLike, Indices
 from jgather.dialects._common import errors_from, signed_indices
 
 __all__ = ["gather"]
@@ -25,15 +26,15 @@ def gather(data: ArrayLike, indices: ArrayLike | IndexLike, axis: int = 0) -> ja
     >>> jgather.dialects.ncnn.gather([10, 20, 30], [0.5, 1.5, -1.0, 0.49999997]).tolist()
     [20, 30, 10, 10]
     """
-    data, ids = _arguments.array(_OPERATOR, "data", data), _rounded(indices)
-    axis = _arguments.static_int(_OPERATOR, "axis", axis)
+    data, ids = arguments.array(_OPERATOR, "data", data), _rounded(indices)
+    axis = arguments.static_int(_OPERATOR, "axis", axis)
     if not 1 <= data.ndim <= 3 or ids.ndim != 1:
         raise ValueError(
             f"{_OPERATOR}: data must have 1 to 3 axes and indices exactly 1, got shapes {data.shape} and "
             f"{ids.shape}. jgather.gather takes any rank."
         )
     with errors_from(_OPERATOR):
-        return _gathers.gather(data, ids, 0 if data.ndim == 1 else axis, wrap_negative=False)
+        return gathers.gather(data, ids, 0 if data.ndim == 1 else axis, wrap_negative=False)
 
 
 def _rounded(indices: Any) -> Indices:

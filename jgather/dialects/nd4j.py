@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers, _shape_rules
-from jgather._canonical import Shape, is_static
-from jgather._indices.parsing import IndexLike, Indices, as_indices
-from jgather._indices.policy import Policy
+from jgather._base import arguments
+from jgather._base.canonical import Shape, is_static
+from jgather._operators import gathers, shape_rules
+from jgather._operators.indices.parsing import IndexLike, Indices, as_indices
+from jgather._operators.indices.policy import Policy
 from jgather.dialects._common import axis_from_input, axis_from_start, errors_from, reshaped, static_ints
 
 __all__ = ["gather", "gather_nd"]
@@ -33,7 +34,7 @@ def gather(
     [1, 3]
     """
     operator = "nd4j.gather"
-    data, integers = _arguments.array(operator, "data", data), static_ints(operator, "int_args", int_args)
+    data, integers = arguments.array(operator, "data", data), static_ints(operator, "int_args", int_args)
     axis = axis_from_input(operator, axis_input, default=integers[0] if integers else 0)
     axis = axis_from_start(operator, "axis", axis, data.shape)
     if indices is None:
@@ -45,7 +46,7 @@ def gather(
     indices = as_indices(operator, indices)
     _check(operator, check_indices, reshaped(indices, (*indices.shape, 1)), data.shape[axis : axis + 1])
     with errors_from(operator):
-        return _gathers.gather(data, indices, axis, wrap_negative=False)
+        return gathers.gather(data, indices, axis, wrap_negative=False)
 
 
 def gather_nd(data: ArrayLike, indices: IndexLike, *, check_indices: bool = False) -> jax.Array:
@@ -55,16 +56,16 @@ def gather_nd(data: ArrayLike, indices: IndexLike, *, check_indices: bool = Fals
     [3, 2]
     """
     operator = "nd4j.gather_nd"
-    data, indices = _arguments.array(operator, "data", data), as_indices(operator, indices)
-    form = _shape_rules.tuples(operator, data.shape, indices.shape, 0)
+    data, indices = arguments.array(operator, "data", data), as_indices(operator, indices)
+    form = shape_rules.tuples(operator, data.shape, indices.shape, 0)
     _check(operator, check_indices, indices, data.shape[: form.depth])
     with errors_from(operator):
-        return _gathers.gather_nd(data, indices, wrap_negative=False)
+        return gathers.gather_nd(data, indices, wrap_negative=False)
 
 
 def _check(operator: str, check_indices: Any, tuples: Indices, sizes: Shape) -> None:
     is_known = not isinstance(tuples, jax.core.Tracer) and is_static(sizes)
-    if not (_arguments.static_bool(operator, "check_indices", check_indices) and is_known):
+    if not (arguments.static_bool(operator, "check_indices", check_indices) and is_known):
         return
     known = np.asarray(tuples)
     bad = Policy(operator, wrap_negative=False).bad_components(known, sizes)

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers
-from jgather._indices.parsing import IndexLike, as_indices, rearranged
-from jgather._indices.policy import Mode
+from jgather._base import arguments
+from jgather._operators import gathers
+from jgather._operators.indices.parsing import IndexLike, as_indices, rearranged
+from jgather._operators.indices.policy import Mode
 from jgather.dialects._broadcasting import take_broadcasting
 from jgather.dialects._common import axis_from_start, errors_from, refuse_out
 
@@ -34,15 +35,15 @@ def take(
     """
     operator = "numpy.take"
     refuse_out(operator, out)
-    policy = _MODES[_arguments.one_of(operator, "mode", mode, list(_MODES))]
-    data, indices = _arguments.array(operator, "a", a), as_indices(operator, _bools_as_ints(indices))
+    policy = _MODES[arguments.one_of(operator, "mode", mode, list(_MODES))]
+    data, indices = arguments.array(operator, "a", a), as_indices(operator, _bools_as_ints(indices))
     if axis is None or data.ndim == 0:
         data = data.ravel()
     axis = axis_from_start(operator, "axis", 0 if axis is None else axis, data.shape)
     if policy is not None and 0 in (*data.shape[:axis], *data.shape[axis + 1 :]):
         policy = "fill"  # The result is empty, so an empty axis is no obstacle.
     with errors_from(operator):
-        return _gathers.gather(data, indices, axis, mode=policy, wrap_negative=mode != "clip")
+        return gathers.gather(data, indices, axis, mode=policy, wrap_negative=mode != "clip")
 
 
 def take_along_axis(arr: ArrayLike, indices: IndexLike, axis: int | None = -1) -> jax.Array:
@@ -55,7 +56,7 @@ def take_along_axis(arr: ArrayLike, indices: IndexLike, axis: int | None = -1) -
     [[2], [4]]
     """
     operator = "numpy.take_along_axis"
-    data, indices = _arguments.array(operator, "arr", arr), as_indices(operator, indices)
+    data, indices = arguments.array(operator, "arr", arr), as_indices(operator, indices)
     if axis is None:
         if indices.ndim != 1:
             raise ValueError(

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers, _scatters, _shape_rules
-from jgather._indices.parsing import IndexLike, Indices
-from jgather._reductions import Reduce
+from jgather._base import arguments
+from jgather._operators import gathers, scatters, shape_rules
+from jgather._operators.indices.parsing import IndexLike, Indices
+from jgather._operators.reductions import Reduce
 from jgather.dialects._common import errors_from, exact_updates, signed_indices
 
 __all__ = ["gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd"]
@@ -30,7 +31,7 @@ def gather(data: ArrayLike, indices: IndexLike, axis: int = 0) -> jax.Array:
     """
     operator = "onnx.gather"
     with errors_from(operator):
-        return _gathers.gather(data, signed_indices(operator, indices), axis)
+        return gathers.gather(data, signed_indices(operator, indices), axis)
 
 
 def gather_elements(data: ArrayLike, indices: IndexLike, axis: int = 0) -> jax.Array:
@@ -41,7 +42,7 @@ def gather_elements(data: ArrayLike, indices: IndexLike, axis: int = 0) -> jax.A
     """
     operator = "onnx.gather_elements"
     with errors_from(operator):
-        return _gathers.gather_elements(data, signed_indices(operator, indices), axis)
+        return gathers.gather_elements(data, signed_indices(operator, indices), axis)
 
 
 def gather_nd(data: ArrayLike, indices: IndexLike, batch_dims: int = 0) -> jax.Array:
@@ -54,7 +55,7 @@ def gather_nd(data: ArrayLike, indices: IndexLike, batch_dims: int = 0) -> jax.A
     """
     operator = "onnx.gather_nd"
     with errors_from(operator):
-        return _gathers.gather_nd(data, signed_indices(operator, indices), batch_dims=batch_dims)
+        return gathers.gather_nd(data, signed_indices(operator, indices), batch_dims=batch_dims)
 
 
 def scatter_elements(
@@ -72,7 +73,7 @@ def scatter_elements(
     data, indices = _inputs(operator, data, indices)
     updates = exact_updates(operator, updates, data, indices, indices.shape)
     with errors_from(operator):
-        return _scatters.scatter_elements(data, indices, updates, axis, reduce=_reduce(operator, reduction))
+        return scatters.scatter_elements(data, indices, updates, axis, reduce=_reduce(operator, reduction))
 
 
 def scatter_nd(
@@ -87,14 +88,14 @@ def scatter_nd(
     """
     operator = "onnx.scatter_nd"
     data, indices = _inputs(operator, data, indices)
-    form = _shape_rules.tuples(operator, data.shape, indices.shape, 0)
+    form = shape_rules.tuples(operator, data.shape, indices.shape, 0)
     updates = exact_updates(operator, updates, data, indices, form.result_shape)
     with errors_from(operator):
-        return _scatters.scatter_nd(data, indices, updates, reduce=_reduce(operator, reduction))
+        return scatters.scatter_nd(data, indices, updates, reduce=_reduce(operator, reduction))
 
 
 def _inputs(operator: str, data: Any, indices: Any) -> tuple[jax.Array, Indices]:
-    data = _arguments.array(operator, "data", data)
+    data = arguments.array(operator, "data", data)
     if data.ndim == 0:
         raise ValueError(f"{operator}: data must have at least one axis, got a scalar; use data[None].")
     return data, signed_indices(operator, indices)
@@ -103,4 +104,4 @@ def _inputs(operator: str, data: Any, indices: Any) -> tuple[jax.Array, Indices]
 def _reduce(operator: str, reduction: Any) -> Reduce:
     # A parsed model holds its string attributes as bytes.
     name = reduction.decode(errors="replace") if isinstance(reduction, bytes) else reduction
-    return _REDUCTIONS[_arguments.one_of(operator, "reduction", name, list(_REDUCTIONS))]
+    return _REDUCTIONS[arguments.one_of(operator, "reduction", name, list(_REDUCTIONS))]

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers, _scatters, _shape_rules
-from jgather._indices.parsing import IndexLike
-from jgather._indices.policy import Mode
+from jgather._base import arguments
+from jgather._operators import gathers, scatters, shape_rules
+from jgather._operators.indices.parsing import IndexLike
+from jgather._operators.indices.policy import Mode
 from jgather.dialects._common import errors_from, exact_updates, signed_indices
 
 __all__ = ["gather", "gather_nd", "scatter_nd", "tensor_scatter_nd_add"]
@@ -36,7 +37,7 @@ def gather(
     """
     operator = "tensorflow.gather"
     indices = signed_indices(operator, indices)
-    batch_dims = _arguments.static_int(operator, "batch_dims", batch_dims)
+    batch_dims = arguments.static_int(operator, "batch_dims", batch_dims)
     if batch_dims < -indices.ndim:
         raise ValueError(
             f"{operator}: batch_dims {batch_dims} is out of range for indices of shape {indices.shape}; "
@@ -46,7 +47,7 @@ def gather(
         batch_dims += indices.ndim
     with errors_from(operator):
         axis = batch_dims if axis is None else axis
-        return _gathers.gather(params, indices, axis, batch_dims=batch_dims, wrap_negative=False)
+        return gathers.gather(params, indices, axis, batch_dims=batch_dims, wrap_negative=False)
 
 
 def gather_nd(
@@ -63,14 +64,14 @@ def gather_nd(
     [3, 0]
     """
     operator = "tensorflow.gather_nd"
-    params, indices = _arguments.array(operator, "params", params), signed_indices(operator, indices)
-    if params.ndim <= max(_arguments.static_int(operator, "batch_dims", batch_dims), 0):
+    params, indices = arguments.array(operator, "params", params), signed_indices(operator, indices)
+    if params.ndim <= max(arguments.static_int(operator, "batch_dims", batch_dims), 0):
         raise ValueError(
             f"{operator}: params of shape {params.shape} needs an axis after batch_dims={batch_dims}."
         )
     mode = _mode(operator, bad_indices_policy)
     with errors_from(operator):
-        return _gathers.gather_nd(params, indices, batch_dims=batch_dims, mode=mode, wrap_negative=False)
+        return gathers.gather_nd(params, indices, batch_dims=batch_dims, mode=mode, wrap_negative=False)
 
 
 def scatter_nd(
@@ -86,13 +87,13 @@ def scatter_nd(
     [2, 0, 5]
     """
     operator = "tensorflow.scatter_nd"
-    updates = _arguments.array(operator, "updates", updates)
+    updates = arguments.array(operator, "updates", updates)
     lengths: Any = shape
     if not isinstance(shape, Sequence):
         if np.ndim(lengths) != 1:
             raise ValueError(f"{operator}: shape must be a list or a 1-D array of lengths, got {shape!r}.")
         lengths = jax.device_get(shape) if not isinstance(shape, jax.core.Tracer) else [shape]
-    zeros = jnp.zeros([_shape_rules.length(operator, "shape", n) for n in lengths], updates.dtype)
+    zeros = jnp.zeros([shape_rules.length(operator, "shape", n) for n in lengths], updates.dtype)
     return _add(operator, zeros, indices, updates, bad_indices_policy)
 
 
@@ -112,12 +113,12 @@ def tensor_scatter_nd_add(
     [7, 1]
     """
     operator = "tensorflow.tensor_scatter_nd_add"
-    return _add(operator, _arguments.array(operator, "tensor", tensor), indices, updates, bad_indices_policy)
+    return _add(operator, arguments.array(operator, "tensor", tensor), indices, updates, bad_indices_policy)
 
 
 def _add(operator: str, data: jax.Array, indices: Any, updates: Any, bad_indices_policy: str) -> jax.Array:
     indices, mode = signed_indices(operator, indices), _mode(operator, bad_indices_policy)
-    form = _shape_rules.tuples(operator, data.shape, indices.shape, 0)
+    form = shape_rules.tuples(operator, data.shape, indices.shape, 0)
     updates = exact_updates(operator, updates, data, indices, form.result_shape)
     if form.depth == 0 or updates.ndim == 0:
         raise ValueError(
@@ -126,8 +127,8 @@ def _add(operator: str, data: jax.Array, indices: Any, updates: Any, bad_indices
             "jgather.scatter_nd takes both."
         )
     with errors_from(operator):
-        return _scatters.scatter_nd(data, indices, updates, mode=mode, wrap_negative=False)
+        return scatters.scatter_nd(data, indices, updates, mode=mode, wrap_negative=False)
 
 
 def _mode(operator: str, bad_indices_policy: Any) -> Mode:
-    return _MODES[_arguments.one_of(operator, "bad_indices_policy", bad_indices_policy, list(_MODES))]
+    return _MODES[arguments.one_of(operator, "bad_indices_policy", bad_indices_policy, list(_MODES))]

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather import _arguments, _gathers, _scatters
-from jgather._indices.parsing import IndexLike, Indices
-from jgather._reductions import Reduce
+from jgather._base import arguments
+from jgather._operators import gathers, scatters
+from jgather._operators.indices.parsing import IndexLike, Indices
+from jgather._operators.reductions import Reduce
 from jgather.dialects._broadcasting import take_broadcasting
 from jgather.dialects._common import (
     axis_from_start,
@@ -55,12 +56,12 @@ def gather(
     operator = "torch.gather"
     refuse_sparse(operator, "sparse_grad", sparse_grad)
     refuse_out(operator, out)
-    data, index = jnp.atleast_1d(_arguments.array(operator, "input", input)), _element_index(operator, index)
+    data, index = jnp.atleast_1d(arguments.array(operator, "input", input)), _element_index(operator, index)
     dim = axis_from_start(operator, "dim", dim, data.shape)
     if 0 in index.shape:
         return jnp.zeros(index.shape, data.dtype)
     with errors_from(operator):
-        return _gathers.gather_elements(data, _at_least_1d(index), dim, wrap_negative=False).reshape(
+        return gathers.gather_elements(data, _at_least_1d(index), dim, wrap_negative=False).reshape(
             index.shape
         )
 
@@ -73,7 +74,7 @@ def index_select(input: ArrayLike, dim: int, index: IndexLike, *, out: None = No
     """
     operator = "torch.index_select"
     refuse_out(operator, out)
-    data, index = _arguments.array(operator, "input", input), signed_indices(operator, index, "index")
+    data, index = arguments.array(operator, "input", input), signed_indices(operator, index, "index")
     dim = axis_from_start(operator, "dim", dim, data.shape or (1,))
     if index.ndim > 1 or (data.ndim == 0 and index.size != 1):
         raise ValueError(
@@ -82,7 +83,7 @@ def index_select(input: ArrayLike, dim: int, index: IndexLike, *, out: None = No
         )
     index = _at_least_1d(index) if data.ndim else reshaped(index, ())
     with errors_from(operator):
-        return _gathers.gather(jnp.atleast_1d(data), index, dim, wrap_negative=False)
+        return gathers.gather(jnp.atleast_1d(data), index, dim, wrap_negative=False)
 
 
 def take_along_dim(
@@ -98,11 +99,11 @@ def take_along_dim(
     """
     operator = "torch.take_along_dim"
     refuse_out(operator, out)
-    data, indices = _arguments.array(operator, "input", input), signed_indices(operator, indices)
+    data, indices = arguments.array(operator, "input", input), signed_indices(operator, indices)
     if dim is not None:
         return take_broadcasting(operator, data, indices, axis_from_start(operator, "dim", dim, data.shape))
     with errors_from(operator):
-        return _gathers.gather(data.ravel(), indices, wrap_negative=False).ravel()
+        return gathers.gather(data.ravel(), indices, wrap_negative=False).ravel()
 
 
 def scatter_add(input: ArrayLike, dim: int, index: IndexLike, src: ArrayLike) -> jax.Array:
@@ -133,9 +134,9 @@ def scatter_reduce(
 def _scatter(
     operator: str, input: Any, dim: Any, index: Any, src: Any, reduction: Any, include_self: Any
 ) -> jax.Array:
-    reduce = _REDUCTIONS[_arguments.one_of(operator, "reduce", reduction, list(_REDUCTIONS))]
-    include_self = _arguments.static_bool(operator, "include_self", include_self)
-    data, index = _arguments.array(operator, "input", input), _at_least_1d(_element_index(operator, index))
+    reduce = _REDUCTIONS[arguments.one_of(operator, "reduce", reduction, list(_REDUCTIONS))]
+    include_self = arguments.static_bool(operator, "include_self", include_self)
+    data, index = arguments.array(operator, "input", input), _at_least_1d(_element_index(operator, index))
     dim = axis_from_start(operator, "dim", dim, data.shape or (1,))
     src = jnp.atleast_1d(same_dtype(operator, "src", src, data))
     if 0 in index.shape:
@@ -147,7 +148,7 @@ def _scatter(
         )
     corner = src if src.shape == index.shape else jax.lax.slice(src, [0] * src.ndim, index.shape)
     with errors_from(operator):
-        result = _scatters.scatter_elements(
+        result = scatters.scatter_elements(
             jnp.atleast_1d(data),
             index,
             corner,

@@ -1,6 +1,6 @@
 """Embedding layers for flax: `Embed` for nnx, and `linen.Embed`."""
 
-from jgather._extras import needs_extra
+from jgather._base.extras import needs_extra
 
 with needs_extra("jgather.nn", "flax"):
     from jgather.nn import linen

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from jgather._gathers import gather
-from jgather._indices.parsing import IndexLike, as_indices
-from jgather._indices.policy import Mode
-from jgather._sharding import OutSharding
+from jgather._base.sharding import OutSharding
+from jgather._operators.gathers import gather
+from jgather._operators.indices.parsing import IndexLike, as_indices
+from jgather._operators.indices.policy import Mode
 
 
 class NotIntegersError(TypeError, ValueError):

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jgather._canonical import Backend
-from jgather._indices.parsing import IndexLike
-from jgather._indices.policy import Mode
-from jgather._sharding import OutSharding
+from jgather._base.canonical import Backend
+from jgather._base.sharding import OutSharding
+from jgather._operators.indices.parsing import IndexLike
+from jgather._operators.indices.policy import Mode
 from jgather.nn._embedding import look_up
 
 

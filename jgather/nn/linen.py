@@ -3,9 +3,9 @@
 import flax.linen
 import jax
 
-from jgather._canonical import Backend
-from jgather._indices.parsing import IndexLike
-from jgather._indices.policy import Mode
+from jgather._base.canonical import Backend
+from jgather._operators.indices.parsing import IndexLike
+from jgather._operators.indices.policy import Mode
 from jgather.nn._embedding import look_up
 
 __all__ = ["Embed"]

@@ -14,8 +14,9 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jgather import _bags, _pair
-from jgather._canonical import Backend, Shape
+from jgather import _bags
+from jgather._base.canonical import Backend, Shape
+from jgather._primitives import pair
 from jgather.sparse import _control_flow, _lookups
 from jgather.sparse._merging import addends_of
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
@@ -87,7 +88,7 @@ class Interpreter:
         if name == "convert_element_type":
             are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (args[0], result))
             return notes[0] if are_floats else None
-        if eqn.primitive is _pair.scatter_p and params["combine"] == "sum" and params["plan"].axis == 0:
+        if eqn.primitive is pair.scatter_p and params["combine"] == "sum" and params["plan"].axis == 0:
             self._backends.add(params["plan"].backend)
             addends = _lookups.of_scatter(result.shape, args[1], args[2], params["plan"])
             return plus(ZERO if params["onto_zeros"] else notes[0], Sum((addends,)))

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
-from jgather import _sharding
+from jgather._base import sharding
 from jgather.sparse._merging import Addends, concatenate
 from jgather.sparse._notes import Note, Notes, Results, Sum, plus
 
@@ -126,7 +126,7 @@ def _pad(addends: Addends, length: int, table: jax.Array) -> Addends:
     spare = length - addends.ids.size
     ids = jnp.pad(addends.ids, (0, spare), constant_values=table.shape[0])
     values = jnp.pad(addends.values, [(0, spare)] + [(0, 0)] * (table.ndim - 1))
-    return Addends(*_sharding.vary_together(ids, values, table)[:2])
+    return Addends(*sharding.vary_together(ids, values, table)[:2])
 
 
 RULES = {"scan": _scan, "cond": _cond, "shard_map": _shard_map}

@@ -10,10 +10,11 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 
+from jgather._base.limits import MAX_ROWS
 from jgather.sparse import _ordering
 from jgather.sparse._backward import Interpreter
 from jgather.sparse._marks import marked_leaves
-from jgather.sparse._merging import MAX_ROWS, concatenate, merge
+from jgather.sparse._merging import concatenate, merge
 from jgather.sparse._notes import Note, Sum
 from jgather.sparse._rows import of_sums
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather import _pair
-from jgather._canonical import Layout, Plan, Shape, count_from_start, in_range
-from jgather._dtypes import accumulator
-from jgather._sharding import whole
+from jgather._base.canonical import Layout, Plan, Shape, count_from_start, in_range
+from jgather._base.dtypes import accumulator
+from jgather._base.sharding import whole
+from jgather._primitives import pair
 from jgather.sparse._merging import Addends, addends_of, each_row_once
 
 
@@ -30,7 +30,7 @@ def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> A
         rows = each_row_once(rows, shape[0])
     zeros = jnp.zeros((rows.size, *shape[1:]), accumulator(values.dtype))
     plan = dataclasses.replace(plan, wrap_negative=False)
-    return addends_of(rows, _pair.sum_onto_zeros(zeros, ids, values, plan), shape)
+    return addends_of(rows, pair.sum_onto_zeros(zeros, ids, values, plan), shape)
 
 
 def of_lax_scatter(

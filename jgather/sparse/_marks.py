@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from jgather import _arguments
+from jgather._base import arguments
 
 
 def marked_leaves(operator: str, sparse: Any, paths: Sequence[Any]) -> list[bool]:
     """Whether each path is marked. Keys match by name, so a plain dict can mark any kind of container."""
     marks = jax.tree.leaves_with_path(sparse)
     by_names = {
-        _names(path): _arguments.static_bool(operator, f"sparse{keystr(path)}", mark) for path, mark in marks
+        _names(path): arguments.static_bool(operator, f"sparse{keystr(path)}", mark) for path, mark in marks
     }
     prefixes = []
     for path in paths:

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather import _pair
-from jgather._canonical import Backend, Plan, Shape
-from jgather._dtypes import accumulator
-from jgather._sharding import whole
-
-MAX_ROWS = 2**31 - 2
+from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.dtypes import accumulator
+from jgather._base.sharding import whole
+from jgather._primitives import pair
 
 
 class Addends(NamedTuple):
@@ -63,7 +61,7 @@ def merge(
         distinct = distinct.at[places].min(ordered, mode="drop")
         slots = places[ids] if has_many_repeats else jnp.searchsorted(distinct, ids, method="scan_unrolled")
         slots = jnp.where(ids < rows, slots, capacity).reshape(-1, *[1] * values.ndim)
-        sums = _pair.sum_onto_zeros(
+        sums = pair.sum_onto_zeros(
             sums, slots, values, Plan(operator, 0, deterministic=True, backend=backend)
         )
     return distinct, sums, is_new.sum(dtype=jnp.int32)

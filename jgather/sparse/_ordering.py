@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather._dtypes import is_key
-from jgather._sharding import varying_axes
+from jgather._base.dtypes import is_key
+from jgather._base.sharding import varying_axes
 
 
 def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:

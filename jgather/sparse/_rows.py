@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike, DTypeLike
 
-from jgather import _arguments, _sharding
-from jgather._canonical import count_from_start
-from jgather._indices.parsing import IndexLike, as_indices, as_single_tuples
-from jgather._indices.policy import Policy
-from jgather._indices.resolving import resolve
-from jgather._scatters import scatter
-from jgather._shape_rules import length
-from jgather.sparse._merging import MAX_ROWS, addends_of, concatenate, merge
+from jgather._base import arguments, sharding
+from jgather._base.canonical import count_from_start
+from jgather._base.limits import MAX_ROWS
+from jgather._operators.indices.parsing import IndexLike, as_indices, as_single_tuples
+from jgather._operators.indices.policy import Policy
+from jgather._operators.indices.resolving import resolve
+from jgather._operators.scatters import scatter
+from jgather._operators.shape_rules import length
+from jgather.sparse._merging import addends_of, concatenate, merge
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -65,7 +66,7 @@ class Rows:
 
     def __new__(cls, ids: IndexLike, values: ArrayLike, shape: Sequence[int]) -> "Rows":
         name = "sparse.Rows"
-        ids, values = as_indices(name, ids, "ids"), _arguments.array(name, "values", values)
+        ids, values = as_indices(name, ids, "ids"), arguments.array(name, "values", values)
         shape = tuple(length(name, "shape", n) for n in shape)
         if not shape or shape[0] > MAX_ROWS or values.shape != (*ids.shape, *shape[1:]):
             raise ValueError(
@@ -98,7 +99,7 @@ class Rows:
         """The whole array, after any axes that `vmap` or `scan` stacked."""
         if self._opaque_ids.ndim > 1:
             return jax.vmap(Rows.to_dense)(self)
-        return add_into(_sharding.full_like(self.values, 0, self.values.dtype, self.shape), self)
+        return add_into(sharding.full_like(self.values, 0, self.values.dtype, self.shape), self)
 
     def __repr__(self) -> str:
         ids = self.ids if isinstance(self._opaque_ids, jax.Array) else self._opaque_ids
@@ -141,7 +142,7 @@ def add(first: Any, second: Any, *, capacity: int | None = None) -> Any:
             the carry of `lax.scan`. More distinct rows than that raise a `ValueError`; under `jit` they
             turn the values into NaN.
     """
-    if capacity is not None and (capacity := _arguments.static_int("sparse.add", "capacity", capacity)) < 1:
+    if capacity is not None and (capacity := arguments.static_int("sparse.add", "capacity", capacity)) < 1:
         raise ValueError(f"sparse.add: capacity must be at least 1, got {capacity}.")
 
     def add_leaves(path: Any, a: Any, b: Any) -> Any:
@@ -185,8 +186,8 @@ def with_values(rows: Rows, values: jax.Array) -> Rows:
 
 def of_sums(ids: jax.Array, sums: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, like: Any) -> Rows:
     """What `merge` gave, rounded to `dtype`. On a mesh, each row is split like those of `like`."""
-    row_spec = _sharding.spec_of(like)[like.ndim - len(shape) + 1 :]
-    sums = _sharding.reshard(sums.astype(dtype), ((), *row_spec), _sharding.mesh_of(like))
+    row_spec = sharding.spec_of(like)[like.ndim - len(shape) + 1 :]
+    sums = sharding.reshard(sums.astype(dtype), ((), *row_spec), sharding.mesh_of(like))
     return _of_distinct(ids, sums, shape)
 
 

@@ -1,0 +1,1 @@
+"""The CPU kernels of `kernels/cpu`, with a module for each family."""

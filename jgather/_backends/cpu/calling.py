@@ -1,0 +1,60 @@
+"""Loads the CPU library and calls its handlers. Every family of kernels goes through here."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgather._backends import library
+
+_INTERFACE = 1
+PAIR, EDGES = HANDLERS = ("jgather_cpu", "jgather_cpu_bags")
+
+# In the order of the enums in kernels/cpu/common/types.h.
+OPERATIONS = ("gather", "set", "sum", "prod", "max", "min")
+DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32")
+STARTS = ("zeros", "table", "in place")
+
+Fields = dict[str, int]  # A handler's static arguments, by their names in its C++ problem.
+
+
+def load() -> ctypes.CDLL | str:
+    """The kernel library, or why there is none."""
+    return library.load("libjgather_cpu", "cpu", _INTERFACE, HANDLERS)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def scratch_bytes(handler: str, fields: Fields) -> int:
+    """What `handler` needs; negative if the library has no loops for the operation and its types."""
+    measure = getattr(_loaded(), f"{handler}_scratch_bytes")
+    measure.restype = ctypes.c_int64
+    return measure(_packed(handler, fields).ctypes)
+
+
+def call(
+    handler: str, fields: Fields, operands: Sequence[jax.Array], result: Any, overwrites_last: bool = False
+) -> jax.Array:
+    """Runs `handler` for a result with the shape and dtype of `result`."""
+    results = (
+        jax.ShapeDtypeStruct(result.shape, result.dtype),
+        jax.ShapeDtypeStruct((scratch_bytes(handler, fields),), np.uint8),
+    )
+    aliases = {len(operands) - 1: 0} if overwrites_last else None
+    function = jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)
+    return function(*operands, problem=_packed(handler, fields))[0]
+
+
+def _loaded() -> ctypes.CDLL:
+    kernels = load()
+    assert not isinstance(kernels, str), kernels
+    return kernels
+
+
+def _packed(handler: str, fields: Fields) -> np.ndarray:
+    return np.array([*fields.values(), usable_cores()], np.int64)

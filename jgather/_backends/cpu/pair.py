@@ -1,0 +1,105 @@
+"""The CPU kernels of the pair: which problems they take, where they beat XLA, and the call itself."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._backends.cpu import calling
+from jgather._backends.cpu.calling import DTYPES
+from jgather._backends.problem import Problem
+from jgather._backends.site import Site
+from jgather._base.limits import MAX_COUNT
+
+_TINY_ELEMENTS = 2**14
+_TINY_LOOKUPS = 1024  # No more than this many terms, so that XLA's plain sum cannot drift.
+_ROWS_PER_RARE_LOOKUP = 4
+_ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
+
+
+def refusal(problem: Problem) -> str | None:
+    """Why no kernel can run `problem` on this machine, if none can."""
+    if isinstance(reason := calling.load(), str):
+        return reason
+    columns = problem.width if problem.per_column else 1
+    if problem.batch * problem.outer * max(problem.rows, problem.lookups) * columns > MAX_COUNT:
+        return "the CPU kernels take fewer than 2**31 rows and lookups in all"
+    if not _has_loops(problem):
+        return f"there is no CPU kernel for {problem.operation} on {problem.values_dtype}"
+    return None
+
+
+def drawback(problem: Problem, site: Site) -> str | None:
+    """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
+    if problem.operation == "gather":
+        return "XLA fuses a gather with the operations around it"
+    if problem.onto_zeros and _has_rare_lookups(problem):
+        return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
+    # To let the last update win, or to round once, XLA needs several passes.
+    takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
+    if (
+        takes_one_pass
+        and problem.lookups <= _TINY_LOOKUPS
+        and math.prod(problem.values_shape) <= _TINY_ELEMENTS
+    ):
+        return "so few updates cost less than the fusion that a kernel would prevent"
+    return None
+
+
+def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    """The result of `problem`. For a gather, `values` is the scalar fill value."""
+    shape = problem.values_shape if problem.operation == "gather" else table.shape
+    start, result = _start(problem), jax.ShapeDtypeStruct(shape, problem.table_dtype)
+    operands = (ids, values) if start == "zeros" else (ids, values, table)
+    return calling.call(calling.PAIR, _fields(problem), operands, result, start == "in place")
+
+
+def _has_rare_lookups(problem: Problem) -> bool:
+    if problem.table_dtype == jnp.bfloat16:
+        return False  # XLA widens the whole table for any scatter into it.
+    rows_per_lookup = (
+        _ROWS_PER_RARE_FLOAT16_LOOKUP if problem.table_dtype == np.float16 else _ROWS_PER_RARE_LOOKUP
+    )
+    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
+    return problem.lookups * rows_per_lookup * (1 if problem.outer == 1 else 2) <= problem.rows
+
+
+def _only_copies(problem: Problem) -> bool:
+    return problem.operation in ("gather", "set")
+
+
+def _has_loops(problem: Problem) -> bool:
+    dtype = problem.table_dtype
+    if _only_copies(problem):
+        # XLA may pack elements that are narrower than a byte.
+        is_whole_bytes = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
+        return is_whole_bytes or dtype == np.bool_
+    has_dtypes = {dtype.name, problem.values_dtype.name} <= set(DTYPES)
+    return has_dtypes and calling.scratch_bytes(calling.PAIR, _fields(problem)) >= 0
+
+
+def _start(problem: Problem) -> str:
+    if problem.operation == "sum" and problem.onto_zeros:
+        return "zeros"
+    # To update a table that is still needed, XLA first copies it, on one thread. Reading it in the kernel
+    # is several times faster, but wastes a pass over a table that could have been overwritten.
+    return "in place" if problem.operation != "gather" and 2 * problem.lookups < problem.rows else "table"
+
+
+def _fields(problem: Problem) -> calling.Fields:
+    """The `Problem` of kernels/cpu/scatter/problem.h."""
+    return {
+        "operation": calling.OPERATIONS.index(problem.operation),
+        "table_dtype": DTYPES.index("bytes" if _only_copies(problem) else problem.table_dtype.name),
+        "values_dtype": DTYPES.index("bytes" if _only_copies(problem) else problem.values_dtype.name),
+        "element_bytes": problem.table_dtype.itemsize,
+        "batch": problem.batch,
+        "outer": problem.outer,
+        "rows": problem.rows,
+        "lookups": problem.lookups,
+        "width": problem.width,
+        "per_column": problem.per_column,
+        "wrap_negative": problem.wrap_negative,
+        "start": calling.STARTS.index(_start(problem)),
+    }

@@ -1,0 +1,55 @@
+"""Runs a canonical call, for one device or for XLA to partition, on the back end chosen for it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jgather._backends import flat
+from jgather._backends.choice import choose
+from jgather._backends.problem import Combine
+from jgather._backends.site import Site, xla_flags_ask_for_determinism
+from jgather._backends.xla import indexing, scatters
+from jgather._base.canonical import Layout, Plan, count_from_start, in_range
+
+
+def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, site: Site) -> jax.Array:
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if layout.is_empty:
+        return jnp.broadcast_to(fill, layout.values_shape)
+    problem = flat.describe(table, ids, fill, plan, None) if layout.is_static else None
+    kernels = choose("pair", problem, site, plan.backend).kernels
+    if kernels and problem:
+        rows = flat.flatten_ids(ids, layout, plan, problem)
+        scalar_fill = jnp.zeros((), fill.dtype) if fill.ndim else fill
+        values = kernels.run(problem, table.reshape(problem.table_shape), rows, scalar_fill)
+        values = values.reshape(layout.values_shape)
+        return jnp.where(in_range(ids, layout.sizes, plan), values, fill) if fill.ndim else values
+    ids = count_from_start(ids, layout.sizes, plan)
+    values = indexing.gather(table, ids, plan.axis)
+    return values if plan.in_bounds else jnp.where(in_range(ids, layout.sizes), values, fill)
+
+
+def scatter(
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array,
+    *,
+    plan: Plan,
+    combine: Combine,
+    onto_zeros: bool,
+    site: Site,
+) -> jax.Array:
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if layout.is_empty:
+        return table
+    if xla_flags_ask_for_determinism():
+        plan = dataclasses.replace(plan, deterministic=True)
+    problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
+    choice = choose("pair", problem, site, plan.backend)
+    if choice.kernels and problem:
+        rows = flat.flatten_ids(ids, layout, plan, problem)
+        return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
+    if combine == "sum":
+        choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
+    return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)

@@ -1,0 +1,52 @@
+"""What the program around a call does with arrays of each shape. This steers speed, never results.
+
+A kernel that writes a fresh table wins when it stands alone, and loses where XLA would have worked in place.
+JAX tells a lowering rule nothing of its neighbours, so they are read from the lowerings in progress. If a
+JAX release hides them, the sets come out empty and every call counts as standing alone.
+"""
+
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.interpreters import mlir
+
+from jgather._base.canonical import Shape
+
+
+class Surroundings(NamedTuple):
+    summed: frozenset[Shape] = frozenset()  # Gradients that add up several terms.
+    overwritten: frozenset[Shape] = frozenset()  # Donated arguments, and the carries of enclosing loops.
+
+
+def surroundings_of(context: mlir.LoweringRuleContext) -> Surroundings:
+    summed: set[Shape] = set()
+    overwritten = set(_donated_shapes(context.module_context.module))
+    for jaxpr, enclosing in _lowerings_in_progress():
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is primitives.add_jaxvals_p:
+                summed.update(_result_shapes(eqn))
+        if enclosing.primitive is primitives.while_p:
+            overwritten.update(_result_shapes(enclosing))
+    return Surroundings(frozenset(summed), frozenset(overwritten))
+
+
+def _result_shapes(eqn: JaxprEqn) -> Iterator[Shape]:
+    return (var.aval.shape for var in eqn.outvars if hasattr(var.aval, "shape"))
+
+
+def _lowerings_in_progress() -> Iterator[tuple[Jaxpr, JaxprEqn]]:
+    """Each program on the call stack, with the equation that it has reached."""
+    for frame, _ in traceback.walk_stack(None):
+        by_type = {type(value): value for value in frame.f_locals.values()}
+        if Jaxpr in by_type and JaxprEqn in by_type:
+            yield by_type[Jaxpr], by_type[JaxprEqn]
+
+
+def _donated_shapes(module: Any) -> Iterator[Shape]:
+    for function in module.body:
+        if "arg_attrs" in function.attributes:
+            for argument, marks in zip(function.arguments, function.arg_attrs, strict=True):
+                if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks:
+                    yield tuple(argument.type.shape)

@@ -1,0 +1,159 @@
+"""Scatters in pure `lax` that keep jgather's promises: exact sums, the last update wins, the same bits."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgather._backends import flat
+from jgather._backends.problem import Combine, Problem
+from jgather._backends.site import Site
+from jgather._backends.xla import indexing
+from jgather._base.canonical import Layout, Plan, count_from_start, in_range, positions
+from jgather._base.dtypes import accumulator
+from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
+
+_SPARSE_ROWS_PER_LOOKUP = 4  # From here on, work that follows the lookups beats a pass over the table.
+_SORT_ROWS_PER_LOOKUP = 64  # From here on, sorting the lookups beats an int32 for each row.
+_FEW_ROWS = 64
+_CONTENDED_LOOKUPS_PER_ROW = 256
+
+_ORDER_MATTERS = {"sum": (jnp.add, 0), "prod": (jnp.multiply, 1)}
+
+
+def scatter(
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array,
+    plan: Plan,
+    combine: Combine,
+    onto_zeros: bool,
+    site: Site,
+) -> jax.Array:
+    """A canonical scatter that is not empty, by the best method for its kind."""
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    # Reshaping and sorting would make XLA gather a partitioned array onto every device.
+    may_regroup = layout.is_static and not site.partitioned
+    uses_atomics = site.platform != "cpu"
+    if combine == "sum" and uses_atomics and may_regroup and not plan.deterministic:
+        problem = flat.describe(table, ids, values, plan, combine)
+        if _suits_matrix_product(problem):
+            rows = flat.flatten_ids(ids, layout, plan, problem)
+            return _sum_by_matrix_product(table, rows, values, problem)
+
+    ids = count_from_start(ids, layout.sizes, plan)
+    if combine == "set":
+        return _set(table, ids, values, layout, may_regroup)
+    if table.dtype == jnp.bool_:
+        return indexing.scatter(table, ids, values, plan.axis, "max" if combine in ("sum", "max") else "min")
+    if combine not in _ORDER_MATTERS or not jnp.issubdtype(table.dtype, jnp.inexact):
+        return indexing.scatter(table, ids, values, plan.axis, combine)
+    if plan.deterministic and uses_atomics:
+        return _combine_in_sorted_order(table, ids, values, layout, combine)
+    wide = accumulator(table.dtype)
+    if wide != table.dtype and may_regroup and _rows_per_lookup(layout) >= _SPARSE_ROWS_PER_LOOKUP:
+        return _merge_repeats_first(table, ids, values, layout, combine, onto_zeros)
+    return indexing.scatter(table.astype(wide), ids, values.astype(wide), plan.axis, combine).astype(
+        table.dtype
+    )
+
+
+def _rows_per_lookup(layout: Layout) -> float:
+    return math.prod(layout.sizes) / math.prod(layout.lookups_shape)
+
+
+def _keep(mask: jax.Array, ids: jax.Array) -> jax.Array:
+    return jnp.where(mask[..., None], ids, -1)
+
+
+def _last_of_equals(ids: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
+    """For each lookup, the number of the last one with the same id. Meaningless for a bad id."""
+    axis = layout.axis
+    if not may_regroup or _rows_per_lookup(layout) < _SORT_ROWS_PER_LOOKUP:
+        last = indexing.scatter(
+            jnp.full(layout.slots_shape, -1, jnp.int32), ids, positions(layout), axis, "max"
+        )
+        return indexing.gather(last, ids, axis)
+    runs = sort_into_runs(merge_lookup_axes(ids, layout), axis)
+    place = lax.broadcasted_iota(jnp.int32, runs.order.shape, axis)
+    run_end = lax.cummin(jnp.where(runs.is_last, place, place.shape[axis]), axis, reverse=True)
+    last = indexing.gather(runs.order, run_end[..., None], axis)
+    return indexing.scatter(place, runs.order[..., None], last, axis, "set", unique=True).reshape(
+        ids.shape[:-1]
+    )
+
+
+def _set(table: jax.Array, ids: jax.Array, values: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
+    wins = _last_of_equals(ids, layout, may_regroup) == positions(layout)
+    return indexing.scatter(table, _keep(wins, ids), values, layout.axis, "set", unique=True)
+
+
+def _apply_totals(
+    table: jax.Array, ids: jax.Array, totals: jax.Array, axis: int, combine: Combine
+) -> jax.Array:
+    """Combines wide totals into distinct places of the table, rounding once."""
+    operation, _ = _ORDER_MATTERS[combine]
+    results = operation(indexing.gather(table, ids, axis).astype(totals.dtype), totals)
+    return indexing.scatter(table, ids, results.astype(table.dtype), axis, "set", unique=True)
+
+
+def _merge_repeats_first(
+    table: jax.Array, ids: jax.Array, values: jax.Array, layout: Layout, combine: Combine, onto_zeros: bool
+) -> jax.Array:
+    """Accumulates in a wide buffer the size of the lookups, since widening a large table is ruinous."""
+    axis = layout.axis
+    ids, values = (merge_lookup_axes(x, layout) for x in (ids, values))
+    layout = Layout(table.shape, ids.shape, axis)
+    last = _last_of_equals(ids, layout, may_regroup=True)
+    slots = _keep(in_range(ids, layout.sizes), last[..., None])
+    values = values.astype(accumulator(table.dtype))
+    totals = indexing.scatter(jnp.full_like(values, _ORDER_MATTERS[combine][1]), slots, values, axis, combine)
+    ids = _keep(last == positions(layout), ids)
+    if onto_zeros:
+        # XLA folds an addition onto zeros into whatever sum follows it, in place.
+        return indexing.scatter(table, ids, totals.astype(table.dtype), axis, "sum", unique=True)
+    return _apply_totals(table, ids, totals, axis, combine)
+
+
+def _combine_in_sorted_order(
+    table: jax.Array, ids: jax.Array, values: jax.Array, layout: Layout, combine: Combine
+) -> jax.Array:
+    """Needs no atomics, so the bits are the same on every run."""
+    axis = layout.axis
+    runs = sort_into_runs(merge_lookup_axes(ids, layout), axis)
+    values = indexing.gather(merge_lookup_axes(values, layout), runs.order[..., None], axis)
+    totals = scan_runs(*_ORDER_MATTERS[combine], values.astype(accumulator(table.dtype)), runs, axis)
+    return _apply_totals(table, _keep(runs.is_last, runs.ids), totals, axis, combine)
+
+
+def _suits_matrix_product(problem: Problem) -> bool:
+    """Atomics on a few rows queue up. The one-hot matrix must stay near the size of the values."""
+    return (
+        accumulator(problem.table_dtype) == jnp.float32
+        and problem.values_dtype.itemsize > 1
+        and not problem.per_column
+        and problem.rows <= min(_FEW_ROWS, 4 * problem.outer * problem.width)
+        and problem.lookups >= _CONTENDED_LOOKUPS_PER_ROW * problem.rows
+    )
+
+
+def _sum_by_matrix_product(
+    table: jax.Array, rows: jax.Array, values: jax.Array, problem: Problem
+) -> jax.Array:
+    if problem.wrap_negative:
+        rows = jnp.where(rows < 0, rows + problem.rows, rows)
+    values = values.reshape(problem.values_shape)
+    one_hot = jax.nn.one_hot(rows[..., 0], problem.rows, dtype=values.dtype)
+    sums = jnp.einsum(
+        "bnr,bonw->borw", one_hot, values, precision="highest", preferred_element_type="float32"
+    )
+
+    def sum_by_scatter() -> jax.Array:
+        return indexing.scatter(
+            jnp.zeros_like(sums), rows[:, None, :, None], values.astype(sums.dtype), 2, "sum"
+        )
+
+    # Zero times an inf or NaN spreads it to every row, so such input is summed again the slow way.
+    sums = lax.cond(jnp.isfinite(sums).all(), lambda: sums, sum_by_scatter)
+    return (table.astype(sums.dtype) + sums.reshape(table.shape)).astype(table.dtype)

@@ -1,0 +1,81 @@
+"""Checks of single arguments, with errors that name the operator."""
+
+import operator as operators
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._base.dtypes import is_key
+
+
+def static_int(operator: str, name: str, value: Any) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{operator}: {name} must be known at trace time, but it is traced. "
+            "Pass a Python int, or mark it static with jax.jit(static_argnames=...)."
+        )
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operators.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{operator}: {name} must be an integer, got {value!r}.")
+
+
+def static_bool(operator: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_) and not (isinstance(value, int) and value in (0, 1)):
+        raise TypeError(f"{operator}: {name} must be True or False, known at trace time; got {value!r}.")
+    return bool(value)
+
+
+def one_of(operator: str, name: str, value: Any, choices: Sequence[str | None]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{operator}: {name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def array(operator: str, name: str, value: Any, convert: Callable[[Any], Any] = jnp.asarray) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{operator}: {name} must be a numeric array or a regular nested list of numbers, "
+            f"got {type(value).__name__} ({error})"
+        ) from None
+
+
+def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncate: bool = True) -> jax.Array:
+    """`value` in the dtype of `data`. Host values convert directly, never by way of JAX's 32-bit default."""
+    is_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    source = array(operator, name, value, np.asarray if is_host else jnp.asarray)
+    if source.dtype == data.dtype:
+        return jnp.asarray(source)
+    if is_key(data.dtype) or not (source.dtype == bool or jnp.issubdtype(source.dtype, jnp.number)):
+        raise TypeError(
+            f"{operator}: {name} of dtype {source.dtype} cannot be cast to the data's {data.dtype}."
+        )
+    lossy_kinds = [jnp.complexfloating] if may_truncate else [jnp.complexfloating, jnp.inexact]
+    if source.size and any(
+        jnp.issubdtype(source.dtype, k) > jnp.issubdtype(data.dtype, k) for k in lossy_kinds
+    ):
+        raise TypeError(
+            f"{operator}: casting {name} from {source.dtype} to the data's {data.dtype} would lose part of "
+            "each value. Cast one of them yourself, with .astype."
+        )
+    return jnp.asarray(source.astype(data.dtype))
+
+
+def assert_broadcasts(
+    operator: str, name: str, shape: Sequence[Any], target: Sequence[Any], what: str
+) -> None:
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(length not in (1, wanted) for length, wanted in aligned):
+        raise ValueError(
+            f"{operator}: {name} of shape {tuple(shape)} must broadcast to {tuple(target)}, "
+            f"the shape of {what}."
+        )

@@ -1,0 +1,1 @@
+"""The public operators: arguments, shapes and the index policy, reduced to primitives."""

@@ -1,0 +1,94 @@
+"""Raises on a bad index: at once when the indices are known, and from the running program when not."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback, multihost_utils
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+
+from jgather._backends.site import Site
+from jgather._base.canonical import Shape
+from jgather._operators.indices.parsing import Indices
+from jgather._operators.indices.policy import Policy
+from jgather._primitives.compiling import lower_through
+
+
+@dataclass(frozen=True)
+class Check:
+    """A range check of index tuples against the axes of the data that start at `axis`."""
+
+    policy: Policy
+    sizes: Shape
+    axis: int
+
+    def raise_if_bad(self, tuples: Indices) -> None:
+        """Checks tuples whose values are known."""
+        if tuples.size == 0:
+            return
+        if isinstance(tuples, jax.Array) and not (tuples.is_fully_addressable or tuples.is_fully_replicated):
+            with jax.core.eval_context():
+                tuples = multihost_utils.process_allgather(tuples, tiled=True)
+        known = np.asarray(jax.device_get(tuples))
+        lowest = -min(self.sizes) if self.policy.wrap_negative else 0
+        if lowest <= int(known.min()) and int(known.max()) < min(self.sizes):
+            return
+        bad = self.policy.bad_components(known, self.sizes)
+        if bad.any():
+            raise IndexError(self._message(known, bad))
+
+    def raising_when_run(self, tuples: Indices) -> jax.Array:
+        """The same tuples. A program that uses them fails if one is bad."""
+        return _check_p.bind(tuples, check=self)
+
+    def _message(self, tuples: np.ndarray, bad: np.ndarray) -> str:
+        *position, component = map(int, np.unravel_index(bad.argmax(), bad.shape))
+        first, size = tuple(map(int, tuples[tuple(position)])), self.sizes[component]
+        index, noun = f"index {first[component]}", "indices"
+        if len(first) > 1:
+            index, noun = f"{index} in the tuple {first}", "tuples"
+        valid = f"valid: {-size if self.policy.wrap_negative else 0} to {size - 1}" if size else "it is empty"
+        return (
+            f"{self.policy.operator}: {index} at position {tuple(position)} is out of range for axis "
+            f"{self.axis + component} of size {size} ({valid}). Out of range: {bad.any(-1).sum()} of "
+            f'{bad[..., 0].size} {noun}. If that is meant, pass padding_index, or mode="fill", "clip" '
+            'or "wrap".'
+        )
+
+
+# An identity primitive, so that `vmap` cannot turn its `cond` into a callback on every call.
+_check_p = Primitive("jgather_check")
+_check_p.def_abstract_eval(lambda tuples, check: tuples)
+
+
+@_check_p.def_impl
+def _check_now(tuples: jax.Array, *, check: Check) -> jax.Array:
+    check.raise_if_bad(tuples)
+    return tuples
+
+
+def _check_in_program(tuples: jax.Array, *, check: Check, site: Site) -> jax.Array:
+    if site.for_export or site.devices > 1:
+        where = "be exported" if site.for_export else "run on several devices"
+        raise ValueError(
+            f'{check.policy.operator}: mode="raise" (also set by JGATHER_CHECK_INDICES) calls back into '
+            f'Python for traced indices, so it cannot {where}. Pass mode="fill", and return '
+            "jgather.count_out_of_range(indices, size) to check on the host."
+        )
+    is_bad = check.policy.bad_components(tuples, check.sizes).any()
+    # A side effect, so that XLA keeps the check even where it can do without the indices.
+    jax.lax.cond(is_bad, functools.partial(io_callback, check.raise_if_bad, None), lambda _: None, tuples)
+    return tuples
+
+
+def _batch_check(operands: Sequence[jax.Array], mapped: Sequence[int], *, check: Check) -> tuple[Any, int]:
+    return check.raising_when_run(jnp.moveaxis(operands[0], mapped[0], 0)), 0
+
+
+lower_through(_check_p, _check_in_program)
+batching.primitive_batchers[_check_p] = _batch_check

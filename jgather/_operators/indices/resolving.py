@@ -1,0 +1,54 @@
+"""Applies the index policy to one call: from the user's indices to canonical ids and a plan."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._base import arguments, sharding
+from jgather._base.canonical import Backend, Plan, Shape, is_static
+from jgather._operators.indices.checking import Check
+from jgather._operators.indices.parsing import Indices
+from jgather._operators.indices.policy import Policy
+
+_traced_to_ids = jax.jit(Policy.to_ids, static_argnums=(0, 2), inline=True)
+
+
+def resolve(
+    policy: Policy, tuples: Indices, sizes: Shape, axis: int, deterministic: bool, backend: Backend
+) -> tuple[jax.Array, Plan]:
+    """Ids for index tuples `[..., len(sizes)]` into the axes of the data that start at `axis`."""
+    operator = policy.operator
+    deterministic = arguments.static_bool(operator, "deterministic", deterministic)
+    backend = arguments.one_of(operator, "backend", backend, ("auto", "xla", "native"))
+    if policy.moves_indices and 0 in sizes and 0 not in tuples.shape:
+        raise ValueError(
+            f'{operator}: mode="{policy.mode}" cannot move an index into axis {axis + sizes.index(0)}, which '
+            f'is empty (the indexed lengths are {sizes}). Pass mode="fill" to allow that.'
+        )
+    is_known = not isinstance(tuples, jax.core.Tracer) and is_static(sizes)
+    if policy.reports_bad_indices and is_known:
+        Check(policy, sizes, axis).raise_if_bad(tuples)
+    elif policy.mode == "raise":
+        tuples = Check(policy, sizes, axis).raising_when_run(tuples)
+
+    is_safe = policy.moves_indices or policy.mode == "promise_in_bounds"
+    is_safe = is_safe or (policy.reports_bad_indices and is_known)
+    plan = Plan(
+        operator,
+        axis,
+        wrap_negative=policy.wrap_negative and not policy.moves_indices,
+        in_bounds=is_safe and policy.padding_index is None,
+        deterministic=deterministic,
+        backend=backend,
+    )
+    return sharding.unshard(_to_ids(policy, tuples, sizes), [tuples.ndim - 1]), plan
+
+
+def _to_ids(policy: Policy, tuples: Any, sizes: Shape) -> jax.Array:
+    if isinstance(tuples, np.ndarray):
+        return jnp.asarray(policy.to_ids(tuples, sizes))
+    if tuples.dtype == policy.id_dtype(sizes) and policy.padding_index is None and not policy.moves_indices:
+        return tuples
+    return _traced_to_ids(policy, tuples, sizes)

@@ -1,0 +1,1 @@
+"""The families of JAX primitives: types, derivatives, `vmap` and meshes."""

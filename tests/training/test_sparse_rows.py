@@ -1,0 +1,122 @@
+"""`sparse.Rows` and `sparse.add`."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_array_equal
+
+from jgather import sparse
+from jgather.sparse import Rows
+from tests import reference
+from tests.training.test_sparse_grad import assert_well_formed
+
+RNG = np.random.default_rng(0)
+SHAPE = (20, 2)
+IDS, VALUES = RNG.integers(-20, 21, (4, 6)), reference.whole_numbers(RNG, (4, 6, 2))
+
+
+def dense(ids, values):
+    case = reference.Case("axis", SHAPE, np.asarray(ids), policy={"mode": "fill"})
+    return reference.scatter(case, np.zeros(SHAPE), values)
+
+
+@pytest.mark.parametrize("spell", [np.ndarray.tolist, jnp.asarray, lambda ids: ids.astype("int8")])
+def test_the_constructor_sums_repeats(spell):
+    rows = Rows(spell(IDS), VALUES, SHAPE)
+    assert_well_formed(rows)
+    assert (rows.shape, rows.ids.shape) == (SHAPE, (20,))
+    assert_array_equal(rows.to_dense(), dense(IDS, VALUES))
+
+
+def test_empty_rows_and_empty_tables():
+    assert_array_equal(Rows([], np.zeros((0, 2)), SHAPE).to_dense(), np.zeros(SHAPE))
+    assert Rows([0], np.ones((1, 2)), (0, 2)).to_dense().shape == (0, 2)
+
+
+def test_bad_arguments():
+    with pytest.raises(IndexError, match=r"sparse\.Rows: index 21"):
+        Rows([21], np.ones((1, 2)), SHAPE)
+    with pytest.raises(IndexError, match="index 4294967297"):
+        Rows(np.array([2**32 + 1]), np.ones((1, 2)), SHAPE)
+    with pytest.raises(ValueError, match=r"ids.shape \+ shape\[1:\]"):
+        Rows([1], np.ones((1, 3)), SHAPE)
+    with pytest.raises(ValueError, match=r"2\*\*31 - 2"):
+        Rows([1], np.ones(1), (2**31,))
+    with pytest.raises(TypeError, match="integers"):
+        Rows([1.0], np.ones((1, 2)), SHAPE)
+    assert jax.jit(lambda i: Rows(i, np.ones((2, 2)), SHAPE))(np.array([21, 3])).ids.tolist() == [3, 20]
+
+
+def test_rows_pass_through_transforms_and_pickle():
+    stacked = jax.jit(jax.vmap(lambda i, v: Rows(i, v, SHAPE)))(IDS, VALUES)
+    scanned = jax.lax.scan(lambda _, rows: (None, rows), None, stacked)[1]
+    expected = [dense(i, v) for i, v in zip(IDS, VALUES, strict=True)]
+    assert_array_equal(pickle.loads(pickle.dumps(jax.device_get(scanned))).to_dense(), expected)
+    assert_array_equal(Rows(stacked.ids, stacked.values, SHAPE).to_dense(), dense(IDS, VALUES))
+    with pytest.raises(ValueError, match="stacked by vmap or scan"):
+        sparse.add(stacked, stacked)
+
+
+def run(transformation):
+    return lambda rows, table: transformation.update(rows, transformation.init(table), table)
+
+
+UNAWARE = {
+    "scale": run(optax.scale(2)),
+    "clip": run(optax.clip(1)),
+    "clip_by_global_norm": run(optax.clip_by_global_norm(1.0)),
+    "sgd": run(optax.sgd(0.1)),
+    "adam": run(optax.adam(0.1)),
+    "add_decayed_weights": run(optax.add_decayed_weights(0.1)),
+    "apply_updates": lambda rows, table: optax.apply_updates(table, rows),
+    "add": lambda rows, table: jax.tree.map(jnp.add, rows, rows),
+    "cast": lambda rows, table: optax.tree.cast(rows, "bfloat16"),
+}
+
+
+@pytest.mark.parametrize("name", UNAWARE)
+def test_code_that_does_not_know_rows_raises(name):
+    operands = Rows(IDS, VALUES, SHAPE), jnp.ones(SHAPE)
+    for function in (UNAWARE[name], jax.jit(UNAWARE[name])):
+        with pytest.raises((TypeError, ValueError, NotImplementedError)):
+            function(*operands)
+
+
+def test_add_on_mixed_trees():
+    a, b = (Rows(IDS[n], VALUES[n], SHAPE) for n in (0, 1))
+    total = jax.jit(sparse.add)((a, a, b.to_dense(), 1.0), (b, b.to_dense(), a, 2.0))
+    assert_well_formed(total[0])
+    for leaf in (total[0].to_dense(), total[1], total[2]):
+        assert_array_equal(leaf, dense(IDS[:2], VALUES[:2]))
+    assert total[3] == 3
+    with pytest.raises(ValueError, match=r"at \['t'\], Rows of shape \(20, 2\) met .* \(21, 2\)"):
+        sparse.add({"t": a}, {"t": Rows(IDS[0], VALUES[0], (21, 2))})
+
+
+def test_a_python_loop_stops_growing_at_the_tables_length():
+    parts = [Rows(IDS[:2], VALUES[:2], SHAPE), Rows(IDS[2:], VALUES[2:], SHAPE)]
+    total = sparse.add(*parts)
+    assert total.ids.shape == (20,)
+    assert_array_equal(total.to_dense(), dense(IDS, VALUES))
+
+
+def accumulate(capacity):
+    def add_batch(total, batch):
+        return sparse.add(total, Rows(*batch, SHAPE), capacity=capacity), None
+
+    zeros = jax.tree.map(jnp.zeros_like, Rows(IDS[0], VALUES[0], SHAPE))
+    return jax.lax.scan(add_batch, sparse.add(zeros, zeros, capacity=capacity), (IDS, VALUES))[0]
+
+
+def test_a_capacity_makes_a_carry_and_never_drops_rows_silently():
+    distinct = len(set(IDS[IDS < 20] % 20))
+    total = jax.jit(accumulate, static_argnums=0)(distinct)
+    assert_well_formed(total)
+    assert_array_equal(total.to_dense(), dense(IDS, VALUES))
+    assert np.isnan(jax.jit(accumulate, static_argnums=0)(distinct - 1).values).any()
+    with pytest.raises(ValueError, match=f"{distinct} distinct rows, more than capacity=2"):
+        sparse.add(total, total, capacity=2)
