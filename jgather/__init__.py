@@ -8,6 +8,15 @@ from jgather._bags import gather_reduce
 from jgather._operators.gathers import gather, gather_elements, gather_nd
 from jgather._operators.indices.counting import count_out_of_range
 from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
+from jgather._operators.segments import (
+    segment_logsumexp,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_softmax,
+    segment_sum,
+)
 
 __all__ = [
     "count_out_of_range",
@@ -19,6 +28,13 @@ __all__ = [
     "scatter",
     "scatter_elements",
     "scatter_nd",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_prod",
+    "segment_softmax",
+    "segment_sum",
     "shapes",
     "sparse",
     "testing",

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 
 from jgather._base import sharding
-from jgather._base.canonical import Backend, Plan
-from jgather._base.dtypes import is_key
+from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.dtypes import accumulator, is_key
 from jgather._operators.indices.parsing import Indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
 from jgather._operators.indices.resolving import resolve
@@ -47,6 +47,14 @@ def from_table(table: jax.Array, data: jax.Array, form: Form) -> jax.Array:
     if form.corner is not None:
         table = lax.dynamic_update_slice(_whole_where_cut(data, form), table, [0] * table.ndim)
     return sharding.reshard_like(table, data)
+
+
+def spread(values: jax.Array, shape: Shape) -> jax.Array:
+    """`values` broadcast to `shape`. The gradient is a sum, so narrow floats make the trip in float32."""
+    if values.shape == shape:
+        return values
+    wide = values if is_key(values.dtype) else values.astype(accumulator(values.dtype))
+    return jnp.broadcast_to(wide, shape).astype(values.dtype)
 
 
 def to_bits(x: jax.Array) -> jax.Array:

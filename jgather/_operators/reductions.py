@@ -29,8 +29,17 @@ def reduce_into(
         return _mean(table, ids, values, plan, include_self)
     takes_part = jnp.asarray(True)
     if not include_self:
-        takes_part = _counts(table, ids, plan) == 0
-        table = sharding.select(takes_part, table, _identity(reduce, table.dtype))
+        takes_part = counts(table, ids, plan) == 0
+        table = sharding.select(takes_part, table, identity(reduce, table.dtype))
+    return combine_into(table, ids, values, takes_part, plan, reduce)
+
+
+def combine_into(
+    table: jax.Array, ids: jax.Array, values: jax.Array, takes_part: jax.Array, plan: Plan, reduce: Any
+) -> jax.Array:
+    """A differentiable sum, product or extreme. The table holds the identity where it takes no part."""
+    if Layout(table.shape, ids.shape, plan.axis).is_empty:
+        return table
     if reduce == "sum" or not jnp.issubdtype(table.dtype, jnp.inexact):
         return pair.scatter(table, ids, values, plan, reduce)
     if reduce == "prod":
@@ -38,7 +47,7 @@ def reduce_into(
     return _extreme(table, ids, values, takes_part, plan, reduce)
 
 
-def _identity(reduce: Reduce, dtype: np.dtype) -> np.ndarray:
+def identity(reduce: Reduce, dtype: np.dtype) -> np.ndarray:
     if reduce in ("sum", "prod"):
         return np.array(reduce == "prod", dtype)
     if dtype == np.bool_:
@@ -50,7 +59,7 @@ def _identity(reduce: Reduce, dtype: np.dtype) -> np.ndarray:
     return np.array(largest if reduce == "min" else -largest, dtype)
 
 
-def _counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
+def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     """How many lookups name each place, shaped to broadcast against the table."""
     zeros = sharding.full_like(table, 0, jnp.int32, Layout(table.shape, ids.shape, plan.axis).slots_shape)
     # Counting is bookkeeping, so the lack of a kernel for it is no error.
@@ -62,14 +71,14 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
     def add_up(start: jax.Array, terms: jax.Array) -> jax.Array:
         return (pair.scatter if include_self else pair.sum_onto_zeros)(start, ids, terms, plan)
 
-    counts = _counts(table, ids, plan)
-    divisors = jnp.maximum(counts + int(include_self), 1)
+    hits = counts(table, ids, plan)
+    divisors = jnp.maximum(hits + int(include_self), 1)
     if jnp.issubdtype(table.dtype, jnp.integer):
         means = _floored_mean(add_up, table, values, divisors, Layout(table.shape, ids.shape, plan.axis))
     else:
         wide = accumulator(table.dtype)
         means = add_up(table.astype(wide), values) / divisors.astype(wide)
-    return sharding.select(counts == 0, table, means.astype(table.dtype))
+    return sharding.select(hits == 0, table, means.astype(table.dtype))
 
 
 def _floored_mean(

@@ -186,10 +186,7 @@ def _write(
     include_self: bool,
 ) -> jax.Array:
     with sharding.on_one_mesh(data, ids, updates) as (data, ids, updates):
-        if updates.shape != form.result_shape:
-            # The gradient of a broadcast is a sum, so narrow floats make the trip in float32.
-            wide = updates if dtypes.is_key(data.dtype) else updates.astype(dtypes.accumulator(data.dtype))
-            updates = jnp.broadcast_to(wide, form.result_shape).astype(data.dtype)
+        updates = lookup.spread(updates, form.result_shape)
         table, ids = lookup.to_table(data, ids, form)
         table = reduce_into(table, ids, lookup.to_bits(updates), plan, reduce, include_self)
         return lookup.from_table(table, data, form)

@@ -1,0 +1,107 @@
+"""What the segment functions compute, and their derivatives, in the canonical form."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgather._base import sharding
+from jgather._base.canonical import Layout, Plan, Shape, in_range, positions
+from jgather._base.dtypes import accumulator
+from jgather._operators import reductions
+from jgather._primitives import pair
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """Canonical ids into the first axis of a table of `shape`."""
+
+    ids: jax.Array
+    shape: Shape = dataclasses.field(metadata={"static": True})
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    bucket_size: int | None = dataclasses.field(metadata={"static": True})
+
+    def table(self, values: jax.Array, fill: Any, dtype: Any) -> jax.Array:
+        """A constant row for each segment, split over a mesh like the rows of `values`."""
+        row_spec = sharding.spec_of(values)[values.ndim + 1 - len(self.shape) :]
+        return sharding.reshard(jnp.full(self.shape, fill, dtype), [(), *row_spec], sharding.mesh_of(values))
+
+    def sum(self, values: jax.Array, dtype: Any) -> jax.Array:
+        layout = Layout(self.shape, self.ids.shape, 0)
+        if self.bucket_size is None or layout.is_empty or not jnp.issubdtype(dtype, jnp.inexact):
+            return pair.sum_onto_zeros(self.table(values, 0, dtype), self.ids, values, self.plan)
+        buckets = (positions(layout) // self.bucket_size)[..., None].astype(self.ids.dtype)
+        ids = jnp.concatenate([sharding.reshard_like(buckets, self.ids), self.ids], axis=-1)
+        count = (math.prod(layout.lookups_shape) + self.bucket_size - 1) // self.bucket_size
+        zeros = jax.lax.broadcast(self.table(values, 0, accumulator(dtype)), (count,))
+        return pair.sum_onto_zeros(zeros, ids, values, self.plan).sum(0).astype(dtype)
+
+    def read(self, table: jax.Array, like: jax.Array) -> jax.Array:
+        """Each row's own segment's entry. The caller masks what a dropped row reads, so that none is here."""
+        plan = dataclasses.replace(self.plan, in_bounds=True)
+        return sharding.reshard_like(pair.gather(table, self.ids, plan), like)
+
+
+def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
+    dtype, is_inexact = values.dtype, jnp.issubdtype(values.dtype, jnp.inexact)
+    if kind in ("softmax", "logsumexp"):
+        dtype = dtype if is_inexact else jnp.result_type(float)
+        function = _softmax if kind == "softmax" else _logsumexp
+        return function(values.astype(accumulator(dtype)), segments).astype(dtype)
+    if kind == "sum":
+        return segments.sum(values, dtype)
+    if kind == "mean" and is_inexact:
+        sums = segments.sum(values, accumulator(dtype))
+        divisors = jnp.maximum(reductions.counts(sums, segments.ids, segments.plan), 1)
+        return (sums / divisors.astype(sums.dtype)).astype(dtype)
+    if kind == "mean":
+        zeros = segments.table(values, 0, dtype)
+        return reductions.reduce_into(zeros, segments.ids, values, segments.plan, kind, include_self=False)
+    start = segments.table(values, reductions.identity(kind, dtype), dtype)
+    return reductions.combine_into(start, segments.ids, values, jnp.asarray(False), segments.plan, kind)
+
+
+def _exponentials(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
+    """Each segment's peak, or 0 for -inf, and `exp(score - peak)`. Not differentiable."""
+    lowest = segments.table(scores, -jnp.inf, scores.dtype)
+    peaks = pair.scatter(lowest, segments.ids, scores, segments.plan, "max")
+    peaks = jnp.where(peaks == -jnp.inf, 0, peaks)
+    own_peaks = segments.read(peaks, scores)
+    return peaks, jnp.exp(jnp.where(scores == own_peaks, 0, scores - own_peaks))  # Not inf - inf.
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array, segments: Segments) -> jax.Array:
+    _, terms = _exponentials(scores, segments)
+    # A peak adds 1, so only a segment of zeros sums to less.
+    shares = terms / segments.read(jnp.maximum(segments.sum(terms, terms.dtype), 1), terms)
+    return sharding.select(in_range(segments.ids, segments.shape[:1]), shares, 0)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Needs only the result, and one sum in either direction."""
+    shares, segments = _softmax(*primals), primals[1]
+    weighted = shares * _where_shared(shares, tangents[0])
+    totals = segments.read(segments.sum(weighted, shares.dtype), shares)
+    return shares, _where_shared(shares, weighted - shares * totals)
+
+
+@jax.custom_jvp
+def _logsumexp(scores: jax.Array, segments: Segments) -> jax.Array:
+    peaks, terms = _exponentials(scores, segments)
+    return peaks + jnp.log(segments.sum(terms, terms.dtype))
+
+
+@_logsumexp.defjvp
+def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    shares, segments = _softmax(*primals), primals[1]
+    return _logsumexp(*primals), segments.sum(shares * _where_shared(shares, tangents[0]), shares.dtype)
+
+
+def _where_shared(shares: jax.Array, tangent: jax.Array) -> jax.Array:
+    """A share of 0 must stop an inf or a NaN too, such as the derivative of `log(share)`."""
+    return sharding.select(shares != 0, tangent, 0)
