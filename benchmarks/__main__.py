@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import re
@@ -14,23 +15,28 @@ from typing import Any
 
 import jax
 
-from benchmarks import bags, gathers, harness, programs, report, scatters, sparse_step, workloads
+from benchmarks import bags, chart, gathers, harness, report, scatters, sparse_step, surroundings, workloads
 from benchmarks.harness import Comparison
+from benchmarks.steps import suite as steps
 
 Job = Callable[[str], Iterator[Comparison]]  # From the device's name to the comparisons of one workload.
 
-SUITES: dict[str, dict[str, Job]] = {
-    "models": {w.name: partial(gathers.comparisons, w) for w in workloads.MODELS},
-    "awkward": {w.name: partial(gathers.comparisons, w) for w in workloads.AWKWARD},
-    "programs": {p.__name__: partial(programs.comparisons, p) for p in programs.PROGRAMS},
-    "scatters": {w.name: partial(scatters.comparisons, w) for w in workloads.SEGMENTS},
-    "bags": bags.JOBS,
-    "sparse": sparse_step.JOBS,
-}
+
+def suites(allocator: str | None = None, scale: float = 1.0) -> dict[str, dict[str, Job]]:
+    allocators = [allocator] if allocator else list(steps.ALLOCATORS)
+    return {
+        "steps": {name: partial(steps.comparisons, name, allocators, scale) for name in steps.PROGRAMS},
+        "models": {w.name: partial(gathers.comparisons, w) for w in workloads.MODELS},
+        "awkward": {w.name: partial(gathers.comparisons, w) for w in workloads.AWKWARD},
+        "programs": {p.__name__: partial(surroundings.comparisons, p) for p in surroundings.PROGRAMS},
+        "scatters": {w.name: partial(scatters.comparisons, w) for w in workloads.SEGMENTS},
+        "bags": bags.JOBS,
+        "sparse": sparse_step.JOBS,
+    }
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"{suite}: {' '.join(jobs)}" for suite, jobs in SUITES.items())
+    listing = "\n".join(f"{suite}: {' '.join(jobs)}" for suite, jobs in suites().items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description="Times jgather beside plain JAX and PyTorch, after checking every result.",
@@ -44,11 +50,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--output", type=Path, default=Path("build/benchmarks"), help="folder for the results"
     )
+    parser.add_argument(
+        "--allocator",
+        choices=list(steps.ALLOCATORS),
+        help="only this setting of malloc for steps (default: both)",
+    )
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of steps (default: 1)")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names).difference(SUITES, *SUITES.values()):
+    if unknown := set(arguments.names).difference(suites(), *suites().values()):
         parser.error(f"no suite or workload is named {', '.join(sorted(unknown))}; --help lists them")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if not 0 < arguments.scale < math.inf:
+        parser.error("--scale must be a number above 0")
     if arguments.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if arguments.device not in (None, jax.default_backend()):
@@ -67,12 +81,28 @@ def describe_machine() -> dict[str, Any]:
     return {"hardware": hardware, "versions": versions, "copy_bytes_per_second": harness.copy_bandwidth()}
 
 
+def measured_row(comparison: Comparison, rounds: int) -> report.Row:
+    row = {key: getattr(comparison, key) for key in ("name", "direction", "description", "bytes_moved")}
+    row["rivals"] = harness.measure(comparison, rounds)
+    times = ", ".join(f"{rival} {figures['ms']:.2f} ms" for rival, figures in row["rivals"].items())
+    print(f"  {comparison.name}, {comparison.direction}: {times}", file=sys.stderr, flush=True)
+    return row
+
+
+def publish(results: dict[str, Any], folder: Path) -> None:
+    print(f"\n{report.tables(results)}\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    chart.draw(results, folder / "chart.png")
+    print(f"Wrote results.json and chart.png to {folder}")
+
+
 def main() -> None:
     # JAX would otherwise reserve most of a GPU's memory, and leave PyTorch none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     arguments = parse_arguments()
     device = "cpu" if jax.default_backend() == "cpu" else "gpu"
-    results = describe_machine() | {"rounds": arguments.rounds, "rows": []}
+    results = describe_machine() | {"rounds": arguments.rounds, "scale": arguments.scale, "rows": []}
     print(
         f"{results['hardware']}, copying {results['copy_bytes_per_second'] / 1e9:.0f} GB/s",
         results["versions"],
@@ -81,24 +111,28 @@ def main() -> None:
         print(f"PyTorch is not installed for the {device.upper()}, so it is left out.")
     chosen = [
         (suite, name, job)
-        for suite, jobs in SUITES.items()
+        for suite, jobs in suites(arguments.allocator, arguments.scale).items()
         for name, job in jobs.items()
         if not arguments.names or {suite, name} & set(arguments.names)
     ]
+    wrong_results = []
     for number, (suite, name, job) in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {suite}: {name}", file=sys.stderr, flush=True)
         for comparison in job(device):
             if arguments.direction in (None, comparison.direction):
-                row = {"suite": suite, "name": comparison.name, "direction": comparison.direction}
-                timings = harness.measure(comparison, arguments.rounds)
-                results["rows"].append(row | {"bytes_moved": comparison.bytes_moved, "rivals": timings})
+                try:
+                    results["rows"].append({"suite": suite} | measured_row(comparison, arguments.rounds))
+                except harness.WrongResult as error:
+                    wrong_results.append(
+                        f"Wrong result, not timed: {error}. {comparison.description}".strip()
+                    )
+                    print(wrong_results[-1], file=sys.stderr, flush=True)
+    if results["rows"]:
+        publish(results, arguments.output)
+    if wrong_results:
+        sys.exit("\n".join(wrong_results))
     if not results["rows"]:
         sys.exit(f"None of these workloads has the direction {arguments.direction!r}.")
-    print(f"\n{report.tables(results)}\n")
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    report.chart(results, arguments.output / "chart.png")
-    print(f"Wrote results.json and chart.png to {arguments.output}")
 
 
 if __name__ == "__main__":

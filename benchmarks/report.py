@@ -1,13 +1,14 @@
-"""Turns results into Markdown tables and a chart."""
+"""Turns results into Markdown tables."""
 
 import statistics
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import DETERMINISTIC_JAX, JAX, OURS, TORCH
 
 Row = dict[str, Any]
+
+_LISTED_CLIFFS = 20  # The worst ones. The summary and results.json cover all.
 
 
 def speed_over(row: Row, *peers: str, ours: str = OURS) -> float | None:
@@ -21,7 +22,7 @@ def _share_of_bandwidth(row: Row, bandwidth: float, ours: str = OURS) -> float |
     return row["bytes_moved"] / bandwidth / (row["rivals"][ours]["ms"] / 1e3) if is_known else None
 
 
-def _rivals(rows: list[Row]) -> list[str]:
+def rivals_in(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(rival for row in rows for rival in row["rivals"]))
 
 
@@ -37,23 +38,35 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def _table(rows: list[Row], bandwidth: float) -> str:
-    rivals = _rivals(rows)
-    header = ["Workload", *(f"{rival}, ms" for rival in rivals), "Over JAX", "Over PyTorch"]
-    lines = [
-        [*header, "Of bandwidth", "Temporary MB", "Back end"],
-        ["---", *["--:"] * (len(header) + 1), "---"],
-    ]
-    for row in rows:
-        ours = row["rivals"][OURS]
-        times = [row["rivals"].get(rival, {}).get("ms") for rival in rivals]
-        share = _share_of_bandwidth(row, bandwidth)
-        figures = [_cell(x, ".2f") for x in (*times, speed_over(row, JAX), speed_over(row, TORCH))]
-        memory = _cell(ours["temporary_bytes"] and ours["temporary_bytes"] / 1e6, ".1f")
-        lines.append(
-            [row["name"], *figures, _cell(share, ".0%"), memory, "kernel" if ours["uses_kernel"] else "XLA"]
-        )
-    filled_columns = [column for column in zip(*lines, strict=True) if any(column[2:])]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled_columns, strict=True))
+    if rows[0]["suite"] == "cliffs":
+        rows = sorted(rows, key=lambda row: speed_over(row, JAX))[:_LISTED_CLIFFS]
+    lines = [_cells(row, rivals_in(rows), bandwidth) for row in rows]
+    titles = [title for title in lines[0] if any(line[title] for line in lines)]
+    rules = ["---" if title in ("Workload", "Back end", "Program") else "--:" for title in titles]
+    body = [[line[title] for title in titles] for line in lines]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rules, *body))
+
+
+def _cells(row: Row, rivals: list[str], bandwidth: float) -> dict[str, str]:
+    """A row's cells under their titles."""
+
+    def figure(rival: str, key: str, unit: float = 1) -> float | None:
+        value = row["rivals"].get(rival, {}).get(key)
+        return value and value / unit
+
+    cells = {"Workload": row["name"]} | {
+        f"{rival}, ms": _cell(figure(rival, "ms"), ".2f") for rival in rivals
+    }
+    cells |= {f"Over {peer}": _cell(speed_over(row, peer), ".2f") for peer in (JAX, TORCH)}
+    cells["Of bandwidth"] = _cell(_share_of_bandwidth(row, bandwidth), ".0%")
+    cells["Temporary MB"] = _cell(figure(OURS, "temporary_bytes", 1e6), ".1f")
+    if row["suite"] in ("steps", "cliffs"):
+        for rival in (rival for rival in rivals if rival != OURS):
+            cells[f"{rival}, MB"] = _cell(figure(rival, "temporary_bytes", 1e6), ".1f")
+            if rival.startswith(OURS):
+                cells[f"{rival}, over JAX"] = _cell(speed_over(row, JAX, ours=rival), ".2f")
+    cells["Back end"] = "kernel" if row["rivals"][OURS]["uses_kernel"] else "XLA"
+    return cells | {"Program": row.get("description", "")}
 
 
 def _cell(value: float | None, form: str) -> str:
@@ -62,7 +75,7 @@ def _cell(value: float | None, form: str) -> str:
 
 def _summary(rows: list[Row], bandwidth: float) -> str:
     """A line of geometric means for each way of calling jgather."""
-    rivals, lines = _rivals(rows), []
+    rivals, lines = rivals_in(rows), []
     for ours in (rival for rival in rivals if rival.startswith(OURS)):
         peers = {JAX: [JAX], "the faster peer": [JAX, TORCH]}
         if "deterministic" in ours:
@@ -79,31 +92,3 @@ def _summary(rows: list[Row], bandwidth: float) -> str:
         if parts:
             lines.append(f"- Geometric means for {ours}: {', '.join(parts)}.")
     return "\n".join(lines)
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Bars of jgather's speed over each peer: the models' backward passes, or else everything that ran."""
-    from matplotlib.figure import Figure
-
-    headline = [row for row in results["rows"] if (row["suite"], row["direction"]) == ("models", "backward")]
-    rows = headline or results["rows"]
-    figure = Figure(figsize=(8, 1.4 + 0.36 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for peer, offset, colour in ((JAX, -0.2, "#2a6fbb"), (TORCH, 0.2, "#e8833a")):
-        ratios = {place + offset: ratio for place, row in enumerate(rows) if (ratio := speed_over(row, peer))}
-        if ratios:
-            lengths = [ratio - 1 for ratio in ratios.values()]
-            bars = axes.barh(list(ratios), lengths, 0.38, left=1, color=colour, label=f"over {peer}")
-            axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios.values()], padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [r["name"] + ("" if headline else f", {r['direction']}") for r in rows])
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.use_sticky_edges = False
-    axes.margins(x=0.08, y=0.02)
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=1)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside lower center", ncols=2)
-    subject = "Speed of jgather's backward pass" if headline else "Speed of jgather"
-    axes.set_title(f"{subject}\n{results['hardware']}, jax {results['versions']['jax']}", fontsize=11)
-    figure.savefig(path, dpi=110)

@@ -47,22 +47,25 @@ def test_a_wrong_result_is_never_timed():
         harness.measure(harness.Comparison("wrong", "forward", "float32", np.ones(3), rivals), rounds=1)
 
 
-def test_the_command_writes_results_and_a_chart(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks",
-        "position_bias",
-        "--direction",
-        "backward",
-        "--rounds",
-        "1",
-    ]
-    subprocess.run(
-        [*command, "--device", "cpu", "--output", tmp_path], cwd=Path(__file__).parents[2], check=True
-    )
-    results = json.loads((tmp_path / "results.json").read_text())
-    (row,) = results["rows"]
-    assert row["rivals"]["jgather"]["uses_kernel"]
+def run_command(arguments, folder):
+    """The rows of its results, and what it printed."""
+    command = [sys.executable, "-m", "benchmarks", *arguments.split(), "--rounds", "1", "--device", "cpu"]
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([*command, "--output", folder], cwd=root, text=True)
+    results = json.loads((folder / "results.json").read_text())
     assert {"jax", "jaxlib", "python"} <= set(results["versions"])
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "chart.png").read_bytes().startswith(b"\x89PNG")
+    return results["rows"], printed
+
+
+def test_the_command_writes_results_and_a_chart(tmp_path):
+    (row,), _ = run_command("position_bias --direction backward", tmp_path)
+    assert row["rivals"]["jgather"]["uses_kernel"]
+
+
+def test_the_command_runs_a_whole_step(tmp_path):
+    (row,), printed = run_command("gcn --scale 0.05 --allocator tuned", tmp_path)
+    ours, plain = row["rivals"]["jgather"], row["rivals"]["JAX"]
+    assert (row["suite"], row["direction"]) == ("steps", "tuned allocator")
+    assert (ours["uses_kernel"], plain["uses_kernel"]) == (True, False)
+    assert f"| {ours['temporary_bytes'] / 1e6:.1f} | {plain['temporary_bytes'] / 1e6:.1f} |" in printed

@@ -1,0 +1,1 @@
+"""How fast is a user's whole step? Nine programs, each in plain JAX, in jgather and in PyTorch."""

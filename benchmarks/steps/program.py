@@ -1,0 +1,54 @@
+"""What a program is: its inputs, and one step in each rival's spelling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.harness import JAX, OURS, torch
+
+Tree = dict[str, Any]
+Inputs = tuple[Tree, Tree]  # The state and the batch.
+Loss = Callable[[Tree, Tree], Any]
+Step = Callable[[Tree, Tree], tuple[Tree, Any]]  # To the next state and a value, which is usually the loss.
+
+RATE = np.float32(1e-3)
+
+
+@dataclass(frozen=True)
+class Program:
+    """All data is synthetic, in float32 and int32."""
+
+    inputs: Callable[[np.random.Generator, float], Inputs]  # The scale multiplies counts, never widths.
+    plain: Step
+    ours: Step
+    in_torch: Step  # Eager, and updates its state in place.
+    # Runs before the clock starts, for what depends only on a fixed graph or on a layout.
+    prepare_torch: Callable[[Tree, Tree], Inputs] = lambda state, batch: (state, batch)
+
+    def jax_steps(self) -> dict[str, Step]:
+        """The rivals that run under `jit`. An entry here is checked, timed, tabulated and charted."""
+        return {OURS: self.ours, JAX: self.plain}
+
+
+def descend(loss: Loss) -> Step:
+    """One step of gradient descent at `batch["rate"]`."""
+
+    def step(params: Tree, batch: Tree) -> tuple[Tree, jax.Array]:
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        return jax.tree.map(lambda p, g: p - batch["rate"] * g, params, grads), value
+
+    return step
+
+
+def descend_in_torch(loss: Loss) -> Step:
+    def step(params: Tree, batch: Tree) -> tuple[Tree, Any]:
+        leaves = [leaf.requires_grad_() for leaf in jax.tree.leaves(params)]
+        value = loss(params, batch)
+        for leaf, gradient in zip(leaves, torch.autograd.grad(value, leaves), strict=True):
+            leaf.detach().sub_(gradient, alpha=float(batch["rate"]))
+        return params, value
+
+    return step

@@ -1,0 +1,45 @@
+"""Runs one rival's spelling of a program in this process, passing the state from step to step."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.harness import TORCH, Spelling, torch
+from benchmarks.steps.program import Inputs, Program, Step, Tree
+
+# So large that the change of the state is the gradient to full precision, and not the weights' rounding.
+_CHECKING_RATE = np.float32(2**20)
+
+
+def spelling(program: Program, rival: str, scale: float, device: str) -> Spelling:
+    """Its outcome is the first step's value and change of the state."""
+    state, batch = program.inputs(np.random.default_rng(0), scale)
+    if rival == TORCH:
+        start = partial(_start_torch, program, device)
+    else:
+        start = partial(_start_jax, program.jax_steps()[rival])
+
+    def outcome() -> Tree:
+        checking = batch | {"rate": _CHECKING_RATE} if "rate" in batch else batch
+        after, value = jax.tree.map(harness.to_numpy, start((state, checking)).run())
+        return {"value": value, "change": jax.tree.map(np.subtract, after, state)}
+
+    return replace(start((state, batch)), outcome=outcome)
+
+
+def _start_jax(step: Step, inputs: Inputs) -> Spelling:
+    return harness.donating_spelling(step, *jax.tree.map(jnp.array, inputs))
+
+
+def _start_torch(program: Program, device: str, inputs: Inputs) -> Spelling:
+    def tensor(x: np.ndarray) -> Any:
+        dtype = torch.int64 if x.dtype == np.int32 else None
+        return torch.tensor(x, dtype=dtype, device="cuda" if device == "gpu" else "cpu")
+
+    state, batch = program.prepare_torch(*jax.tree.map(tensor, inputs))
+    return harness.torch_spelling(lambda: program.in_torch(state, batch))

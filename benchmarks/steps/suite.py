@@ -1,0 +1,36 @@
+"""Sets each program's rivals side by side, under each setting of the allocator."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+from benchmarks import harness
+from benchmarks.harness import JAX, TORCH, Comparison
+from benchmarks.steps import worker
+from benchmarks.steps.programs import PROGRAMS
+
+# By default glibc hands a large buffer back to the system, so each step faults its temporary memory in
+# again. The tuned setting keeps the memory, which helps most the rival that needs most.
+ALLOCATORS = {
+    "default": {},
+    "tuned": {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"},
+}
+
+_SECONDS_PER_TURN = 0.25
+
+
+def comparisons(name: str, allocators: Sequence[str], scale: float, device: str) -> Iterator[Comparison]:
+    rivals = [*PROGRAMS[name].jax_steps(), *[TORCH] * harness.has_torch()]
+    for allocator in allocators:
+        with ExitStack() as processes:
+            settings = (scale, device, environment(allocator, device))
+            starting = {r: processes.enter_context(worker.started(name, r, *settings)) for r in rivals}
+            spellings = {rival: [when_ready()] for rival, when_ready in starting.items()}
+            expected = spellings[JAX][0].outcome()
+            direction = f"{allocator} allocator"
+            yield Comparison(name, direction, "float32", expected, spellings, turn_seconds=_SECONDS_PER_TURN)
+
+
+def environment(allocator: str, device: str) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    return inherited | ALLOCATORS[allocator] | ({"JAX_PLATFORMS": "cpu"} if device == "cpu" else {})

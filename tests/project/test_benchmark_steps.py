@@ -1,0 +1,66 @@
+"""The whole steps of the benchmark agree in every spelling, and a wrong one would be noticed."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import harness
+from benchmarks.harness import JAX, OURS, TORCH
+from benchmarks.steps import runners, suite, worker
+from benchmarks.steps.program import descend
+from benchmarks.steps.programs import PROGRAMS
+
+SCALE = 0.004
+
+
+def outcome(program, rival):
+    return runners.spelling(program, rival, SCALE, "cpu").outcome()
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_spelling_takes_the_same_step(name):
+    program = PROGRAMS[name]
+    expected = outcome(program, JAX)
+    assert all(np.any(change) for change in jax.tree.leaves(expected))
+    for rival in {*program.jax_steps(), *[TORCH] * harness.has_torch()} - {JAX}:
+        assert harness.relative_error(outcome(program, rival), expected) < 1e-4, rival
+
+
+def toy(scale_of_small_gradient):
+    """Its value does not depend on the argument, and one leaf's gradient is far smaller than the other's."""
+
+    def loss(params, batch):
+        small = params["small"].sum() * 1e-6 * scale_of_small_gradient
+        return params["large"].sum() + small - jax.lax.stop_gradient(small)
+
+    inputs = {"large": np.ones(9, "float32"), "small": np.ones(2, "float32")}, {"rate": np.float32(0.125)}
+    return dataclasses.replace(PROGRAMS["gcn"], inputs=lambda rng, scale: inputs, ours=descend(loss))
+
+
+def test_the_check_sees_a_small_gradient_that_is_slightly_wrong():
+    assert harness.relative_error(outcome(toy(1.01), OURS), outcome(toy(1), OURS)) == pytest.approx(
+        0.01, 0.01
+    )
+
+
+def test_steps_donate_their_state_and_pass_it_on():
+    spelling = runners.spelling(toy(1), OURS, SCALE, "cpu")
+    (first, _), (second, _) = spelling.run(), spelling.run()
+    assert first["large"].is_deleted()
+    assert second["large"].tolist() == [0.75] * 9
+
+
+def test_an_allocator_setting_ignores_the_callers(monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "7")
+    assert "MALLOC_ARENA_MAX" not in suite.environment("default", "cpu")
+    assert suite.environment("tuned", "cpu")["MALLOC_ARENA_MAX"] == "1"
+
+
+def test_a_process_that_fails_is_reported():
+    with (
+        worker.started("unknown", OURS, SCALE, "cpu", suite.environment("default", "cpu")) as when_ready,
+        pytest.raises(RuntimeError, match="the process of jgather ended"),
+    ):
+        when_ready()
