@@ -3,13 +3,20 @@
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jgather._base.canonical import Backend
 from jgather._base.sharding import OutSharding
 from jgather._operators.indices.parsing import IndexLike
 from jgather._operators.indices.policy import Mode
 from jgather.nn._embedding import look_up
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError(
+        f"jgather.nn.Embed needs flax's nnx, which does not import beside jax {jax.__version__} ({error}). "
+        "Upgrade flax, use an older JAX, or use jgather.nn.linen.Embed, which needs no nnx."
+    ) from error
 
 
 class Embed(nnx.Embed):

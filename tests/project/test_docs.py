@@ -13,6 +13,9 @@ import pytest
 
 import jgather
 from docs import make_api
+from tests.flax_nnx import NO_NNX, needs_nnx, nnx
+
+pytestmark = pytest.mark.optimized
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +32,7 @@ BLOCKS = {
 DOCSTRINGS = [
     test
     for name in MODULES
+    if nnx or name != "jgather.nn._nnx"
     for test in doctest.DocTestFinder().find(importlib.import_module(name))
     if test.examples
 ]
@@ -42,13 +46,16 @@ def run_doctest(test):
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for language, source in BLOCKS[page]:
+    runnable = [(language, source) for language, source in BLOCKS[page] if nnx or "nnx." not in source]
+    for language, source in runnable:
         if language == "python":
             exec(compile(source, page, "exec"), names)
         else:
             test = doctest.DocTestParser().get_doctest(source, names, page, page, 0)
             run_doctest(test)
             names = test.globs
+    if runnable != BLOCKS[page]:
+        pytest.skip(f"the other examples passed, but {NO_NNX}")
 
 
 @pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
@@ -64,5 +71,6 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@needs_nnx
 def test_the_api_page_is_current():
     assert make_api.PAGE.read_text(encoding="utf-8") == make_api.render(), "run python docs/make_api.py"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jgather
 from docs import make_api
+from tests.flax_nnx import needs_nnx
 
 PINNED = Path(__file__).parents[1] / "public_api.txt"
 PACKAGE = Path(jgather.__file__).parent
@@ -23,6 +24,7 @@ def describe_api():
             )
 
 
+@needs_nnx
 def test_names_and_signatures_are_pinned():
     assert list(describe_api()) == PINNED.read_text().splitlines()
 

@@ -1,5 +1,6 @@
 """The flax layers against flax's own, and jgather without its extras."""
 
+import functools
 import subprocess
 import sys
 
@@ -8,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jgather import nn, optim, sparse
+from tests.flax_nnx import needs_nnx, nnx
 
 IDS, KEY = jnp.array([[3, -1], [0, 3]]), jax.random.key(1)
 OPTIONS = [
     {},
     {"dtype": "bfloat16"},
-    {"param_dtype": "bfloat16", "embedding_init": nnx.initializers.uniform()},
+    {"param_dtype": "bfloat16", "embedding_init": jax.nn.initializers.uniform()},
 ]
 
 
@@ -28,6 +29,7 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("rows", [1, 5])
+@needs_nnx
 def test_nnx_equals_flax(rows, options):
     layers = [Embed(rows, 4, rngs=nnx.Rngs(1), **options) for Embed in (nn.Embed, nnx.Embed)]
     assert_same(*[(nnx.state(layer), layer(IDS), layer.attend(jnp.ones(4))) for layer in layers])
@@ -48,52 +50,51 @@ def test_linen_equals_flax(rows, options):
     assert_same(results(nn.linen.Embed), results(flax.linen.Embed))
 
 
-def both_layers(**options):
-    """Each layer as a function of the table and the ids."""
+@pytest.fixture(params=[pytest.param("nnx", marks=needs_nnx), "linen"])
+def make_layer(request):
+    """From options to each layer, as a function of the table and the ids."""
 
-    def with_nnx(table, ids):
+    def with_nnx(table, ids, **options):
         layer = nn.Embed(*table.shape, embedding_init=lambda *_: table, rngs=nnx.Rngs(0), **options)
         return layer(ids)
 
-    def with_linen(table, ids):
+    def with_linen(table, ids, **options):
         return nn.linen.Embed(*table.shape, **options).apply({"params": {"embedding": table}}, ids)
 
-    return with_nnx, with_linen
+    return functools.partial(functools.partial, with_nnx if request.param == "nnx" else with_linen)
 
 
-def test_the_index_policy():
+def test_the_index_policy(make_layer):
     table = jnp.arange(1.0, 4).reshape(3, 1)
-    for layer in both_layers():
-        with pytest.raises(IndexError, match="index 3"):
-            layer(table, [3])
-    for layer in both_layers(padding_index=0, mode="fill", fill_value=9.0, wrap_negative=False):
-        assert layer(table, [0, 1, -1, 3])[:, 0].tolist() == [9, 2, 9, 9]
-    for layer in both_layers(padding_index=0):
-        assert layer(table[:1], [0, 7])[:, 0].tolist() == [0, 1]
+    with pytest.raises(IndexError, match="index 3"):
+        make_layer()(table, [3])
+    layer = make_layer(padding_index=0, mode="fill", fill_value=9.0, wrap_negative=False)
+    assert layer(table, [0, 1, -1, 3])[:, 0].tolist() == [9, 2, 9, 9]
+    assert make_layer(padding_index=0)(table[:1], [0, 7])[:, 0].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError], ids=["as in gather", "as in flax"])
 @pytest.mark.parametrize("ids", [[1.0], jnp.array([True])])
-def test_ids_that_are_not_integers(ids, error):
-    for layer in both_layers():
-        with pytest.raises(error, match="Embed: inputs must be integers"):
-            layer(jnp.ones((3, 1)), ids)
+def test_ids_that_are_not_integers(ids, error, make_layer):
+    with pytest.raises(error, match="Embed: inputs must be integers"):
+        make_layer()(jnp.ones((3, 1)), ids)
 
 
-def test_the_rows_are_cast_and_not_the_table():
-    for layer in both_layers(dtype="bfloat16"):
-        assert "bf16[999" not in str(jax.make_jaxpr(layer)(jnp.ones((999, 2)), IDS))
-        gradient = jax.grad(lambda t, layer=layer: layer(t, np.zeros(257, int)).astype("float32").sum())
-        assert gradient(jnp.ones((2, 1)))[0, 0] == 257
+def test_the_rows_are_cast_and_not_the_table(make_layer):
+    layer = make_layer(dtype="bfloat16")
+    assert "bf16[999" not in str(jax.make_jaxpr(layer)(jnp.ones((999, 2)), IDS))
+    gradient = jax.grad(lambda t: layer(t, np.zeros(257, int)).astype("float32").sum())
+    assert gradient(jnp.ones((2, 1)))[0, 0] == 257
 
 
+@needs_nnx
 def test_train_and_eval_leave_determinism_alone():
     layer = nn.Embed(5, 2, deterministic=True, rngs=nnx.Rngs(0))
     layer.train()
     assert "deterministic=True" in str(jax.make_jaxpr(layer)(IDS))
 
 
-def test_partitioning_metadata():
+def test_partitioning_metadata_in_linen():
     init = flax.linen.with_partitioning(flax.linen.initializers.normal(), ("x", None))
     layer = nn.linen.Embed(8, 2, embedding_init=init)
     variables = layer.init(KEY, IDS)
@@ -105,6 +106,9 @@ def test_partitioning_metadata():
         (moved.value - variables["params"]["embedding"].value)[:, 0], [1, 0, 0, 2, 0, 0, 0, 1], 1e-6
     )
 
+
+@needs_nnx
+def test_partitioning_metadata_in_nnx():
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
         init = nnx.with_partitioning(nnx.initializers.normal(), ("x", None))
         layer = nn.Embed(8, 2, embedding_init=init, rngs=nnx.Rngs(0))
@@ -115,16 +119,16 @@ def test_partitioning_metadata():
     assert_array_equal(values, np.asarray(table)[np.asarray(IDS)])
 
 
-class Model(nnx.Module):
-    def __init__(self, rngs):
-        self.embed, self.head = nn.Embed(50, 4, dtype="bfloat16", rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
-
-    def __call__(self, ids):
-        return (self.head(self.embed(ids)) ** 2).sum()
-
-
 @pytest.mark.parametrize("marks", ["dict", "State"])
+@needs_nnx
 def test_a_sparse_step_on_an_nnx_model(marks):
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.embed, self.head = nn.Embed(50, 4, dtype="bfloat16", rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
+
+        def __call__(self, ids):
+            return (self.head(self.embed(ids)) ** 2).sum()
+
     graph, params = nnx.split(Model(nnx.Rngs(0)))
     by_path = jax.tree.map_with_path(lambda path, _: path[0].key == "embed", params)
     marks = {"embed": True, "head": False} if marks == "dict" else by_path
@@ -140,10 +144,28 @@ def test_a_sparse_step_on_an_nnx_model(marks):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-6), got, expected)
 
 
+@needs_nnx
 def test_attend_makes_a_marked_table_an_error():
     layer = nn.Embed(5, 2, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"embedding.* tied weights"):
         sparse.grad(lambda layer: layer.attend(layer(IDS)).sum(), sparse=True)(layer)
+
+
+WITHOUT_NNX = """
+import sys
+sys.modules["flax.nnx"] = None
+import jgather.nn.linen
+jgather.nn.linen.Embed(3, 2)
+try:
+    from jgather.nn import Embed
+except ImportError as error:
+    print(error)
+"""
+
+
+def test_linen_needs_no_nnx():
+    output = subprocess.run([sys.executable, "-c", WITHOUT_NNX], capture_output=True, text=True, check=True)
+    assert "jgather.nn.Embed needs flax's nnx" in output.stdout
 
 
 WITHOUT_EXTRAS = """

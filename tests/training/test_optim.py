@@ -122,6 +122,7 @@ def test_complex_tables(name):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.optimized
 def test_half_precision_keeps_wide_accumulators(name, dtype, strict_promotion):
     # In float16 the squares and eps would vanish, and in bfloat16 the sums would stall.
     batches = np.zeros((600, 1), int), np.tile([[2.0**-13, 0.0]], (600, 1, 1))

@@ -187,6 +187,7 @@ def test_only_rows_that_were_read_get_a_slot():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.optimized
 def test_repeats_are_rounded_once_across_lookups(dtype):
     # Each lookup's 2049 would round to 2048 in either dtype.
     loss = lambda t: sum(gather(t, np.zeros(2049, int)).astype("float32").sum() for _ in range(17))
