@@ -3,28 +3,32 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for the environment, such as jax==0.10.2 or "jax[cuda13]".
 WITH ?=
+# A wheel of this checkout to install, which spares compiling the kernels again.
+WHEEL ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 
 .PHONY: demo test lint benchmark notebooks packages sanitize test-gpu clean
+# Two runs of pip must not share an environment.
+.NOTPARALLEL:
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m jgather
 
-test: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+test: $(VENV)/.installed $(VENV)/.extra-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.extra-benchmarks
+benchmark: $(VENV)/.installed $(VENV)/.extra-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
-notebooks: $(VENV)/.extra-notebooks
+notebooks: $(VENV)/.installed $(VENV)/.extra-notebooks
 	$(BIN)/jupyter execute notebooks/*.ipynb $(ARGS)
 
 packages:
@@ -33,20 +37,27 @@ packages:
 sanitize:
 	$(MAKE) -C kernels/sanitize
 
-test-gpu: $(VENV)/.extra-test
+test-gpu: $(VENV)/.installed $(VENV)/.extra-test
 	PYTHON=$(BIN)/python bash kernels/cuda/check.sh
 
 clean:
 	rm -rf $(VENV) build dist
 
-$(VENV)/.installed: $(BUILD_INPUTS)
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(or $(WHEEL),$(BUILD_INPUTS)) | $(VENV)/pyvenv.cfg
+ifeq ($(WHEEL),)
 	@echo "Installing jgather and JAX into $(VENV), and compiling the kernels. This takes a few minutes."
 	$(PIP) --editable . $(WITH)
+else
+	$(PIP) --force-reinstall --no-deps $(WHEEL)
+	$(PIP) $(WHEEL) $(WITH)
+endif
 	touch $@
 
-# Installs an extra's requirements alone, since installing jgather again would compile the kernels again.
-$(VENV)/.extra-%: $(VENV)/.installed
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+# Installs the requirements of jgather and of an extra, but not jgather, which would compile the kernels.
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(PIP) --requirement $@.txt $(WITH)
 	touch $@

@@ -3,10 +3,30 @@ import os
 import jax
 import pytest
 
+from tests.compiling import compile_cheaply
+from tests.selection import dependent_on_jax
+
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.pop("JGATHER_CHECK_INDICES", None)
 
 pytest.register_assert_rewrite("tests.reference", "tests.lowering")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--jax-dependent", action="store_true", help="only what depends on the version of JAX")
+    parser.addoption("--optimized", action="store_true", help="compile every test as if marked `optimized`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--jax-dependent"):
+        kept = dict.fromkeys(dependent_on_jax(items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    compile_cheaply(not (item.get_closest_marker("optimized") or item.config.getoption("--optimized")))
 
 
 @pytest.fixture(params=["xla", "native"])

@@ -77,6 +77,7 @@ def test_the_clamped_read_of_jax_fails_in_reverse_mode_only():
     check_grads(lambda x, i: jgather.gather(x, i, mode="clip"), (x, jnp.array([5])))
 
 
+@pytest.mark.optimized
 def test_a_sum_that_stalls_in_half_precision_fails():
     args = (jnp.ones(2, "bfloat16"), np.zeros(5000, int))
     check_grads(jgather.gather, args, order=1)

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
 
+pytestmark = pytest.mark.optimized
+
 half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 

@@ -247,6 +247,7 @@ def temporary_bytes(problem, **jit_options):
 
 @pytest.mark.parametrize("operation", ["sum", "set", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.optimized
 def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
     monkeypatch.setattr(calling, "usable_cores", lambda: 4)
     problem = make_problem(operation, dtype, rows=20_000_000, lookups=4096, width=32)
@@ -263,6 +264,7 @@ def test_a_donated_table_is_updated_in_place(operation, dtype, monkeypatch):
         {"rows": 3, "lookups": 8, "width": 10_000_000},
     ],
 )
+@pytest.mark.optimized
 def test_scratch_is_a_few_words_for_each_row_and_lookup(shape, monkeypatch):
     monkeypatch.setattr(calling, "usable_cores", lambda: 4)
     problem = make_problem("sum", "bfloat16", onto_zeros=True, **shape)

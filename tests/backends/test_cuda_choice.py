@@ -87,6 +87,7 @@ def test_auto_avoids_every_method_that_has_not_passed_on_a_gpu(monkeypatch):
     assert "never run on a GPU" in cuda.drawback(KINDS["columns"][0], Site("cuda"))
 
 
+@pytest.mark.any_jax
 def test_what_is_lowered_for_a_gpu(monkeypatch):
     with devices.emulated():
         assert devices.HANDLER in lowered_for_cuda("native")
@@ -104,6 +105,7 @@ def test_a_machine_that_cannot_run_the_kernels_gets_xla_or_the_reason(monkeypatc
         lowered_for_cuda("native")
 
 
+@pytest.mark.any_jax
 def test_the_library_plans_whatever_python_chooses_in_little_scratch():
     with devices.emulated():
         for problem in problems_of_every_size(3000):
@@ -137,6 +139,7 @@ def test_problems_past_the_limits_are_refused(problem, reason):
     "problem",
     [sum_of(2**31 - 1, 2**31 - 1, 32), sum_of(1, 1, 2**31 - 1), sum_of(2**16 - 1, 9, 2**15, per_column=True)],
 )
+@pytest.mark.any_jax
 def test_problems_at_the_limits_are_taken(problem):
     with devices.emulated():
         assert cuda.refusal(problem) is None
@@ -167,6 +170,7 @@ def test_a_missing_library_is_the_reason():
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+@pytest.mark.any_jax
 def test_with_nvcc_the_installed_library_loads_and_plans_like_the_emulator():
     # A failed compilation only warns at install time, so it is caught here.
     assert not isinstance(cuda._load(), str), cuda._load()

@@ -22,6 +22,8 @@ from tests.gpu.sums import (
     whole_inputs,
 )
 
+pytestmark = pytest.mark.any_jax
+
 every_method = pytest.mark.parametrize("method", METHODS)
 
 

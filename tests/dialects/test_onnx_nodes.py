@@ -10,6 +10,8 @@ from onnx.backend.test.case import node
 
 from jgather import dialects
 
+pytestmark = pytest.mark.any_jax
+
 OPERATORS = {
     "Gather": dialects.onnx.gather,
     "GatherElements": dialects.onnx.gather_elements,

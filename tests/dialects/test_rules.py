@@ -112,6 +112,7 @@ def test_known_device_indices_still_raise_under_jit():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["known", "traced"])
+@pytest.mark.optimized
 def test_ncnn_rounds_as_if_in_float64(wrap):
     indices = np.float32([0.5, 1.5, 2.5, -1, -1.4999999, 0.49999997, 1.4999999, 8388607.5, 8388609])
     got = wrap(ncnn.gather)(np.arange(8388612, dtype=np.int32), indices)

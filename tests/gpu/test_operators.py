@@ -11,6 +11,8 @@ import jgather
 from tests.gpu.devices import HANDLER
 from tests.gpu.sums import BF16, F16, F32
 
+pytestmark = pytest.mark.optimized
+
 # The operator, the data's shape, the indices' shape, the axis, and the method of its gradient.
 GATHERS = {
     "embedding": (jgather.gather, (5000, 256), (60_000,), 0, "sorted"),

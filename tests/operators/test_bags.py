@@ -61,6 +61,7 @@ def test_every_shape_of_strip(width):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2**-8), (jnp.float16, 2**-11)])
+@pytest.mark.optimized
 def test_half_precision_is_rounded_once(dtype, tolerance, reduce, backend):
     rng = np.random.default_rng(0)
     case = make_bags(rng, "offsets", reduce, reduce != "mean", rows=4, size=400, width=(19,), dtype=dtype)
@@ -81,6 +82,7 @@ def test_float64(x64, backend):
     assert_matches_reference(dataclasses.replace(case, reduce="max"), backend=backend)
 
 
+@pytest.mark.optimized
 def test_a_hot_row_does_not_drift():
     ids, tenths = np.zeros(1_000_000, np.int32), np.full(1_000_000, 0.1, np.float32)
     total = lambda data: gather_reduce(data, ids, weights=tenths, backend="native")

@@ -188,6 +188,7 @@ def test_an_automatic_mesh_moves_no_more_than_jnp_take(table, ids, dtype):
     assert ours <= theirs + indices.size
 
 
+@pytest.mark.optimized
 def test_data_parallel_sums_are_rounded_once():
     # Each device's 257 would round to 256 in bfloat16, and the last's 259 to 260.
     weights = np.zeros((8, 260), "float32")
