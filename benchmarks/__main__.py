@@ -8,7 +8,8 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,16 @@ from typing import Any
 import jax
 
 from benchmarks import bags, chart, gathers, harness, report, scatters, sparse_step, surroundings, workloads
+from benchmarks.cliffs import suite as cliffs
 from benchmarks.harness import Comparison
 from benchmarks.steps import suite as steps
 
 Job = Callable[[str], Iterator[Comparison]]  # From the device's name to the comparisons of one workload.
 
 
-def suites(allocator: str | None = None, scale: float = 1.0) -> dict[str, dict[str, Job]]:
+def suites(
+    allocator: str | None = None, scale: float = 1.0, seeds: Sequence[int] = cliffs.SEEDS
+) -> dict[str, dict[str, Job]]:
     allocators = [allocator] if allocator else list(steps.ALLOCATORS)
     return {
         "steps": {name: partial(steps.comparisons, name, allocators, scale) for name in steps.PROGRAMS},
@@ -32,11 +36,26 @@ def suites(allocator: str | None = None, scale: float = 1.0) -> dict[str, dict[s
         "scatters": {w.name: partial(scatters.comparisons, w) for w in workloads.SEGMENTS},
         "bags": bags.JOBS,
         "sparse": sparse_step.JOBS,
+        "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds},
     }
 
 
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise argparse.ArgumentTypeError(
+                f"expected seeds and rising ranges such as 7,20-39, got {text!r}"
+            )
+        seeds += span
+    return seeds
+
+
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"{suite}: {' '.join(jobs)}" for suite, jobs in suites().items())
+    listing = "\n".join(
+        f"{suite}: {' '.join(jobs) or 'see --seeds'}" for suite, jobs in suites(seeds=()).items()
+    )
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description="Times jgather beside plain JAX and PyTorch, after checking every result.",
@@ -56,6 +75,12 @@ def parse_arguments() -> argparse.Namespace:
         help="only this setting of malloc for steps (default: both)",
     )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of steps (default: 1)")
+    parser.add_argument(
+        "--seeds",
+        type=parse_seeds,
+        default=cliffs.SEEDS,
+        help="programs for cliffs, such as 7,20-39 (default: 0-99)",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names).difference(suites(), *suites().values()):
         parser.error(f"no suite or workload is named {', '.join(sorted(unknown))}; --help lists them")
@@ -85,7 +110,11 @@ def measured_row(comparison: Comparison, rounds: int) -> report.Row:
     row = {key: getattr(comparison, key) for key in ("name", "direction", "description", "bytes_moved")}
     row["rivals"] = harness.measure(comparison, rounds)
     times = ", ".join(f"{rival} {figures['ms']:.2f} ms" for rival, figures in row["rivals"].items())
-    print(f"  {comparison.name}, {comparison.direction}: {times}", file=sys.stderr, flush=True)
+    print(
+        f"  {comparison.name}, {comparison.direction}: {times}",
+        file=sys.stderr,
+        flush=True,
+    )
     return row
 
 
@@ -111,26 +140,24 @@ def main() -> None:
         print(f"PyTorch is not installed for the {device.upper()}, so it is left out.")
     chosen = [
         (suite, name, job)
-        for suite, jobs in suites(arguments.allocator, arguments.scale).items()
+        for suite, jobs in suites(arguments.allocator, arguments.scale, arguments.seeds).items()
         for name, job in jobs.items()
         if not arguments.names or {suite, name} & set(arguments.names)
     ]
-    wrong_results = []
+    failed = []
     for number, (suite, name, job) in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {suite}: {name}", file=sys.stderr, flush=True)
-        for comparison in job(device):
-            if arguments.direction in (None, comparison.direction):
-                try:
+        try:
+            for comparison in job(device):
+                if arguments.direction in (None, comparison.direction):
                     results["rows"].append({"suite": suite} | measured_row(comparison, arguments.rounds))
-                except harness.WrongResult as error:
-                    wrong_results.append(
-                        f"Wrong result, not timed: {error}. {comparison.description}".strip()
-                    )
-                    print(wrong_results[-1], file=sys.stderr, flush=True)
+        except Exception:  # One wrong result or refusal should not cost a long run its other figures.
+            traceback.print_exc()
+            failed.append(name)
     if results["rows"]:
         publish(results, arguments.output)
-    if wrong_results:
-        sys.exit("\n".join(wrong_results))
+    if failed:
+        sys.exit(f"These failed, with the errors above: {', '.join(failed)}")
     if not results["rows"]:
         sys.exit(f"None of these workloads has the direction {arguments.direction!r}.")
 

@@ -52,14 +52,11 @@ class Comparison:
     rivals: dict[str, list[Spelling]]
     bytes_moved: int | None = None  # Each input read once and each output written once.
     roundings: int = 1  # How often the program rounds an element of the result to `dtype`.
-    tolerances: dict[str, float] = field(default_factory=dict)  # For rivals whom the usual ones do not suit.
+    # For rivals whom the usual tolerance does not suit. With `None` the error is only recorded.
+    tolerances: dict[str, float | None] = field(default_factory=dict)
     turn_seconds: float = _SECONDS_PER_TURN
     retimes_losses: bool = False
     description: str = ""
-
-
-class WrongResult(AssertionError):
-    """A rival's result is too far from the expected one."""
 
 
 def jax_spelling(function: Callable[..., Any], *args: Any, **jit_options: Any) -> Spelling:
@@ -73,9 +70,8 @@ def jax_spelling(function: Callable[..., Any], *args: Any, **jit_options: Any) -
     )
 
 
-def donating_spelling(step: Callable[..., tuple[Any, Any]], state: Any, *args: Any) -> Spelling:
-    """For a `step` that returns its next state and a value. Each run donates the state of the last."""
-    once = jax_spelling(step, state, *args, donate_argnums=0)
+def passing_on(once: Spelling, state: Any, *args: Any) -> Spelling:
+    """For a JAX step that donates its state, and returns the next one and a value."""
 
     def run() -> tuple[Any, Any]:
         nonlocal state
@@ -170,8 +166,8 @@ def _checked_error(comparison: Comparison, rival: str, spelling: Spelling) -> fl
     else:
         # A peer that sums in half precision is far off by design. Anything past 1 is a wrong spelling.
         tolerance = 1 if comparison.dtype in _TOLERANCES else _PEER_TOLERANCE
-    if not error <= tolerance:
-        raise WrongResult(f"{comparison.name}, {comparison.direction}: {rival} is off by {error:.3g}")
+    if tolerance is not None and not error <= tolerance:
+        raise AssertionError(f"{comparison.name}, {comparison.direction}: {rival} is off by {error:.3g}")
     return error
 
 

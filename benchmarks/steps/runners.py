@@ -33,7 +33,8 @@ def spelling(program: Program, rival: str, scale: float, device: str) -> Spellin
 
 
 def _start_jax(step: Step, inputs: Inputs) -> Spelling:
-    return harness.donating_spelling(step, *jax.tree.map(jnp.array, inputs))
+    arguments = jax.tree.map(jnp.array, inputs)
+    return harness.passing_on(harness.jax_spelling(step, *arguments, donate_argnums=0), *arguments)
 
 
 def _start_torch(program: Program, device: str, inputs: Inputs) -> Spelling:

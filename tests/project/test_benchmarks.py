@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as command_line
 from benchmarks import gathers, harness, report, scatters, workloads
 
 
@@ -69,3 +71,18 @@ def test_the_command_runs_a_whole_step(tmp_path):
     assert (row["suite"], row["direction"]) == ("steps", "tuned allocator")
     assert (ours["uses_kernel"], plain["uses_kernel"]) == (True, False)
     assert f"| {ours['temporary_bytes'] / 1e6:.1f} | {plain['temporary_bytes'] / 1e6:.1f} |" in printed
+
+
+def test_a_wrong_workload_fails_the_command_and_spares_the_others(tmp_path, monkeypatch):
+    def job(factor, device):
+        rivals = {harness.OURS: [harness.jax_spelling(lambda x: x * factor, jnp.ones(3))]}
+        yield harness.Comparison(f"times {factor}", "forward", "float32", np.ones(3), rivals)
+
+    jobs = {"wrong": partial(job, 2), "right": partial(job, 1)}
+    monkeypatch.setattr(command_line, "suites", lambda *_, **__: {"toys": jobs})
+    monkeypatch.setattr(harness, "copy_bandwidth", lambda: 1e9)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--rounds", "1", "--output", str(tmp_path)])
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with pytest.raises(SystemExit, match=r"These failed.*: wrong$"):
+        command_line.main()
+    assert [row["name"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]] == ["times 1"]

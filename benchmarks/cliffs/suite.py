@@ -1,0 +1,77 @@
+"""Sets both spellings of a random program beside its result in float64."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.cliffs import operands, ours, plain, programs, recipes
+from benchmarks.cliffs.operands import Operands
+from benchmarks.cliffs.recipes import Recipe
+from benchmarks.harness import JAX, OURS, Comparison, Spelling
+
+SEEDS = range(100)
+
+_SECONDS_PER_TURN = 0.01
+_TOLERANCES = {"int32": 0, "float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
+_LARGEST_TOLERANCE = 0.2
+# The check must see the gradient, and the timed steps must leave the table much as it is.
+_CHECKING_RATE, _TIMING_RATE = 2.0**20, 2.0**-40
+
+
+def comparisons(seed: int, device: str) -> Iterator[Comparison]:
+    recipe = recipes.draw(seed)
+    print(f"  {recipe.describe()}", file=sys.stderr, flush=True)
+    yield comparison(recipe)
+    jax.clear_caches()  # Thousands of live executables exhaust the process's memory mappings.
+
+
+def comparison(recipe: Recipe) -> Comparison:
+    arrays = operands.make(recipe)
+    rivals = {OURS: [_spelling(recipe, ours, arrays)], JAX: [_spelling(recipe, plain, arrays)]}
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), arrays)
+        exact = jax.jit(partial(programs.run, recipe, plain))(*wide, _CHECKING_RATE)
+        expected = _outcome(recipe, arrays, exact)
+    # Plain JAX is the reference's own code, so its error is the rounding that the program itself causes.
+    rounding = harness.relative_error(rivals[JAX][0].outcome(), expected)
+    tolerance = np.fmax(_TOLERANCES[recipe.dtype] * recipe.calls**0.5, 2 * rounding)
+    return Comparison(
+        f"seed {recipe.seed}",
+        "random",
+        recipe.dtype,
+        expected,
+        rivals,
+        tolerances={OURS: min(tolerance, _LARGEST_TOLERANCE), JAX: None},
+        turn_seconds=_SECONDS_PER_TURN,
+        retimes_losses=True,
+        description=recipe.describe(),
+    )
+
+
+def _spelling(recipe: Recipe, library: ModuleType, arrays: Operands) -> Spelling:
+    program = partial(programs.run, recipe, library)
+    table, values, ids = jax.tree.map(jnp.array, arrays)
+    arguments = table, values, ids, jnp.asarray(_TIMING_RATE)
+    once = harness.jax_spelling(program, *arguments, donate_argnums=(0,) * recipe.donated)
+
+    def outcome() -> Any:
+        return _outcome(
+            recipe, arrays, once.run(jnp.array(arrays[0]), values, ids, jnp.asarray(_CHECKING_RATE))
+        )
+
+    return replace(harness.passing_on(once, *arguments) if recipe.donated else once, outcome=outcome)
+
+
+def _outcome(recipe: Recipe, arrays: Operands, results: Any) -> Any:
+    """A next table is checked as a change, since the rows that stay would hide a fault in the rest."""
+    first, others = jax.tree.map(harness.to_numpy, results)
+    is_next_table = recipe.donated or (recipe.operator == "scatter" and not recipe.gradient)
+    return first - harness.to_numpy(arrays[0]) if is_next_table else first, others
