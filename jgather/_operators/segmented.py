@@ -77,17 +77,19 @@ def _exponentials(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax
 def _softmax(scores: jax.Array, segments: Segments) -> jax.Array:
     _, terms = _exponentials(scores, segments)
     # A peak adds 1, so only a segment of zeros sums to less.
-    shares = terms / segments.read(jnp.maximum(segments.sum(terms, terms.dtype), 1), terms)
-    return sharding.select(in_range(segments.ids, segments.shape[:1]), shares, 0)
+    totals = segments.read(jnp.maximum(segments.sum(terms, terms.dtype), 1), terms)
+    # Masked before the division, whose result XLA stores.
+    is_kept = in_range(segments.ids, segments.shape[:1])
+    return sharding.select(is_kept, terms, 0) / sharding.select(is_kept, totals, 1)
 
 
 @_softmax.defjvp
 def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Needs only the result, and one sum in either direction."""
     shares, segments = _softmax(*primals), primals[1]
-    weighted = shares * _where_shared(shares, tangents[0])
-    totals = segments.read(segments.sum(weighted, shares.dtype), shares)
-    return shares, _where_shared(shares, weighted - shares * totals)
+    tangent = _where_shared(shares, tangents[0])
+    means = segments.read(segments.sum(shares * tangent, shares.dtype), shares)
+    return shares, _where_shared(shares, shares * (tangent - means))
 
 
 @jax.custom_jvp
