@@ -51,7 +51,9 @@ def array(operator: str, name: str, value: Any, convert: Callable[[Any], Any] = 
 
 def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncate: bool = True) -> jax.Array:
     """`value` in the dtype of `data`. Host values convert directly, never by way of JAX's 32-bit default."""
-    is_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    is_host = not any(
+        isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in jax.tree.leaves(value)
+    )
     source = array(operator, name, value, np.asarray if is_host else jnp.asarray)
     if source.dtype == data.dtype:
         return jnp.asarray(source)
@@ -67,7 +69,26 @@ def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncat
             f"{operator}: casting {name} from {source.dtype} to the data's {data.dtype} would lose part of "
             "each value. Cast one of them yourself, with .astype."
         )
+    if is_host and (misfits := _misfits(np.asarray(source), data.dtype, isinstance(value, np.ndarray))).size:
+        raise ValueError(
+            f"{operator}: {name} holds {misfits[0]}, which {data.dtype} cannot represent. Pass a value that "
+            "it can, or cast the data to a dtype that can."
+        )
     return jnp.asarray(source.astype(data.dtype))
+
+
+def _misfits(values: np.ndarray, dtype: np.dtype, is_array: bool) -> np.ndarray:
+    """The values that a cast would turn into unrelated ones. As in NumPy, an array of integers may wrap."""
+    is_float = jnp.issubdtype(values.dtype, jnp.floating)
+    if jnp.issubdtype(dtype, jnp.integer) and (is_float or not is_array):
+        low, high = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+        numbers = np.trunc(values.astype(np.float64)) if is_float else values.astype(object)
+        return values[~np.asarray((numbers >= low) & (numbers < high + 1))]
+    if dtype == np.bool_ and is_float:
+        return values[np.isnan(values)]
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:  # Some have no infinity.
+        return values[np.isnan(values.astype(dtype)) != np.isnan(values)]
+    return np.empty(0)
 
 
 def assert_broadcasts(

@@ -113,13 +113,26 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
-def place(x: jax.Array, out_sharding: OutSharding) -> jax.Array:
+def place(x: jax.Array, out_sharding: OutSharding, operator: str = "jgather") -> jax.Array:
     """Applies an operator's `out_sharding`: a change of type on an explicit mesh, else a constraint."""
     if out_sharding is None:
         return x
+    if not isinstance(out_sharding, PartitionSpec | jax.sharding.Sharding):
+        raise TypeError(
+            f"{operator}: out_sharding must be a PartitionSpec or a NamedSharding; got {out_sharding!r}."
+        )
     mesh = out_sharding.mesh if isinstance(out_sharding, NamedSharding) else mesh_of(x)
-    if not mesh.explicit_axes:
-        return jax.lax.with_sharding_constraint(x, out_sharding)
-    if isinstance(out_sharding, PartitionSpec):
-        out_sharding = NamedSharding(mesh, out_sharding)
-    return jax.sharding.reshard(x, out_sharding)
+    spec = getattr(out_sharding, "spec", out_sharding)
+    misfit = f"{operator}: out_sharding={spec} does not fit a result of shape {x.shape}"
+    if isinstance(out_sharding, PartitionSpec) and mesh.empty:
+        raise ValueError(f"{misfit}: there is no mesh. Call jax.set_mesh, or pass a NamedSharding.")
+    if isinstance(spec, PartitionSpec) and any(spec.partitions[x.ndim :]):
+        raise ValueError(f"{misfit}: it splits an axis that the result does not have.")
+    try:
+        if not mesh.explicit_axes:
+            return jax.lax.with_sharding_constraint(x, out_sharding)
+        if isinstance(out_sharding, PartitionSpec):
+            out_sharding = NamedSharding(mesh, out_sharding)
+        return jax.sharding.reshard(x, out_sharding)
+    except Exception as error:  # JAX's complaints share no narrower class.
+        raise ValueError(f"{misfit} on the mesh {dict(mesh.shape)}: {error}") from error

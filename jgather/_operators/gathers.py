@@ -12,7 +12,7 @@ from jgather._base import arguments, dtypes, sharding
 from jgather._base.canonical import Backend, Plan
 from jgather._base.sharding import OutSharding
 from jgather._operators import lookup, shape_rules
-from jgather._operators.indices.parsing import IndexLike, Indices, as_indices
+from jgather._operators.indices.parsing import IndexLike, Indices, as_indices, as_tuples
 from jgather._operators.indices.policy import Mode, Policy
 from jgather._operators.shape_rules import Form
 from jgather._primitives import pair
@@ -69,7 +69,8 @@ def gather(
         TypeError: The indices are not integers.
     """
     policy = Policy.parse("gather", mode, padding_index, wrap_negative)
-    data, indices = arguments.array("gather", "data", data), as_indices("gather", indices)
+    data = arguments.array("gather", "data", data)
+    indices = as_indices("gather", indices, data=data)
     form = shape_rules.along_axis("gather", data.shape, indices.shape, axis, batch_dims)
     return _gather(data, indices, form, policy, fill_value, deterministic, backend, out_sharding)
 
@@ -101,7 +102,8 @@ def gather_elements(
     """
     name = "gather_elements"
     policy = Policy.parse(name, mode, padding_index, wrap_negative)
-    data, indices = arguments.array(name, "data", data), as_indices(name, indices)
+    data = arguments.array(name, "data", data)
+    indices = as_indices(name, indices, data=data)
     form = shape_rules.elements(name, data.shape, indices.shape, axis)
     return _gather(data, indices, form, policy, fill_value, deterministic, backend, out_sharding)
 
@@ -131,7 +133,8 @@ def gather_nd(
     This is `tf.gather_nd` and ONNX's GatherND. The options and errors are those of `gather`.
     """
     policy = Policy.parse("gather_nd", mode, padding_index, wrap_negative)
-    data, indices = arguments.array("gather_nd", "data", data), as_indices("gather_nd", indices)
+    data = arguments.array("gather_nd", "data", data)
+    indices = as_tuples("gather_nd", indices, data=data)
     form = shape_rules.tuples("gather_nd", data.shape, indices.shape, batch_dims)
     return _gather(data, indices, form, policy, fill_value, deterministic, backend, out_sharding)
 
@@ -150,7 +153,7 @@ def _gather(
     ids, plan = lookup.resolve_indices(data, indices, form, policy, deterministic, backend)
     result = _read(data, ids, fill, form, policy, plan)
     chex.assert_shape(result, form.result_shape)
-    return sharding.place(result, out_sharding)
+    return sharding.place(result, out_sharding, policy.operator)
 
 
 def _checked_fill(fill_value: Any, data: jax.Array, form: Form, policy: Policy) -> jax.Array:

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import InconclusiveDimensionOperation
 
 from jgather._base import sharding
-from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._base.dtypes import accumulator, is_key
 from jgather._operators.indices.parsing import Indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
@@ -18,6 +19,8 @@ def resolve_indices(
     data: jax.Array, indices: Indices, form: Form, policy: Policy, deterministic: bool, backend: Backend
 ) -> tuple[jax.Array, Plan]:
     sizes = data.shape[form.axis : form.axis + form.depth]
+    if form.corner is not None and not is_static((*data.shape, *form.corner)):
+        _check_symbolic_corner(policy.operator, data.shape, form.corner)
     if form.depth == 0:
         # An empty tuple names the whole slice: position 0 of the axis that `to_table` adds.
         zeros = np.zeros if isinstance(indices, np.ndarray) else jnp.zeros
@@ -63,6 +66,19 @@ def to_bits(x: jax.Array) -> jax.Array:
 
 def from_bits(bits: jax.Array, like: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(like)) if is_key(like.dtype) else bits
+
+
+def _check_symbolic_corner(operator: str, shape: Shape, corner: Shape) -> None:
+    """The result's shape is known without this, but cutting the data needs a proof that the corner fits."""
+    for axis, (spanned, available) in enumerate(zip(corner, shape, strict=True)):
+        try:
+            bool(spanned <= available)
+        except InconclusiveDimensionOperation:
+            raise ValueError(
+                f"{operator}: indices may not be longer than data along axis {axis}, which the symbolic "
+                f'lengths leave open. Give both one symbol, or pass constraints=["{spanned} <= {available}"] '
+                "to jax.export.symbolic_shape."
+            ) from None
 
 
 def _whole_where_cut(data: jax.Array, form: Form) -> jax.Array:

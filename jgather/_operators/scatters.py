@@ -12,7 +12,7 @@ from jgather._base import arguments, dtypes, sharding
 from jgather._base.canonical import Backend, Plan
 from jgather._base.sharding import OutSharding
 from jgather._operators import lookup, shape_rules
-from jgather._operators.indices.parsing import IndexLike, Indices, as_indices
+from jgather._operators.indices.parsing import IndexLike, Indices, as_indices, as_tuples
 from jgather._operators.indices.policy import Mode, Policy
 from jgather._operators.reductions import Reduce, reduce_into
 from jgather._operators.shape_rules import Form
@@ -69,10 +69,11 @@ def scatter(
             reduction.
     """
     policy = Policy.parse("scatter", mode, padding_index, wrap_negative)
-    data, indices = arguments.array("scatter", "data", data), as_indices("scatter", indices)
+    data = arguments.array("scatter", "data", data)
+    indices = as_indices("scatter", indices, data=data, updates=updates)
     form = shape_rules.along_axis("scatter", data.shape, indices.shape, axis, batch_dims)
     result = _scatter(data, indices, updates, form, policy, reduce, include_self, deterministic, backend)
-    return sharding.place(result, out_sharding)
+    return sharding.place(result, out_sharding, policy.operator)
 
 
 def scatter_elements(
@@ -101,10 +102,11 @@ def scatter_elements(
     """
     name = "scatter_elements"
     policy = Policy.parse(name, mode, padding_index, wrap_negative)
-    data, indices = arguments.array(name, "data", data), as_indices(name, indices)
+    data = arguments.array(name, "data", data)
+    indices = as_indices(name, indices, data=data, updates=updates)
     form = shape_rules.elements(name, data.shape, indices.shape, axis)
     result = _scatter(data, indices, updates, form, policy, reduce, include_self, deterministic, backend)
-    return sharding.place(result, out_sharding)
+    return sharding.place(result, out_sharding, policy.operator)
 
 
 def scatter_nd(
@@ -133,10 +135,11 @@ def scatter_nd(
     This is `tf.tensor_scatter_nd_add` and ONNX's ScatterND. The options and errors are those of `scatter`.
     """
     policy = Policy.parse("scatter_nd", mode, padding_index, wrap_negative)
-    data, indices = arguments.array("scatter_nd", "data", data), as_indices("scatter_nd", indices)
+    data = arguments.array("scatter_nd", "data", data)
+    indices = as_tuples("scatter_nd", indices, data=data, updates=updates)
     form = shape_rules.tuples("scatter_nd", data.shape, indices.shape, batch_dims)
     result = _scatter(data, indices, updates, form, policy, reduce, include_self, deterministic, backend)
-    return sharding.place(result, out_sharding)
+    return sharding.place(result, out_sharding, policy.operator)
 
 
 def _scatter(

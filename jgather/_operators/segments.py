@@ -242,7 +242,7 @@ def _segment(
 ) -> jax.Array:
     operator, name = f"segment_{kind}", "scores" if kind == "softmax" else "data"
     data = arguments.array(operator, name, data)
-    indices = as_indices(operator, segment_ids, "segment_ids")
+    indices = as_indices(operator, segment_ids, "segment_ids", **{name: data})
     _check_dtype(operator, kind, name, data.dtype)
     _check_shapes(operator, kind, name, data.shape, indices.shape)
     arguments.static_bool(operator, "indices_are_sorted", indices_are_sorted)
@@ -255,7 +255,7 @@ def _segment(
     count = _count(operator, num_segments, indices)
     policy = Policy(operator, _mode(operator, mode), wrap_negative=False)
     ids, plan = resolve(policy, as_single_tuples(indices), (count,), 0, deterministic, backend)
-    return sharding.place(_compute(data, ids, kind, count, plan, bucket_size), out_sharding)
+    return sharding.place(_compute(data, ids, kind, count, plan, bucket_size), out_sharding, operator)
 
 
 def _check_dtype(operator: str, kind: str, name: str, dtype: Any) -> None:

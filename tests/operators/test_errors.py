@@ -4,6 +4,8 @@ import chex
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jgather
 
@@ -21,7 +23,7 @@ WRONG_CALLS = [
     ("gather", (DATA, [0.0]), {}, TypeError, "must be integers, got float64"),
     ("gather", (DATA, np.zeros(0)), {}, TypeError, "must be integers"),
     ("gather", (DATA, [True]), {}, TypeError, "mask"),
-    ("gather", (DATA, None), {}, TypeError, "must be integers"),
+    ("gather", (DATA, None), {}, TypeError, "must be integers, got None; it is required"),
     ("gather", (DATA, "0"), {}, TypeError, "must be integers"),
     ("gather", (DATA, [[0], [0, 1]]), {}, ValueError, "regular array"),
     ("gather", ("text", [0]), {}, TypeError, "data must be a numeric array"),
@@ -49,6 +51,31 @@ WRONG_CALLS = [
     ("scatter", (DATA + 1j, [0], 1), {"backend": "native"}, ValueError, "no kernel.*complex64"),
     ("scatter_elements", (DATA, [0], 1), {}, ValueError, "same rank"),
     ("scatter_nd", (DATA, [0, 0, 0], 1), {}, ValueError, "depth 3"),
+    ("scatter", (np.int8([0]), [0], 300), {}, ValueError, "updates holds 300, which int8 cannot"),
+    ("scatter", (np.uint8([0]), [0, 0], [1, -1]), {}, ValueError, "updates holds -1, which uint8"),
+    ("scatter_nd", (INTS, [0], np.int64(2**31)), {}, ValueError, "holds 2147483648"),
+    ("scatter", (np.zeros(1, "float8_e4m3fn"), [0], np.inf), {}, ValueError, "holds inf"),
+    (
+        "gather",
+        (INTS, [0]),
+        {"mode": "fill", "fill_value": np.nan},
+        ValueError,
+        "fill_value holds nan.*int32",
+    ),
+    ("gather", (INTS, [0]), {"mode": "fill", "fill_value": np.full(3, -np.inf)}, ValueError, "holds -inf"),
+    ("gather", (INTS, [0]), {"mode": "fill", "fill_value": 2.0**31}, ValueError, "holds 2147483648"),
+    ("gather", (INTS > 0, [0]), {"mode": "fill", "fill_value": np.nan}, ValueError, "holds nan.*bool"),
+    ("gather", ([0], DATA), {}, TypeError, "are data and indices swapped"),
+    ("gather_nd", (INTS, DATA), {}, TypeError, "are data and indices swapped"),
+    ("scatter", (DATA, DATA, [0, 1]), {}, TypeError, "are updates and indices swapped"),
+    ("segment_sum", ([0, 1], DATA), {}, TypeError, "are data and segment_ids swapped"),
+    ("gather", (DATA, slice(1)), {}, TypeError, r"got slice.*jnp\.arange"),
+    ("gather", (DATA, (..., [0, 1])), {}, TypeError, "got Ellipsis.*axis="),
+    ("gather", (DATA, [0, None]), {}, TypeError, r"got None\.$"),
+    ("scatter", (DATA, [0], 1), {"mode": "add"}, ValueError, "reduce='sum'"),
+    ("gather", (DATA, [0]), {"mode": "mean"}, ValueError, "reduce='mean' in gather_reduce"),
+    ("gather", (DATA, [0]), {"out_sharding": "x"}, TypeError, "out_sharding must be a PartitionSpec"),
+    ("scatter", (DATA, [0], 1), {"out_sharding": P("x")}, ValueError, "there is no mesh"),
     ("count_out_of_range", ([0], -1), {}, ValueError, "0 or more"),
     ("count_out_of_range", ([0], (2, 3)), {}, ValueError, "tuples of 2"),
 ]
@@ -76,3 +103,41 @@ def test_a_traced_axis_is_explained():
 def test_a_bad_list_with_a_traced_index_is_explained(other):
     with pytest.raises(TypeError, match=r"^gather: indices must be"):
         jax.jit(lambda i: jgather.gather(DATA, [i, other]))(0)
+
+
+def test_values_at_the_edge_of_a_dtype_are_kept():
+    assert jgather.scatter(np.int8([0, 0]), [0, 1], [127, -128]).tolist() == [127, -128]
+    assert jgather.gather(np.int8([0]), 1, mode="fill", fill_value=-128.5) == -128
+    assert jgather.gather(np.float16([0]), 1, mode="fill", fill_value=-np.inf) == -np.inf
+    # An array has a dtype of its own, and is cast as by `astype`.
+    assert jgather.scatter(np.int32([0]), [0], np.uint32([2**32 - 1])).tolist() == [-1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda i: jgather.gather_nd(np.arange(6).reshape(2, 3), i), [3, 4]),
+        (lambda i: jgather.scatter_nd(INTS, i, 1), [[0, 0, 0], [1, 1, 0]]),
+        (lambda i: jgather.count_out_of_range(i, (2, 1)), 1),
+    ],
+)
+def test_a_tuple_of_arrays_warns_and_keeps_its_result(call, expected):
+    arrays = np.array([1, 0]), np.array([1, 1])
+    with pytest.warns(UserWarning, match=r"jnp\.stack.*pass a list") as caught:
+        assert call(arrays).tolist() == expected
+    assert caught[0].filename == __file__
+    assert call(list(arrays)).tolist() == call(((1, 0), (1, 1))).tolist() == expected
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [(P("y"), "y"), (P(None, None, "x"), "does not have"), (P(None, "x"), "3"), (P("x", "x"), "duplicate")],
+)
+def test_an_out_sharding_that_does_not_fit(axis_type, spec, message):
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+    pattern = rf"^gather: out_sharding=.* does not fit a result of shape \(2, 3\).*: .*{message}"
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=pattern):
+        jgather.gather(DATA, [0, 1], out_sharding=spec)

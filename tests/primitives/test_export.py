@@ -84,3 +84,20 @@ def test_native_says_why_it_cannot_be_exported():
     write = jax.jit(lambda x: jgather.scatter(x, [0], 1.0, backend="native"))
     with pytest.raises(ValueError, match="only StableHLO"):
         jax.export.export(write)(jnp.zeros(3))
+
+
+def test_symbolic_lengths_as_an_index_and_as_a_value():
+    read = jax.jit(lambda x: jgather.gather(x, [x.shape[0] - 1, 9], mode="fill", fill_value=x.shape[0]))
+    exported = jax.export.export(read)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32"))
+    assert exported.call(jnp.arange(3.0)).tolist() == [2, 3]
+
+
+def test_symbolic_lengths_that_may_not_fit_are_explained():
+    def export(*constraints):
+        n, w, c = jax.export.symbolic_shape("n, w, c", constraints=constraints)
+        specs = jax.ShapeDtypeStruct((n, w), "float32"), jax.ShapeDtypeStruct((1, c), "int32")
+        return jax.export.export(jax.jit(jgather.gather_elements))(*specs)
+
+    with pytest.raises(ValueError, match=r'^gather_elements: .*constraints=\["c <= w"\]'):
+        export()
+    assert export("c <= w").call(jnp.eye(3), jnp.array([[0, 2]])).tolist() == [[1, 0]]

@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jgather._operators.indices.parsing import IndexLike, as_indices
+from jgather._operators.indices.parsing import IndexLike, as_indices, as_tuples
 from jgather._operators.indices.policy import Policy
 from jgather._operators.shape_rules import length
 
@@ -35,7 +35,7 @@ def count_out_of_range(
     """
     operator = "count_out_of_range"
     policy = Policy.parse(operator, "fill", padding_index, wrap_negative)
-    tuples = as_indices(operator, indices)
+    tuples = (as_tuples if isinstance(size, Sequence) else as_indices)(operator, indices)
     if not isinstance(size, Sequence):
         tuples, size = tuples[..., None], (size,)
     sizes = tuple(length(operator, "size", n) for n in size)

@@ -1,5 +1,6 @@
 """Accepts indices in any ordinary spelling without losing a bit of them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,21 +15,31 @@ IndexLike = jax.Array | np.ndarray | np.integer | int | Sequence[Any]
 Indices = jax.Array | np.ndarray
 
 
-def as_indices(operator: str, value: Any, name: str = "indices") -> Indices:
-    """`value` as an integer array. Host values stay on the host, where JAX cannot cut them to 32 bits."""
+def as_indices(operator: str, value: Any, name: str = "indices", **neighbours: Any) -> Indices:
+    """`value` as an integer array. Host values stay on the host, where JAX cannot cut them to 32 bits.
+
+    `neighbours` are the arguments, by name, that a caller may have swapped with this one.
+    """
     # A matrix, which SciPy's sparse `argmax` returns, would stay 2-D however it is indexed.
     is_array = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, np.matrix)
     indices = value if is_array else _from_python(operator, name, value)
     if indices.dtype == object and all(_is_int(item) for item in indices.ravel()):
         return indices
     if not jnp.issubdtype(indices.dtype, jnp.integer):
-        advice = (
-            "jnp.nonzero(mask) turns a mask into indices" if indices.dtype == bool else "use .astype(int)"
-        )
-        raise TypeError(
-            f"{operator}: {name} must be integers, got {indices.dtype} of shape {indices.shape}; {advice}."
-        )
+        raise TypeError(f"{operator}: {name} must be integers, got {_diagnosis(indices, name, neighbours)}.")
     return indices
+
+
+def as_tuples(operator: str, value: Any, **neighbours: Any) -> Indices:
+    """`as_indices`, for a public function that reads index tuples from the last axis."""
+    if isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value):
+        warnings.warn(
+            f"{operator}: indices is a tuple of arrays. Each array is read as one index tuple, not as the "
+            "indices for one axis, as in data[rows, columns]. For that, pass jnp.stack((rows, columns), -1). "
+            "To keep this result without the warning, pass a list.",
+            stacklevel=3,
+        )
+    return as_indices(operator, value, **neighbours)
 
 
 def rearranged(indices: Indices, rearrange: Callable[[Any], Any]) -> Indices:
@@ -46,13 +57,47 @@ def as_single_tuples(indices: Indices) -> Indices:
     )
 
 
+def _diagnosis(indices: Indices, name: str, neighbours: dict[str, Any]) -> str:
+    """What came in place of integers, and the likely cause."""
+    if indices.dtype.kind in "OSU" and indices.size:
+        return repr(next(item for item in indices.ravel().tolist() if not _is_int(item)))
+    advice = "jnp.nonzero(mask) turns a mask into indices" if indices.dtype == bool else "use .astype(int)"
+    for other, value in neighbours.items():
+        if _holds_integers(value):
+            advice = f"{other} holds integers, so are {other} and {name} swapped? If not, {advice}"
+            break
+    return f"{indices.dtype} of shape {indices.shape}; {advice}"
+
+
+def _holds_integers(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    return bool(leaves) and all(
+        _is_int(leaf) or jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.integer) for leaf in leaves
+    )
+
+
+def _refuse_subscripts(operator: str, name: str, value: Any) -> None:
+    """Refuses what only has a meaning between brackets."""
+    if value is None:
+        raise TypeError(f"{operator}: {name} must be integers, got None; it is required, and adds no axis.")
+    for item in value if isinstance(value, tuple) else (value,):
+        if item is None or item is Ellipsis or isinstance(item, slice):
+            raise TypeError(
+                f"{operator}: {name} must be integers, got {item!r}, which has a meaning only between "
+                "brackets. Pass a range as jnp.arange(start, stop), and skip leading axes with axis=."
+            )
+
+
 def _from_python(operator: str, name: str, value: Any) -> Indices:
+    _refuse_subscripts(operator, name, value)
     try:
         indices = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return arguments.array(operator, name, value)
     except ValueError as error:
         raise ValueError(f"{operator}: {name} must form a regular array ({error})") from None
+    if indices.dtype == object and any(map(jax.export.is_symbolic_dim, indices.flat)):
+        return arguments.array(operator, name, value)
     if indices.dtype.kind == "f":
         # NumPy makes floats of an empty list, and of ints that share no 64-bit type.
         exact = np.asarray(value, dtype=object)

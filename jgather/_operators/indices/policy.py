@@ -19,6 +19,8 @@ from jgather._operators.indices.parsing import Indices
 
 Mode = Literal["raise", "fill", "drop", "clip", "wrap", "promise_in_bounds"] | None
 _MODES = (None, "raise", "fill", "drop", "clip", "wrap", "promise_in_bounds")
+# What other libraries take as a `mode`.
+_REDUCTIONS = {"add": "sum"} | {name: name for name in ("sum", "mean", "max", "min", "prod", "set")}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Policy:
 
     @classmethod
     def parse(cls, operator: str, mode: Any, padding_index: Any, wrap_negative: Any) -> "Policy":
+        if isinstance(mode, str) and mode in _REDUCTIONS:
+            where = " in gather_reduce" if operator in ("gather", "gather_elements", "gather_nd") else ""
+            raise ValueError(
+                f"{operator}: mode says what a bad index does, and cannot be {mode!r}. "
+                f"Did you mean reduce={_REDUCTIONS[mode]!r}{where}?"
+            )
         mode = arguments.one_of(operator, "mode", mode, _MODES)
         if mode is None and os.environ.get("JGATHER_CHECK_INDICES", "0") not in ("", "0"):
             mode = "raise"
