@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.harness import JAX, OURS, torch
+from benchmarks.harness import JAX, OURS, TORCH, torch
 
 Tree = dict[str, Any]
 Inputs = tuple[Tree, Tree]  # The state and the batch.
@@ -27,10 +27,16 @@ class Program:
     in_torch: Step  # Eager, and updates its state in place.
     # Runs before the clock starts, for what depends only on a fixed graph or on a layout.
     prepare_torch: Callable[[Tree, Tree], Inputs] = lambda state, batch: (state, batch)
+    also_in_torch: Step | None = None  # Where the faster spelling depends on the machine or the allocator.
 
     def jax_steps(self) -> dict[str, Step]:
         """The rivals that run under `jit`. An entry here is checked, timed, tabulated and charted."""
         return {OURS: self.ours, JAX: self.plain}
+
+    def spellings(self, rival: str) -> list[Step]:
+        if rival == TORCH:
+            return [step for step in (self.in_torch, self.also_in_torch) if step]
+        return [self.jax_steps()[rival]]
 
 
 def descend(loss: Loss) -> Step:

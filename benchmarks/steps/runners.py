@@ -16,13 +16,11 @@ from benchmarks.steps.program import Inputs, Program, Step, Tree
 _CHECKING_RATE = np.float32(2**20)
 
 
-def spelling(program: Program, rival: str, scale: float, device: str) -> Spelling:
-    """Its outcome is the first step's value and change of the state."""
+def spelling(program: Program, rival: str, number: int, scale: float, device: str) -> Spelling:
+    """The rival's spelling of that number. Its outcome is the first step's value and change of state."""
     state, batch = program.inputs(np.random.default_rng(0), scale)
-    if rival == TORCH:
-        start = partial(_start_torch, program, device)
-    else:
-        start = partial(_start_jax, program.jax_steps()[rival])
+    step = program.spellings(rival)[number]
+    start = partial(_start_torch, program, step, device) if rival == TORCH else partial(_start_jax, step)
 
     def outcome() -> Tree:
         checking = batch | {"rate": _CHECKING_RATE} if "rate" in batch else batch
@@ -37,10 +35,10 @@ def _start_jax(step: Step, inputs: Inputs) -> Spelling:
     return harness.passing_on(harness.jax_spelling(step, *arguments, donate_argnums=0), *arguments)
 
 
-def _start_torch(program: Program, device: str, inputs: Inputs) -> Spelling:
+def _start_torch(program: Program, step: Step, device: str, inputs: Inputs) -> Spelling:
     def tensor(x: np.ndarray) -> Any:
         dtype = torch.int64 if x.dtype == np.int32 else None
         return torch.tensor(x, dtype=dtype, device="cuda" if device == "gpu" else "cpu")
 
     state, batch = program.prepare_torch(*jax.tree.map(tensor, inputs))
-    return harness.torch_spelling(lambda: program.in_torch(state, batch))
+    return harness.torch_spelling(lambda: step(state, batch))

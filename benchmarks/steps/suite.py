@@ -24,8 +24,14 @@ def comparisons(name: str, allocators: Sequence[str], scale: float, device: str)
     for allocator in allocators:
         with ExitStack() as processes:
             settings = (scale, device, environment(allocator, device))
-            starting = {r: processes.enter_context(worker.started(name, r, *settings)) for r in rivals}
-            spellings = {rival: [when_ready()] for rival, when_ready in starting.items()}
+            starting = {
+                rival: [
+                    processes.enter_context(worker.started(name, rival, number, *settings))
+                    for number in range(len(PROGRAMS[name].spellings(rival)))
+                ]
+                for rival in rivals
+            }
+            spellings = {rival: [when_ready() for when_ready in waits] for rival, waits in starting.items()}
             expected = spellings[JAX][0].outcome()
             direction = f"{allocator} allocator"
             yield Comparison(name, direction, "float32", expected, spellings, turn_seconds=_SECONDS_PER_TURN)

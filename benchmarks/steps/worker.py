@@ -17,10 +17,10 @@ from benchmarks.steps.programs import PROGRAMS
 
 @contextmanager
 def started(
-    name: str, rival: str, scale: float, device: str, environment: dict[str, str]
+    name: str, rival: str, number: int, scale: float, device: str, environment: dict[str, str]
 ) -> Iterator[Callable[[], Spelling]]:
     """Starts the process, and gives a function that waits for it to be ready and returns its `Spelling`."""
-    command = [sys.executable, "-m", __name__, name, rival, str(scale), device]
+    command = [sys.executable, "-m", __name__, name, rival, str(number), str(scale), device]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, **pipes) as process:
 
@@ -41,7 +41,7 @@ def started(
             process.kill()
 
 
-def _serve(name: str, rival: str, scale: str, device: str) -> None:
+def _serve(name: str, rival: str, number: str, scale: str, device: str) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not mix with the answers.
 
@@ -49,7 +49,7 @@ def _serve(name: str, rival: str, scale: str, device: str) -> None:
         pickle.dump(answer, answers)
         answers.flush()
 
-    spelling = runners.spelling(PROGRAMS[name], rival, float(scale), device)
+    spelling = runners.spelling(PROGRAMS[name], rival, int(number), float(scale), device)
     send((spelling.temporary_bytes, spelling.uses_kernel))
     for request in sys.stdin:
         if request == "outcome\n":

@@ -10,6 +10,8 @@ from benchmarks.__main__ import parse_seeds
 from benchmarks.cliffs import ours, recipes, suite
 from benchmarks.harness import JAX, OURS
 
+pytestmark = pytest.mark.any_jax
+
 RECIPES = [recipes.draw(seed) for seed in range(1000)]
 
 

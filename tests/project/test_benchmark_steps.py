@@ -12,11 +12,13 @@ from benchmarks.steps import runners, suite, worker
 from benchmarks.steps.program import descend
 from benchmarks.steps.programs import PROGRAMS
 
+pytestmark = pytest.mark.any_jax
+
 SCALE = 0.004
 
 
-def outcome(program, rival):
-    return runners.spelling(program, rival, SCALE, "cpu").outcome()
+def outcome(program, rival, number=0):
+    return runners.spelling(program, rival, number, SCALE, "cpu").outcome()
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -25,7 +27,8 @@ def test_every_spelling_takes_the_same_step(name):
     expected = outcome(program, JAX)
     assert all(np.any(change) for change in jax.tree.leaves(expected))
     for rival in {*program.jax_steps(), *[TORCH] * harness.has_torch()} - {JAX}:
-        assert harness.relative_error(outcome(program, rival), expected) < 1e-4, rival
+        for number in range(len(program.spellings(rival))):
+            assert harness.relative_error(outcome(program, rival, number), expected) < 1e-4, rival
 
 
 def toy(scale_of_small_gradient):
@@ -46,7 +49,7 @@ def test_the_check_sees_a_small_gradient_that_is_slightly_wrong():
 
 
 def test_steps_donate_their_state_and_pass_it_on():
-    spelling = runners.spelling(toy(1), OURS, SCALE, "cpu")
+    spelling = runners.spelling(toy(1), OURS, 0, SCALE, "cpu")
     (first, _), (second, _) = spelling.run(), spelling.run()
     assert first["large"].is_deleted()
     assert second["large"].tolist() == [0.75] * 9
@@ -60,7 +63,7 @@ def test_an_allocator_setting_ignores_the_callers(monkeypatch):
 
 def test_a_process_that_fails_is_reported():
     with (
-        worker.started("unknown", OURS, SCALE, "cpu", suite.environment("default", "cpu")) as when_ready,
+        worker.started("unknown", OURS, 0, SCALE, "cpu", suite.environment("default", "cpu")) as when_ready,
         pytest.raises(RuntimeError, match="the process of jgather ended"),
     ):
         when_ready()

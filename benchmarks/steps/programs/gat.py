@@ -66,7 +66,18 @@ def _ours(values: Array, sending: Array, receiving: Array, senders: Array, recei
     return jnp.stack([bags(values[:, head], weights=w) for head, w in enumerate(weights.T)], 1)
 
 
-def _torch_loss(params: Tree, graph: Tree) -> Any:
+def _torch_edges(values: Any, weights: Any, graph: Tree) -> Any:
+    messages = values.index_select(0, graph["senders"]) * weights[..., None]
+    return torch_segment_sum(messages, graph["receivers"], len(values)).flatten(1)
+
+
+def _torch_bags(values: Any, weights: Any, graph: Tree) -> Any:
+    bags = partial(torch.nn.functional.embedding_bag, graph["senders"], offsets=graph["offsets"], mode="sum")
+    heads = zip(values.transpose(0, 1).contiguous(), weights.T.contiguous(), strict=True)
+    return torch.cat([bags(table, per_sample_weights=factors) for table, factors in heads], 1)
+
+
+def _torch_loss(aggregate: Callable[..., Any], params: Tree, graph: Tree) -> Any:
     functional, x = torch.nn.functional, graph["features"]
     senders, receivers, nodes = graph["senders"], graph["receivers"], len(x)
     for layer in params["layers"]:
@@ -74,24 +85,24 @@ def _torch_loss(params: Tree, graph: Tree) -> Any:
         sending, receiving = _node_scores(layer, values)
         scores = sending.index_select(0, senders) + receiving.index_select(0, receivers)
         scores = functional.leaky_relu(scores, _SLOPE)
-        peaks = torch.segment_reduce(scores.detach(), "max", offsets=graph["offsets"])
+        peaks = sending.new_full(sending.shape, -torch.inf)
+        peaks.scatter_reduce_(0, receivers[:, None].expand_as(scores), scores.detach(), "amax")
         weights = torch.exp(scores - peaks.index_select(0, receivers))
         weights = weights / torch_segment_sum(weights, receivers, nodes).index_select(0, receivers)
-        bags = partial(functional.embedding_bag, senders, offsets=graph["offsets"][:-1], mode="sum")
-        heads = zip(values.transpose(0, 1).contiguous(), weights.T.contiguous(), strict=True)
-        x = functional.elu(torch.cat([bags(table, per_sample_weights=w) for table, w in heads], 1))
+        x = functional.elu(aggregate(values, weights, graph))
     return functional.cross_entropy(mlp(params["head"], x), graph["labels"])
 
 
 def _with_offsets(params: Tree, graph: Tree) -> Inputs:
-    ends = graph["receivers"].bincount().cumsum(0)
-    return params, graph | {"offsets": torch.nn.functional.pad(ends, (1, 0))}
+    degrees = graph["receivers"].bincount()
+    return params, graph | {"offsets": degrees.cumsum(0) - degrees}
 
 
 PROGRAM = Program(
     inputs,
     descend(partial(_loss, _plain)),
     descend(partial(_loss, _ours)),
-    descend_in_torch(_torch_loss),
+    descend_in_torch(partial(_torch_loss, _torch_bags)),
     _with_offsets,
+    descend_in_torch(partial(_torch_loss, _torch_edges)),
 )

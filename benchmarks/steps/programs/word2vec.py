@@ -43,7 +43,7 @@ def _torch_loss(params: Tree, batch: Tree) -> Any:
     """The tables' gradients are sparse here, and dense in both JAX spellings."""
     read = partial(torch.nn.functional.embedding, sparse=True)
     words, contexts = read(batch["words"], params["words"]), read(batch["contexts"], params["contexts"])
-    scores = (words[:, None] @ contexts.mT)[:, 0]
+    scores = (contexts @ words[..., None]).squeeze(2)
     return -torch.nn.functional.logsigmoid(scores * scores.new_tensor(_SIGNS)).sum(1).mean()
 
 
