@@ -86,9 +86,13 @@ def _check_in_program(tuples: jax.Array, *, check: Check, site: Site) -> jax.Arr
     return tuples
 
 
-def _batch_check(operands: Sequence[jax.Array], mapped: Sequence[int], *, check: Check) -> tuple[Any, int]:
+def _batch_check(
+    _: Any, operands: Sequence[jax.Array], mapped: Sequence[int | None], *, check: Check
+) -> tuple[jax.Array, int | None]:
+    if mapped[0] is None:
+        return check.raising_when_run(operands[0]), None
     return check.raising_when_run(jnp.moveaxis(operands[0], mapped[0], 0)), 0
 
 
 lower_through(_check_p, _check_in_program)
-batching.primitive_batchers[_check_p] = _batch_check
+batching.fancy_primitive_batchers[_check_p] = _batch_check
