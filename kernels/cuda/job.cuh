@@ -62,6 +62,7 @@ struct Job {
   Ids ids;
   const void* values;
   Table table;
+  int longest_vector;  // In elements. XLA may pass a slice in place, aligned to no more than one.
   cudaStream_t stream;
 };
 

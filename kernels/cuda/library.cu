@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "../library_version.h"
+#include "loading.cuh"
 #include "sorted.cuh"
 #include "tiled.cuh"
 #include "xla/ffi/api/ffi.h"
@@ -51,8 +52,10 @@ Shape ShapeOf(const ffi::BufferR3<ffi::S32>& ids, const ffi::AnyBuffer& values, 
   return shape;
 }
 
-bool IsAligned(const ffi::AnyBuffer& buffer) {
-  return reinterpret_cast<uintptr_t>(buffer.untyped_data()) % kVectorBytes == 0;
+// The most elements that one load or store may move, given where the buffer starts.
+int LongestVector(const ffi::AnyBuffer& buffer) {
+  const int offset = reinterpret_cast<uintptr_t>(buffer.untyped_data()) % kVectorBytes;
+  return VectorLength(offset / BytesOf(DtypeOf(buffer)), kLongestVector);
 }
 
 // `given` is empty for a sum onto zeros, and otherwise holds the table, which XLA has aliased to the result.
@@ -61,7 +64,6 @@ ffi::Error ScatterAdd(cudaStream_t stream, ffi::BufferR3<ffi::S32> ids, ffi::Any
                       ffi::Result<ffi::AnyBuffer> space, std::string_view method, bool wrap_negative) {
   try {
     const Shape shape = ShapeOf(ids, values, *table);
-    Require(IsAligned(values) && IsAligned(*table), "the table and the values must be aligned to 16 bytes");
     if (!given.empty()) {
       const auto before = given.get<ffi::AnyBuffer>(0);
       Require(before.has_value() && before->untyped_data() == table->untyped_data(),
@@ -70,6 +72,7 @@ ffi::Error ScatterAdd(cudaStream_t stream, ffi::BufferR3<ffi::S32> ids, ffi::Any
     const Job job{{ids.typed_data(), uint32_t(shape.rows), wrap_negative},
                   values.untyped_data(),
                   {table->untyped_data(), DtypeOf(*table), given.empty()},
+                  std::min(LongestVector(values), LongestVector(*table)),
                   stream};
     Scratch scratch(space->untyped_data());
     WithPlan(method, shape, scratch, [&](const auto& plan) {
@@ -82,7 +85,17 @@ ffi::Error ScatterAdd(cudaStream_t stream, ffi::BufferR3<ffi::S32> ids, ffi::Any
   }
 }
 
+ffi::Error Initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  LoadKernels();
+  return ffi::Error::Success();
+}
+
 }  // namespace
+
+JGATHER_EXPORT XLA_FFI_Error* jgather_cuda_scatter_add_initialize(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cuda_scatter_add_initialize, Initialize,
+                              ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
+                              {ffi::Traits::kCmdBufferCompatible});
 
 JGATHER_EXPORT XLA_FFI_Error* jgather_cuda_scatter_add(XLA_FFI_CallFrame* frame);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cuda_scatter_add, ScatterAdd,

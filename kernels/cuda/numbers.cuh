@@ -11,6 +11,7 @@
 namespace jgather::gpu {
 
 constexpr int kVectorBytes = 16;
+constexpr int kLongestVector = kVectorBytes / 2;
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 

@@ -36,7 +36,7 @@ class SortedSum {
   void Run(const Job& job) const {
     Rows rows{uint32_t(shape_.outer), uint32_t(shape_.rows), 0, nullptr};
     const int64_t row_bytes = shape_.width * BytesOf(job.table.dtype);
-    if (job.table.fresh && FlagsPay()) {
+    if (job.table.fresh && FlagsPay() && job.longest_vector == kLongestVector) {
       rows.written = written_;
       Check(cudaMemsetAsync(written_, 0, table_rows(), job.stream), "clearing the row flags");
     } else if (job.table.fresh) {
@@ -127,11 +127,12 @@ class SortedSum {
   }
 
   void LaunchLevel(const Job& job, const Level& level, Rows rows, Dtype dtype) const {
-    rows.slices = shape_.width / LengthFor(dtype);
+    const int vector_length = std::min(LengthFor(dtype), job.longest_vector);
+    rows.slices = shape_.width / vector_length;
     const Grid grid = GridOfThreads(shape_.outer * level.chunks * rows.slices);
     WithFormat(dtype, [&](auto format) {
       using Format = decltype(format);
-      WithLength<kVectorBytes / Format::kBytes>(LengthFor(dtype), [&](auto length) {
+      WithLength<kVectorBytes / Format::kBytes>(vector_length, [&](auto length) {
         Launch(SumRuns<Format, decltype(length)::value>, grid, job.stream, level, rows, job.table);
       });
     });

@@ -62,18 +62,24 @@ class TiledSum {
 // For tables so short that every thread can hold its own copy of one slice. The same bits on every run.
 class FewRowsSum : TiledSum {
  public:
-  FewRowsSum(const Shape& shape, Scratch& scratch) : dtype_(shape.values_dtype) {
+  FewRowsSum(const Shape& shape, Scratch& scratch) : shape_(shape) {
     Require(shape.rows <= kMaxRows, "the few-rows method takes at most 64 rows");
-    length_ = shape.per_column ? 1 : VectorLength(shape.width, kLongestVector);
-    while (length_ * shape.rows > kMaxRows) length_ /= 2;
-    PlanTiles(shape, shape.width / length_, kWarp, kThreads);
+    int length = shape.per_column ? 1 : VectorLength(shape.width, kLongestCell);
+    while (length * shape.rows > kMaxRows) length /= 2;
+    PlanVectors(length);
     PlanParts(shape, kLookupsPerThread * tiling_.groups, scratch);
   }
 
   void Run(const Job& job) const {
-    WithFormat(dtype_, [&](auto format) {
+    if (job.longest_vector < length_) {
+      // The parts, and so the scratch, stay as they were planned.
+      FewRowsSum narrower = *this;
+      narrower.PlanVectors(job.longest_vector);
+      return narrower.Run(job);
+    }
+    WithFormat(shape_.values_dtype, [&](auto format) {
       using Format = decltype(format);
-      WithLength<kLongestVector>(length_, [&](auto length) {
+      WithLength<kLongestCell>(length_, [&](auto length) {
         LaunchParts(SumInPrivateTables<Format, decltype(length)::value>, job.ids.rows * length_ * kThreads,
                     job);
       });
@@ -82,10 +88,15 @@ class FewRowsSum : TiledSum {
 
  private:
   static constexpr int kMaxRows = kMaxSharedFloats / kThreads;
-  static constexpr int kLongestVector = kVectorBytes / sizeof(float);
+  static constexpr int kLongestCell = kVectorBytes / sizeof(float);
   static constexpr int kLookupsPerThread = 128;
 
-  Dtype dtype_;
+  void PlanVectors(int length) {
+    length_ = length;
+    PlanTiles(shape_, shape_.width / length, kWarp, kThreads);
+  }
+
+  Shape shape_;
   int length_;
 };
 

@@ -1,5 +1,6 @@
 """Which CUDA method runs, and whether any does. None of this needs a GPU."""
 
+import ctypes
 import dataclasses
 import shutil
 import subprocess
@@ -180,6 +181,15 @@ def test_with_nvcc_the_installed_library_loads_and_plans_like_the_emulator():
         assert installed == [cuda.scratch_bytes(*plan) for plan in plans]
 
 
+@pytest.mark.any_jax
+def test_the_initialize_stage_loads_every_kernel_once():
+    loads = (ctypes.c_int * 3)()
+    for _ in range(2):
+        devices.emulator().jgather_emulator_initialize(loads)
+        assert list(loads) == [1, 1, 1]
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="with a CUDA build of JAX it does")
 def test_importing_loads_no_cuda_library():
     script = "import jgather; assert 'libjgather_cuda' not in open('/proc/self/maps').read()"
     if sys.platform != "linux":

@@ -55,6 +55,21 @@ def test_every_dtype_and_vector_length(method, rng):
             assert_exact(problem, method, whole_inputs(rng, problem))
 
 
+@every_method
+@pytest.mark.parametrize("dtypes", DTYPE_PAIRS[:2] + DTYPE_PAIRS[3:4], ids=str)
+@pytest.mark.parametrize("onto_zeros", [False, True])
+def test_buffers_at_any_element_alignment(method, dtypes, onto_zeros, device, rng):
+    problem = sum_of(11, 2100, 64, dtypes=dtypes, onto_zeros=onto_zeros)
+    inputs = whole_inputs(rng, problem)
+    if device == "gpu":
+        for skipped in (1, 2, 4):
+            assert_exact(problem, method, inputs, skipped=skipped)
+        return
+    for shifts in ((1, 0), (2, 0), (4, 0), (0, 1), (0, 2), (0, 4), (6, 3)):
+        with devices.misaligned(*shifts):
+            assert_exact(problem, method, inputs)
+
+
 EDGES = {
     "three sorting passes": ("sorted", sum_of(40_000, 3000, 1, batch=2, wrap_negative=True)),
     "flagged rows in every slab": ("sorted", sum_of(90, 40, 32, batch=2, outer=3, onto_zeros=True)),

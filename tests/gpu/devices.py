@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -35,18 +35,40 @@ def emulator():
         pytest.skip("the CUDA emulator needs Linux and g++")
     if subprocess.run([compiler, "-fsyntax-only", KERNELS / "emulator/cuda_fp16.h"], check=False).returncode:
         pytest.skip("the CUDA emulator needs a g++ that has _Float16")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "emulator.so")
-        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-        # An x86 CPU forgives the misaligned vector that would fault on a GPU.
-        flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        includes = ["-I", KERNELS / "emulator", "-isystem", jax.ffi.include_dir()]
-        subprocess.run(
-            [compiler, *flags, *includes, KERNELS / "emulator/emulator.cc", "-o", path], check=True
-        )
-        library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(_built_emulator(compiler)))
     jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(library.jgather_emulator_scatter_add))
     return library
+
+
+def _built_emulator(compiler):
+    """Compiled once for each state of the sources, however many processes ask."""
+    import fcntl  # Absent on Windows.
+
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    # An x86 CPU forgives the misaligned vector that would fault on a GPU.
+    flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    flags += ["-I", KERNELS / "emulator", "-isystem", jax.ffi.include_dir()]
+    sources = [KERNELS.parent / "library_version.h", *sorted(filter(Path.is_file, KERNELS.rglob("*")))]
+    state = repr((compiler, flags, jax.__version__, [source.read_bytes() for source in sources]))
+    path = KERNELS.parents[1] / "build" / "emulator" / f"{hashlib.sha256(state.encode()).hexdigest()[:16]}.so"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            unfinished = path.with_suffix(".part")
+            subprocess.run([compiler, *flags, KERNELS / "emulator/emulator.cc", "-o", unfinished], check=True)
+            unfinished.rename(path)
+    return path
+
+
+@contextlib.contextmanager
+def misaligned(values, others):
+    """Inside, the emulator starts the values, and the other buffers, so many elements off their alignment."""
+    emulator().jgather_emulator_misalign(values, others)
+    try:
+        yield
+    finally:
+        emulator().jgather_emulator_misalign(0, 0)
 
 
 @contextlib.contextmanager

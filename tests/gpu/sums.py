@@ -1,5 +1,6 @@
 """Problems for the CUDA kernels, their inputs, and what NumPy makes of them in float64."""
 
+import math
 from unittest import mock
 
 import jax
@@ -63,24 +64,39 @@ def reference(problem, table, ids, values):
     return total
 
 
-def compile_sum(problem, method):
-    """`cuda.run` with `method`, whichever it would have chosen."""
+def lower_sum(problem, method, skipped=0):
+    """`cuda.run` with `method`, whichever it would have chosen.
+
+    With `skipped`, the values come flat and after that many others, and XLA may pass the slice in place.
+    """
     assert cuda.refusal(problem) is None, cuda.refusal(problem)
+    values_shape = (skipped + math.prod(problem.values_shape),) if skipped else problem.values_shape
     operands = (
         jax.ShapeDtypeStruct(problem.table_shape, problem.table_dtype),
         jax.ShapeDtypeStruct(problem.ids_shape, np.int32),
-        jax.ShapeDtypeStruct(problem.values_shape, problem.values_dtype),
+        jax.ShapeDtypeStruct(values_shape, problem.values_dtype),
     )
+
+    def run(table, ids, values):
+        return cuda.run(problem, table, ids, values[skipped:].reshape(problem.values_shape))
+
     with mock.patch.object(cuda, "choose_method", return_value=method):
-        lowered = jax.jit(lambda *inputs: cuda.run(problem, *inputs)).lower(*operands)
+        lowered = jax.jit(run).lower(*operands)
     assert f'method = "{method}"' in lowered.as_text()
-    compiled = lowered.compile()
+    return lowered
+
+
+def compile_sum(problem, method, skipped=0):
+    compiled = lower_sum(problem, method, skipped).compile()
     return lambda *inputs: np.asarray(compiled(*inputs))
 
 
-def assert_exact(problem, method, inputs):
+def assert_exact(problem, method, inputs, skipped=0):
     """The result must be the exact sum, rounded once."""
-    result = compile_sum(problem, method)(*inputs)
+    table, ids, values = inputs
+    if skipped:
+        values = np.concatenate([np.full(skipped, np.nan, values.dtype), values.ravel()])
+    result = compile_sum(problem, method, skipped)(table, ids, values)
     with np.errstate(over="ignore"):
         expected = reference(problem, *inputs).astype(problem.table_dtype)
     assert result.dtype == expected.dtype

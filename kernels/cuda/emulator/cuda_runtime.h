@@ -34,7 +34,11 @@ inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorIllegalAddress };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
+enum { cudaEnableDefault };
 using cudaStream_t = struct EmulatedStream*;
+using cudaFunction_t = struct EmulatedKernel*;
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 inline const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorIllegalAddress ? "illegal address" : "invalid value";
@@ -47,6 +51,11 @@ inline cudaError_t cudaDriverGetVersion(int* version) {
 
 inline cudaError_t cudaGetDeviceCount(int* count) {
   *count = 1;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = 0;
   return cudaSuccess;
 }
 

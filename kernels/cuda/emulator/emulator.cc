@@ -85,24 +85,28 @@ bool RunBlockWithBarriers(const std::function<void()>& thread) {
   return finished == std::size(fibers);
 }
 
+// How many elements past an aligned address the values start, and how many every other buffer does.
+int values_shift = 0, other_shift = 0;
+
 // Stands in for one of XLA's buffers during a call.
 class GuardedCopy {
  public:
-  explicit GuardedCopy(void* buffer)
-      : original_(static_cast<XLA_FFI_Buffer*>(buffer)->data),
-        bytes_(xla::ffi::AnyBuffer(static_cast<XLA_FFI_Buffer*>(buffer)).size_bytes()),
-        memory_(bytes_ + 2 * kGuardBytes, kGuard) {}
+  GuardedCopy(xla::ffi::AnyBuffer buffer, int shift)
+      : original_(buffer.untyped_data()),
+        bytes_(buffer.size_bytes()),
+        start_(kGuardBytes + shift * xla::ffi::ByteWidth(buffer.element_type())),
+        memory_(start_ + bytes_ + kGuardBytes, kGuard) {}
 
   void* original() const { return original_; }
-  char* data() { return memory_.data() + kGuardBytes; }
+  char* data() { return memory_.data() + start_; }
   void Spoil() { Poison(data(), bytes_); }
   void CopyIn() { std::memcpy(data(), original_, bytes_); }
   void CopyOut() { std::memcpy(original_, data(), bytes_); }
-  bool IsIntact() { return GuardIsIntact(memory_.data()) && GuardIsIntact(data() + bytes_); }
+  bool IsIntact() { return GuardIsIntact(data() - kGuardBytes) && GuardIsIntact(data() + bytes_); }
 
  private:
   void* original_;
-  size_t bytes_;
+  size_t bytes_, start_;
   std::vector<char> memory_;
 };
 
@@ -134,13 +138,31 @@ cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()
   return GuardIsIntact(shared + shared_bytes) ? cudaSuccess : cudaErrorIllegalAddress;
 }
 
+JGATHER_EXPORT void jgather_emulator_misalign(int values, int others) {
+  values_shift = values;
+  other_shift = others;
+}
+
+// XLA's CPU back end has no initialize stage, so the tests call this. Fills in how often each kernel loaded.
+JGATHER_EXPORT void jgather_emulator_initialize(int (&loads)[EmulatedModule::kKernels]) {
+  XLA_FFI_CallFrame frame{};
+  frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  jgather::gpu::jgather_cuda_scatter_add_initialize(&frame);
+  for (unsigned i = 0; i < std::size(loads); ++i) loads[i] = emulated_module.kernels[i].loads;
+}
+
 JGATHER_EXPORT XLA_FFI_Error* jgather_emulator_scatter_add(XLA_FFI_CallFrame* frame) {
   static std::mutex one_gpu;
   const std::lock_guard lock(one_gpu);
   std::vector<void*> buffers(frame->args.args, frame->args.args + frame->args.size);
   buffers.insert(buffers.end(), frame->rets.rets, frame->rets.rets + frame->rets.size);
 
-  std::vector<GuardedCopy> copies(buffers.begin(), buffers.end());
+  std::vector<GuardedCopy> copies;
+  for (void* buffer : buffers) {
+    const int shift = copies.size() == 1 ? values_shift : other_shift;
+    copies.emplace_back(xla::ffi::AnyBuffer(static_cast<XLA_FFI_Buffer*>(buffer)), shift);
+  }
   const auto first_result = copies.begin() + frame->args.size;
   std::for_each(copies.begin(), first_result, std::mem_fn(&GuardedCopy::CopyIn));
   std::for_each(first_result, copies.end(), std::mem_fn(&GuardedCopy::Spoil));
