@@ -15,6 +15,17 @@ pytest.register_assert_rewrite("tests.reference", "tests.lowering")
 def pytest_addoption(parser):
     parser.addoption("--jax-dependent", action="store_true", help="only what depends on the version of JAX")
     parser.addoption("--optimized", action="store_true", help="compile every test as if marked `optimized`")
+    parser.addoption("--no-deprecations", action="store_true", help="fail on any use of what is deprecated")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-deprecations"):
+        for category in ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning"):
+            config.addinivalue_line("filterwarnings", f"error::{category}")
+            # What other libraries use is theirs to mend.
+            config.addinivalue_line(
+                "filterwarnings", f"default::{category}:(flax|optax|chex|onnx|matplotlib)"
+            )
 
 
 def pytest_collection_modifyitems(config, items):

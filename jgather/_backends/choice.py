@@ -61,6 +61,8 @@ def choose(family: str, problem: Any, site: Site, backend: Backend) -> Choice:
 def _site_refusal(family: str, site: Site, backend: Backend) -> str | None:
     if backend == "xla":
         return 'backend="xla" was asked for'
+    if site.kernel_ban:
+        return site.kernel_ban
     if site.for_export:
         return "an exported program holds only StableHLO, so that it runs anywhere"
     if site.partitioned:

@@ -3,30 +3,50 @@
 import ctypes
 import functools
 import importlib.metadata
-import re
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
-Version = tuple[int, int]
+from jgather._base.upgrades import warn_once
 
-# XLA keeps an FFI version working for 12 months but does not expose the oldest one that it accepts.
-# The minor version rose by two in the three releases from jaxlib 0.10 to 0.12.
-_MINOR_VERSIONS_SUPPORTED = 4
+# `jax.ffi.register_ffi_target` waits for a back end to start, and a refusal then takes that back end down.
+# This is what it ends up calling, so it gives jaxlib's answer at once.
+try:
+    from jaxlib._jax import register_custom_call_target as _register_at_once
+except ImportError:
+    _register_at_once = None  # type: ignore[assignment]
 
 _REBUILD = "reinstall jgather to rebuild it"
 
 
-@functools.cache
-def load(name: str, platform: str, interface: int, handlers: tuple[str, ...]) -> ctypes.CDLL | str:
-    """The library `name` with its handlers registered, or a one-line reason why it cannot be used.
+class Library(NamedTuple):
+    name: str  # The file in `jgather/_lib`, without its `.so`.
+    platform: str  # As `jax.ffi.register_ffi_target` names it.
+    interface: int  # What the library must have given to `JGATHER_DEFINE_LIBRARY_VERSION`.
+    handlers: tuple[str, ...]  # Exported symbols. Each becomes the FFI target of the same name.
 
-    Args:
-        name: The file in `jgather/_lib`, without its `.so`.
-        platform: The platform, as `jax.ffi.register_ffi_target` names it.
-        interface: The number that the library must have given to `JGATHER_DEFINE_LIBRARY_VERSION`.
-        handlers: Exported symbols. Each becomes the FFI target of the same name.
-    """
+    def load(self) -> ctypes.CDLL | str:
+        """The library with its handlers registered, or a one-line reason why it cannot be used."""
+        return _load(self)
+
+    def load_or_warn(self) -> ctypes.CDLL | str:
+        """`load`, for a call that would have used the library."""
+        if isinstance(loaded := self.load(), str):
+            warn_once(
+                f"is using XLA in place of its {self.platform.upper()} kernels, which is slower", loaded
+            )
+        return loaded
+
+    def preload(self) -> None:
+        """Registers the handlers at import, for executables that are deserialized and so never lowered."""
+        if _register_at_once is not None:
+            self.load()
+
+
+@functools.cache
+def _load(wanted: Library) -> ctypes.CDLL | str:
+    name = wanted.name
     try:
         path = _folder() / f"{name}.so"
     except importlib.metadata.PackageNotFoundError:
@@ -35,17 +55,19 @@ def load(name: str, platform: str, interface: int, handlers: tuple[str, ...]) ->
         return f"{name} was not built: its compiler was missing when jgather was installed"
     try:
         library = ctypes.CDLL(str(path))
-        built_interface, major, minor = (ctypes.c_int32 * 3).in_dll(library, "jgather_library_version")
-        if built_interface != interface:
-            return f"{name} has interface {built_interface}, but this jgather needs {interface}: {_REBUILD}"
-        # Registration may be deferred, and a refusal then takes the whole JAX back end down with it.
-        if misfit := _ffi_misfit((major, minor), _jaxlib_ffi_version()):
-            return f"{name} {misfit}"
-        capsules = {handler: jax.ffi.pycapsule(getattr(library, handler)) for handler in handlers}
-        for handler, capsule in capsules.items():
-            jax.ffi.register_ffi_target(handler, capsule, platform=platform)
-    except (OSError, ValueError, AttributeError, jax.errors.JaxRuntimeError) as error:
-        return f"{name} did not load ({' '.join(str(error).split())}): {_REBUILD}"
+        interface, major, minor = (ctypes.c_int32 * 3).in_dll(library, "jgather_library_version")
+        if interface != wanted.interface:
+            return f"{name} has interface {interface}, but this jgather needs {wanted.interface}: {_REBUILD}"
+        bundles = {handler: _stages(library, handler) for handler in wanted.handlers}
+    except (OSError, ValueError, AttributeError) as error:
+        return f"{name} did not load ({_one_line(error)}): {_REBUILD}"
+    try:
+        _register(bundles, wanted.platform)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return (
+            f"{name} was built for XLA FFI {major}.{minor}, and jaxlib refused it ({_one_line(error)}): "
+            "reinstall jgather with pip's --no-build-isolation, which builds it for this jaxlib"
+        )
     return library
 
 
@@ -54,16 +76,21 @@ def _folder() -> Path:
     return Path(str(importlib.metadata.distribution("jgather").locate_file("jgather/_lib")))
 
 
-def _jaxlib_ffi_version() -> Version:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    major, minor = re.findall(r"^#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header, re.MULTILINE)
-    return int(major), int(minor)
+def _stages(library: ctypes.CDLL, handler: str) -> dict[str, Any]:
+    stages = {"execute": getattr(library, handler)}
+    if hasattr(library, f"{handler}_initialize"):
+        stages["initialize"] = getattr(library, f"{handler}_initialize")
+    return {stage: jax.ffi.pycapsule(function) for stage, function in stages.items()}
 
 
-def _ffi_misfit(built: Version, installed: Version) -> str | None:
-    versions = "was built for XLA FFI {}.{}, but jaxlib has {}.{}".format(*built, *installed)
-    if built > installed:
-        return f"{versions}: upgrade jaxlib, or {_REBUILD}"
-    if built[0] != installed[0] or installed[1] - built[1] > _MINOR_VERSIONS_SUPPORTED:
-        return f"{versions}: upgrade jgather, or reinstall it with pip's --no-build-isolation"
-    return None
+def _register(bundles: dict[str, dict[str, Any]], platform: str) -> None:
+    if _register_at_once is not None:
+        # A GPU plugin has jaxlib's own version, so the host answers for it too.
+        for handler, stages in bundles.items():
+            _register_at_once(f"{handler}_trial", stages, "Host", 1)
+    for handler, stages in bundles.items():
+        jax.ffi.register_ffi_target(handler, stages, platform=platform)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

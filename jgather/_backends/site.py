@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from jax.interpreters import mlir
 
 from jgather._backends.surroundings import Surroundings, surroundings_of
+from jgather._base.upgrades import warn_once
 
 _DETERMINISM_FLAG = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)")
 
@@ -19,9 +20,19 @@ class Site:
     devices: int = 1
     partitioned: bool = False  # XLA will split the call over devices, which it cannot do to a kernel.
     surroundings: Surroundings = field(default_factory=Surroundings)
+    kernel_ban: str | None = None  # Why no kernel may be called here, beyond what the other fields say.
 
     @classmethod
     def of(cls, context: mlir.LoweringRuleContext, platform: str) -> "Site":
+        try:
+            return cls._read(context, platform)
+        except (AttributeError, TypeError) as error:
+            reason = f"it cannot tell where this JAX will run a program ({error})"
+            warn_once("is using XLA in place of its kernels, which is slower", reason)
+            return cls(platform, partitioned=True, kernel_ban=reason)
+
+    @classmethod
+    def _read(cls, context: mlir.LoweringRuleContext, platform: str) -> "Site":
         for_export = context.module_context.lowering_parameters.for_export
         axes = context.module_context.axis_context
         if isinstance(axes, mlir.ShardingContext):
@@ -29,7 +40,10 @@ class Site:
         else:
             devices = axes.mesh.size
             automatic = math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-        return cls(platform, for_export, devices, automatic > 1, surroundings_of(context))
+        # Under `compute_on`, the rule is for one platform and the program for another.
+        is_offloaded = platform != "other" and platform not in context.module_context.platforms
+        ban = "an accelerator's program cannot call a kernel on its host" if is_offloaded else None
+        return cls(platform, for_export, devices, automatic > 1, surroundings_of(context), ban)
 
 
 def xla_flags_ask_for_determinism() -> bool:

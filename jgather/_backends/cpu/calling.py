@@ -21,9 +21,13 @@ STARTS = ("zeros", "table", "in place")
 Fields = dict[str, int]  # A handler's static arguments, by their names in its C++ problem.
 
 
+_LIBRARY = library.Library("libjgather_cpu", "cpu", _INTERFACE, HANDLERS)
+_LIBRARY.preload()
+
+
 def load() -> ctypes.CDLL | str:
     """The kernel library, or why there is none."""
-    return library.load("libjgather_cpu", "cpu", _INTERFACE, HANDLERS)
+    return _LIBRARY.load_or_warn()
 
 
 def usable_cores() -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 
 import jax
 import numpy as np
@@ -11,11 +12,13 @@ from jgather._backends.cuda.methods import Method, choose_method, limit_broken, 
 from jgather._backends.problem import Problem
 from jgather._backends.site import Site
 
-# `backend="auto"` uses only these. Add a method once `kernels/cuda/check.sh` has passed on a GPU.
+# `backend="auto"` uses only these. Add a method once `python -m tests.gpu.validate` advises it.
 PASSED_ON_A_GPU: frozenset[Method] = frozenset()
 
 _HANDLER = "jgather_cuda_scatter_add"
-_INTERFACE = 1
+_LIBRARY = library.Library("libjgather_cuda", "CUDA", interface=1, handlers=(_HANDLER,))
+if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    _LIBRARY.preload()
 
 # The library holds machine code for compute capabilities 8.x and 9.0, and PTX for the rest.
 _OLDEST_GPU = 80
@@ -64,7 +67,8 @@ def scratch_bytes(problem: Problem, method: Method) -> int:
 
 
 def _load() -> ctypes.CDLL | str:
-    return library.load("libjgather_cuda", "CUDA", _INTERFACE, (_HANDLER,))
+    # Until `auto` would use a method, a user without the library has lost nothing.
+    return _LIBRARY.load_or_warn() if PASSED_ON_A_GPU else _LIBRARY.load()
 
 
 @functools.cache
