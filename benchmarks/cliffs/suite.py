@@ -70,8 +70,12 @@ def _spelling(recipe: Recipe, library: ModuleType, arrays: Operands) -> Spelling
     return replace(harness.passing_on(once, *arguments) if recipe.donated else once, outcome=outcome)
 
 
-def _outcome(recipe: Recipe, arrays: Operands, results: Any) -> Any:
-    """A next table is checked as a change, since the rows that stay would hide a fault in the rest."""
-    first, others = jax.tree.map(harness.to_numpy, results)
-    is_next_table = recipe.donated or (recipe.operator == "scatter" and not recipe.gradient)
-    return first - harness.to_numpy(arrays[0]) if is_next_table else first, others
+def _outcome(recipe: Recipe, arrays: Operands, results: Any) -> np.ndarray:
+    """One vector, since a gradient that should be all zeros has no size of its own to be judged by."""
+    first, *others = map(harness.to_numpy, jax.tree.leaves(results))
+    # A next table is checked as a change, or the rows that stay would hide a fault in the rest.
+    if recipe.gradient and recipe.donated:
+        first = (harness.to_numpy(arrays[0]) - first) / _CHECKING_RATE
+    elif recipe.operator == "scatter" and not recipe.gradient:
+        first = first - harness.to_numpy(arrays[0])
+    return np.concatenate([first, *others], axis=None)

@@ -63,6 +63,12 @@ def test_both_spellings_agree(wanted):
         assert harness.relative_error(spelling.outcome(), comparison.expected) < 1e-5
 
 
+def test_a_table_that_never_wins_raises_no_alarm():
+    """Its gradient is zero, where JAX's own leaves the residue of a subtraction."""
+    recipe = small(operator="scatter", reduce="min", gradient=True, rows=1, lookups=5000, skew="uniform")
+    assert harness.measure(suite.comparison(recipe), rounds=1)[OURS]["error"] < 1e-5
+
+
 def test_a_wrong_gradient_in_a_step_is_noticed(monkeypatch):
     right = ours.gather
     monkeypatch.setattr(ours, "gather", lambda *args, **arrays: 1.01 * right(*args, **arrays))
