@@ -15,7 +15,7 @@ from jgather._base.upgrades import warn_once
 try:
     from jaxlib._jax import register_custom_call_target as _register_at_once
 except ImportError:
-    _register_at_once = None  # type: ignore[assignment]
+    _register_at_once = None
 
 _REBUILD = "reinstall jgather to rebuild it"
 
