@@ -4,7 +4,8 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from jgather import dialects, shapes, sparse, testing
-from jgather._bags import gather_reduce
+from jgather._operators.bags import gather_reduce
+from jgather._operators.dots import gather_dot
 from jgather._operators.gathers import gather, gather_elements, gather_nd
 from jgather._operators.indices.counting import count_out_of_range
 from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
@@ -22,6 +23,7 @@ __all__ = [
     "count_out_of_range",
     "dialects",
     "gather",
+    "gather_dot",
     "gather_elements",
     "gather_nd",
     "gather_reduce",

@@ -10,6 +10,7 @@ from tests.reference import _partial_derivatives, _place, whole_numbers
 
 GROUPINGS = ("last axis", "offsets", "segment_ids")
 REDUCTIONS = ("sum", "mean", "max")
+ALL_REDUCTIONS = (*REDUCTIONS, "min", "weighted_mean")
 
 
 @dataclass
@@ -51,30 +52,51 @@ class Bags:
         return members
 
     def _factors(self):
+        """The data, and weights with as many axes as a row has."""
         weights = np.ones(self.indices.shape) if self.weights is None else self.weights
-        return np.asarray(self.data, np.float64), np.asarray(weights, np.float64)
+        missing = self.indices.ndim + self.data.ndim - 1 - weights.ndim
+        return np.asarray(self.data, np.float64), np.asarray(weights, np.float64)[..., *[None] * missing]
+
+    def _reduced(self, terms, weights):
+        if self.reduce != "weighted_mean":
+            return getattr(np, self.reduce)(terms, axis=0)
+        return np.sum(terms, axis=0) * _inverse(np.sum(weights, axis=0))
 
     def expected(self):
         (data, weights), result = self._factors(), np.zeros(self.shape)
         for bag, members in self.members().items():
-            result[bag] = getattr(np, self.reduce)([weights[at] * data[row] for at, row in members], axis=0)
+            own = [weights[at] for at, _ in members]
+            result[bag] = self._reduced([weights[at] * data[row] for at, row in members], own)
         return result
 
     def expected_gradients(self, cotangent):
         data, weights = self._factors()
         data_bar, weights_bar = np.zeros_like(data), np.zeros_like(weights)
+        shared = tuple(axis for axis, n in enumerate(weights.shape[self.indices.ndim :]) if n == 1)
         for bag, members in self.members().items():
-            terms = np.array([weights[at] * data[row] for at, row in members])
-            shares = np.apply_along_axis(_partial_derivatives, 0, terms, self.reduce) if terms.size else terms
+            terms, mean = np.array([weights[at] * data[row] for at, row in members]), 0
+            if self.reduce == "weighted_mean":
+                own = [weights[at] for at, _ in members]
+                shares, mean = np.ones_like(terms) * _inverse(np.sum(own, axis=0)), self._reduced(terms, own)
+            else:
+                shares = (
+                    np.apply_along_axis(_partial_derivatives, 0, terms, self.reduce) if terms.size else terms
+                )
             for (at, row), share in zip(
                 members, shares * np.asarray(cotangent, np.float64)[bag], strict=True
             ):
                 data_bar[row] += weights[at] * share
-                weights_bar[at] = (data[row] * share).sum()
-        return data_bar, None if self.weights is None else weights_bar
+                weights_bar[at] = ((data[row] - mean) * share).sum(shared, keepdims=True)
+        return data_bar, None if self.weights is None else weights_bar.reshape(self.weights.shape)
 
 
-def make_bags(rng, grouping, reduce, weighted=True, rows=8, bags=4, size=4, width=(3,), dtype=np.float32):
+def _inverse(totals):
+    return np.where(totals == 0, 0, 1 / np.where(totals == 0, 1, totals))
+
+
+def make_bags(
+    rng, grouping, reduce, weighted=True, rows=8, bags=4, size=4, width=(3,), dtype=np.float32, heads=()
+):
     """Bags of `size` lookups on average, with ties, repeats, padding, and bad and negative indices."""
     shape = (bags, size) if grouping == "last axis" else (bags * size,)
     indices = rng.integers(-rows - 1, rows + 1, shape, np.int32)
@@ -87,7 +109,7 @@ def make_bags(rng, grouping, reduce, weighted=True, rows=8, bags=4, size=4, widt
     return Bags(
         whole_numbers(rng, (rows, *width), dtype),
         indices,
-        whole_numbers(rng, shape, dtype) if weighted else None,
+        whole_numbers(rng, (*shape, *heads), dtype) if weighted else None,
         groups,
         bags if grouping == "segment_ids" else None,
         reduce,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from jgather._backends import cuda
+from jgather._backends.cpu import edges as cpu_edges
 from jgather._backends.cpu import pair as cpu_pair
 from jgather._backends.site import Site
 from jgather._base.canonical import Backend, Plan
@@ -23,7 +24,10 @@ class Kernels(Protocol):
         """The function from a problem and its operands to the result."""
 
 
-_KERNELS: dict[str, dict[str, Kernels]] = {"pair": {"cpu": cpu_pair, "cuda": cuda}}
+_KERNELS: dict[str, dict[str, Kernels]] = {
+    "pair": {"cpu": cpu_pair, "cuda": cuda},
+    "edges": {"cpu": cpu_edges},
+}
 _HARDWARE = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 
 

@@ -49,12 +49,18 @@ def array(operator: str, name: str, value: Any, convert: Callable[[Any], Any] = 
         ) from None
 
 
-def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncate: bool = True) -> jax.Array:
-    """`value` in the dtype of `data`. Host values convert directly, never by way of JAX's 32-bit default."""
+def exact_array(operator: str, name: str, value: Any) -> Any:
+    """`value` as an array. Host values stay on the host, clear of JAX's 32-bit default."""
     is_host = not any(
         isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in jax.tree.leaves(value)
     )
-    source = array(operator, name, value, np.asarray if is_host else jnp.asarray)
+    return array(operator, name, value, np.asarray if is_host else jnp.asarray)
+
+
+def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncate: bool = True) -> jax.Array:
+    """`value` in the dtype of `data`, by one direct conversion."""
+    source = exact_array(operator, name, value)
+    is_host = isinstance(source, np.ndarray)
     if source.dtype == data.dtype:
         return jnp.asarray(source)
     if is_key(data.dtype) or not (source.dtype == bool or jnp.issubdtype(source.dtype, jnp.number)):
@@ -89,6 +95,32 @@ def _misfits(values: np.ndarray, dtype: np.dtype, is_array: bool) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:  # Some have no infinity.
         return values[np.isnan(values.astype(dtype)) != np.isnan(values)]
     return np.empty(0)
+
+
+def result_dtype(operator: str, dtype: Any, *given: Any) -> np.dtype:
+    """The `dtype` argument of an operator that sums arrays of the `given` dtypes, which set its default."""
+    if any(map(is_key, given)):
+        raise TypeError(
+            f"{operator}: the data must hold numbers, not {given[0]}. Use gather to look up random keys."
+        )
+    if dtype is None:
+        return np.dtype(jnp.result_type(*given))
+    try:
+        wanted = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+    except TypeError:
+        raise TypeError(f"{operator}: dtype must be a dtype such as jnp.float32, got {dtype!r}.") from None
+    if not (wanted == np.bool_ or jnp.issubdtype(wanted, jnp.number)):
+        raise TypeError(f"{operator}: dtype must be a type of number, got {wanted}.")
+    for own in given:
+        if any(
+            jnp.issubdtype(own, k) > jnp.issubdtype(wanted, k)
+            for k in (jnp.number, jnp.inexact, jnp.complexfloating)
+        ):
+            raise TypeError(
+                f"{operator}: dtype={wanted} would lose part of each {own} value. Leave it out, "
+                "and cast the result."
+            )
+    return np.dtype(wanted)
 
 
 def assert_broadcasts(

@@ -11,7 +11,7 @@ operator has to flatten or transpose its data, and a mask made from the ids broa
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import chex
 import jax
@@ -21,6 +21,13 @@ from jgather._base.limits import MAX_COUNT
 
 Shape = tuple[Any, ...]  # Lengths are ints, or symbolic under `jax.export`.
 Backend = Literal["auto", "xla", "native"]
+
+
+class MayWrap(Protocol):
+    """A plan, or an end of edges."""
+
+    @property
+    def wrap_negative(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -118,12 +125,12 @@ def size_vector(sizes: Shape, like: jax.Array) -> jax.Array:
     return jnp.expand_dims(vector, range(like.ndim - 1))
 
 
-def count_from_start(ids: jax.Array, sizes: Shape, plan: Plan) -> jax.Array:
+def count_from_start(ids: jax.Array, sizes: Shape, plan: MayWrap) -> jax.Array:
     """The ids with negative ones wrapped once, if the plan wraps them. Bad ids stay out of range."""
     return jnp.where(ids < 0, ids + size_vector(sizes, ids), ids) if plan.wrap_negative else ids
 
 
-def in_range(ids: jax.Array, sizes: Shape, plan: Plan | None = None) -> jax.Array:
+def in_range(ids: jax.Array, sizes: Shape, plan: MayWrap | None = None) -> jax.Array:
     """Which tuples name a place in the table, each component on its own axis. Only a plan wraps them."""
     limit = size_vector(sizes, ids)
     return jnp.all((ids >= (-limit if plan and plan.wrap_negative else 0)) & (ids < limit), axis=-1)

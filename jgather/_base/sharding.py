@@ -19,8 +19,20 @@ def type_of(x: Any) -> Any:
 
 def spec_of(x: Any) -> Spec:
     """How an array, or an array's type, is split over explicit mesh axes."""
-    entries = type_of(x).sharding.spec.partitions
-    return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+    return spec_from(type_of(x).sharding.spec)
+
+
+def spec_from(spec: PartitionSpec) -> Spec:
+    return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions)
+
+
+def merged_spec(specs: Iterable[Spec]) -> Spec:
+    """For each axis, the split of the first spec that has one on mesh axes which are still free."""
+    merged, *others = map(list, specs)
+    for spec in others:
+        for axis, names in enumerate(spec):
+            merged[axis] = merged[axis] or without(names, mesh_axes(merged))
+    return tuple(merged)
 
 
 def mesh_of(*arrays: Any) -> jax.sharding.AbstractMesh:

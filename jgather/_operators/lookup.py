@@ -9,6 +9,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jgather._base import sharding
 from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._base.dtypes import accumulator, is_key
+from jgather._base.edges import End
 from jgather._operators.indices.parsing import Indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
 from jgather._operators.indices.resolving import resolve
@@ -29,6 +30,16 @@ def resolve_indices(
     else:
         tuples = indices if form.has_tuple_axis else as_single_tuples(indices)
     return resolve(policy, tuples, sizes, form.axis, deterministic, backend)
+
+
+def resolve_rows(
+    data: jax.Array, indices: Indices, policy: Policy, deterministic: bool, backend: Backend
+) -> tuple[End, Plan]:
+    """The end of edges that look up these rows of `data`."""
+    ids, plan = resolve(policy, as_single_tuples(indices), data.shape[:1], 0, deterministic, backend)
+    return End(
+        (), ids[..., 0], wrap_negative=plan.wrap_negative, marks_padding=policy.padding_index is not None
+    ), plan
 
 
 def to_table(data: jax.Array, ids: jax.Array, form: Form) -> tuple[jax.Array, jax.Array]:

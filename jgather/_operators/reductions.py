@@ -7,17 +7,15 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range
-from jgather._base.dtypes import accumulator
-from jgather._base.runs import Operation, merge_lookup_axes, scan_runs, sort_into_runs
+from jgather._base.dtypes import Digit, accumulator, identity
+from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
+from jgather._operators.means import digits_dtype, floored_mean
 from jgather._primitives import pair
 
 Reduce = Literal["sum", "set", "prod", "max", "min", "mean"]
-
-_MIN_DIGIT_BITS = 4  # Keeps a 32-bit mean exact for fewer than 2**26 terms at one place.
 
 
 def reduce_into(
@@ -47,18 +45,6 @@ def combine_into(
     return _extreme(table, ids, values, takes_part, plan, reduce)
 
 
-def identity(reduce: Reduce, dtype: np.dtype) -> np.ndarray:
-    if reduce in ("sum", "prod"):
-        return np.array(reduce == "prod", dtype)
-    if dtype == np.bool_:
-        return np.array(reduce == "min")
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).max if reduce == "min" else jnp.iinfo(dtype).min, dtype)
-    # Some 8-bit floats have no infinity.
-    largest = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
-    return np.array(largest if reduce == "min" else -largest, dtype)
-
-
 def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     """How many lookups name each place, shaped to broadcast against the table."""
     zeros = sharding.full_like(table, 0, jnp.int32, Layout(table.shape, ids.shape, plan.axis).slots_shape)
@@ -74,28 +60,16 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
     hits = counts(table, ids, plan)
     divisors = jnp.maximum(hits + int(include_self), 1)
     if jnp.issubdtype(table.dtype, jnp.integer):
-        means = _floored_mean(add_up, table, values, divisors, Layout(table.shape, ids.shape, plan.axis))
+        wide, lookups = digits_dtype(table.dtype), Layout(table.shape, ids.shape, plan.axis).lookups_shape
+
+        def add_digits(digit: Digit) -> jax.Array:
+            return add_up(digit.of(table.astype(wide)), digit.of(values.astype(wide)))
+
+        means = floored_mean(add_digits, divisors, table.dtype, math.prod(lookups) + 1)
     else:
         wide = accumulator(table.dtype)
         means = add_up(table.astype(wide), values) / divisors.astype(wide)
     return sharding.select(hits == 0, table, means.astype(table.dtype))
-
-
-def _floored_mean(
-    add_up: Operation, table: jax.Array, values: jax.Array, divisors: jax.Array, layout: Layout
-) -> jax.Array:
-    """Long division, by digits so short that no sum of them overflows. There may be no wider integer."""
-    wide = np.dtype(np.int32) if table.dtype.itemsize < 4 else table.dtype
-    most_terms = math.prod(layout.lookups_shape) + 1 if layout.is_static else 2**31
-    digit_bits = max(jnp.iinfo(wide).bits - 2 - most_terms.bit_length(), _MIN_DIGIT_BITS)
-    top, *lower_shifts = reversed(range(0, jnp.iinfo(table.dtype).bits, digit_bits))
-    table, values, divisors = (x.astype(wide) for x in (table, values, divisors))
-    means, remainders = jnp.divmod(add_up(table >> top, values >> top), divisors)
-    for shift in lower_shifts:
-        sums = add_up(*((x >> shift) & np.array(2**digit_bits - 1, wide) for x in (table, values)))
-        digits, remainders = jnp.divmod((remainders << digit_bits) + sums, divisors)
-        means = (means << digit_bits) + digits
-    return means
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))

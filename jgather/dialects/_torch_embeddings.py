@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jgather._bags import gather_reduce
 from jgather._base import arguments, dtypes
+from jgather._operators.bags import gather_reduce
 from jgather._operators.gathers import gather, gather_elements
 from jgather._operators.indices.parsing import IndexLike, Indices
 from jgather._operators.scatters import scatter

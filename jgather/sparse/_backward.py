@@ -14,11 +14,9 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jgather import _bags
 from jgather._base.canonical import Backend, Shape
-from jgather._primitives import pair
+from jgather._primitives import edges, pair
 from jgather.sparse import _control_flow, _lookups
-from jgather.sparse._merging import addends_of
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
@@ -92,11 +90,13 @@ class Interpreter:
             self._backends.add(params["plan"].backend)
             addends = _lookups.of_scatter(result.shape, args[1], args[2], params["plan"])
             return plus(ZERO if params["onto_zeros"] else notes[0], Sum((addends,)))
-        if eqn.primitive is _bags.bag_p and (call := params["call"]).result == "table":
-            if any(call.table_batch):
+        if eqn.primitive is edges.edge_sum_p:
+            call = edges.call_of(args, params["tree"])
+            if call.edges.target.ids is None or call.edges.target.axes:
                 return None
             self._backends.add(call.plan.backend)
-            return Sum((addends_of(*_bags.table_gradient_rows(*args, **params), result.shape),))
+            # The array that a sum starts from is its last operand.
+            return plus(ZERO if call.target is None else notes[-1], Sum((_lookups.of_edge_sum(call),)))
         if name == "scatter-add":
             rows = _lookups.of_lax_scatter(
                 result.shape, args[1], args[2], params["dimension_numbers"], params["mode"]

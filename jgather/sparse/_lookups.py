@@ -9,7 +9,7 @@ from jax import lax
 from jgather._base.canonical import Layout, Plan, Shape, count_from_start, in_range
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import whole
-from jgather._primitives import pair
+from jgather._primitives import edges, pair
 from jgather.sparse._merging import Addends, addends_of, each_row_once
 
 
@@ -31,6 +31,30 @@ def of_scatter(shape: Shape, ids: jax.Array, values: jax.Array, plan: Plan) -> A
     zeros = jnp.zeros((rows.size, *shape[1:]), accumulator(values.dtype))
     plan = dataclasses.replace(plan, wrap_negative=False)
     return addends_of(rows, pair.sum_onto_zeros(zeros, ids, values, plan), shape)
+
+
+def of_edge_sum(call: edges.EdgeCall) -> Addends:
+    """For the transpose of a bag or a dot: each edge's term, as a sum with a row for each edge."""
+    source, target = call.edges.source, call.edges.target
+    rows = jnp.where(
+        target.names_a_row(call.rows_of("target")), target.from_start(call.rows_of("target")), -1
+    )
+    if source.has_index:
+        marks = jnp.ones((*call.source.shape[: source.rank], 1), call.wide)
+        has_source = _for_each_edge(dataclasses.replace(call, source=marks, weights=None), None)[..., 0] > 0
+        rows = jnp.where(has_source, whole(rows), -1)
+    return addends_of(rows, _for_each_edge(call, call.edges.mask), call.result.shape)
+
+
+def _for_each_edge(call: edges.EdgeCall, mask: jax.Array | None) -> jax.Array:
+    shape = (*call.edges.shape, *call.row_shape)
+    own_rows = dataclasses.replace(
+        call.edges, target=edges.End(tuple(range(len(call.edges.shape)))), mask=mask
+    )
+    like = edges.ArrayType(shape, call.wide, ((),) * len(shape))
+    # On XLA, which fuses these terms with their uses.
+    plan = dataclasses.replace(call.plan, backend="xla")
+    return edges.edge_sum(call.source, call.weights, own_rows, like, plan)
 
 
 def of_lax_scatter(

@@ -1,18 +1,27 @@
-# A file named *_avx2.cc or *_avx512.cc is compiled for that instruction set, and on x86-64 only.
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-file(GLOB avx2_sources CONFIGURE_DEPENDS *_avx2.cc)
-file(GLOB avx512_sources CONFIGURE_DEPENDS *_avx512.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
+add_library(jgather_cpu MODULE ${sources})
+set(targets jgather_cpu)
+
+# On x86-64, a file whose name ends in loops.cc is compiled again for each wider instruction set.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(${avx512_sources}
-    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c")
-else()
-  list(REMOVE_ITEM sources ${avx2_sources} ${avx512_sources})
+  file(GLOB loops CONFIGURE_DEPENDS */*loops.cc)
+  set(avx2 -DJGATHER_AVX2 -mavx2 -mf16c)
+  set(avx512 -DJGATHER_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+  foreach(instructions avx2 avx512)
+    add_library(${instructions}_loops OBJECT ${loops})
+    target_compile_options(${instructions}_loops PRIVATE ${${instructions}})
+    target_link_libraries(jgather_cpu PRIVATE ${instructions}_loops)
+    list(APPEND targets ${instructions}_loops)
+  endforeach()
 endif()
 
-add_library(jgather_cpu MODULE ${sources})
+foreach(target ${targets})
+  target_include_directories(${target} PRIVATE .)
+  # Without contraction, every instruction set gives the same bits.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off)
+endforeach()
+set_target_properties(${targets}
+  PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(jgather_cpu SYSTEM PRIVATE "${JGATHER_XLA_INCLUDE}")
-# Without contraction, every instruction set gives the same bits.
-target_compile_options(jgather_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
-set_target_properties(jgather_cpu PROPERTIES SUFFIX .so CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+set_target_properties(jgather_cpu PROPERTIES SUFFIX .so)
 install(TARGETS jgather_cpu LIBRARY DESTINATION jgather/_lib)

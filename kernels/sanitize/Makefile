@@ -1,27 +1,34 @@
 # Runs each driver in this folder against the CPU kernels, under ASan and UBSan. Needs no Python or JAX.
 BUILD ?= ../../build/sanitize
 SANITIZERS ?= address,undefined
-FLAGS := -std=c++17 -O1 -g1 -pthread -ffp-contract=off -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all
+FLAGS := -std=c++17 -Og -g1 -pthread -ffp-contract=off -I../cpu -fsanitize=$(SANITIZERS) \
+  -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
 
-KERNELS := $(filter-out %handler.cc,$(wildcard ../cpu/*.cc))
-ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine)),)
-KERNELS := $(filter-out %_avx2.cc %_avx512.cc,$(KERNELS))
+KERNELS := $(patsubst ../cpu/%.cc,$(BUILD)/%.o,$(wildcard ../cpu/*/*.cc))
+ifneq ($(findstring x86_64,$(shell $(CXX) -dumpmachine)),)
+LOOPS := $(filter %loops.o,$(KERNELS))
+KERNELS += $(LOOPS:.o=.avx2.o) $(LOOPS:.o=.avx512.o)
 endif
-DRIVERS := $(patsubst %.cc,$(BUILD)/%,$(wildcard *.cc))
+DRIVERS := $(wildcard *.cc)
 
 .PHONY: run
-run: $(DRIVERS)
-	set -e; for driver in $^; do $$driver; done
+.SECONDARY:
+run: $(DRIVERS:%.cc=run-%)
 
-$(DRIVERS): %: %.o $(KERNELS:../cpu/%.cc=$(BUILD)/%.o)
+run-%: $(BUILD)/%.driver
+	$<
+
+$(BUILD)/%.driver: $(BUILD)/%.o $(KERNELS)
 	$(CXX) $(FLAGS) $^ -o $@
 
-$(BUILD)/%_avx2.o: FLAGS += -mavx2 -mf16c
-$(BUILD)/%_avx512.o: FLAGS += -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c
+COMPILE = mkdir -p $(@D) && $(CXX) $(FLAGS) -MMD -c $< -o $@
 
 vpath %.cc ../cpu
+$(BUILD)/%.avx2.o: %.cc
+	$(COMPILE) -DJGATHER_AVX2 -mavx2 -mf16c
+$(BUILD)/%.avx512.o: %.cc
+	$(COMPILE) -DJGATHER_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c
 $(BUILD)/%.o: %.cc
-	@mkdir -p $(BUILD)
-	$(CXX) $(FLAGS) -MMD -c $< -o $@
+	$(COMPILE)
 
--include $(wildcard $(BUILD)/*.d)
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d)

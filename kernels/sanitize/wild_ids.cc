@@ -1,20 +1,11 @@
-// Runs wild ids through every CPU method, to be built with sanitizers. Each array is a heap block of its
-// exact size. All instruction sets and thread counts must give the same bits.
-#include <climits>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <random>
+// Runs wild ids through every method of the pair, to be built with sanitizers.
 #include <set>
-#include <thread>
-#include <vector>
 
-#include "../cpu/job.h"
+#include "harness.h"
+#include "scatter/job.h"
 
 namespace jgather {
 namespace {
-
-using Bytes = std::vector<unsigned char>;
 
 struct Shape {
   int64_t batch, outer, rows, lookups, width;
@@ -49,75 +40,21 @@ constexpr Kind kKinds[] = {
     {Operation::kMin, Dtype::kFloat64, Dtype::kFloat64, 8, 8, false},
 };
 
-constexpr int64_t kMaxThreads = 64;
-
-void require(bool holds, const char* claim) {
-  if (holds) return;
-  std::fprintf(stderr, "FAILED: %s\n", claim);
-  std::exit(1);
-}
-
-// Numbers of any floating-point type, all below 2 in size: NaNs would compare by their payloads.
-Bytes random_numbers(std::mt19937_64& random, int64_t count, int64_t element_bytes) {
-  uint64_t top_exponent_bits = 0;
-  for (int64_t end = element_bytes; end <= 8; end += element_bytes)
-    top_exponent_bits |= uint64_t{1} << (8 * end - 2);
-  Bytes bytes(count * element_bytes);
-  for (size_t at = 0; at < bytes.size(); at += 8) {
-    const uint64_t word = random() & ~top_exponent_bits;
-    std::memcpy(&bytes[at], &word, std::min<size_t>(8, bytes.size() - at));
-  }
-  return bytes;
-}
-
-std::vector<int32_t> wild_ids(std::mt19937_64& random, int64_t count, int32_t rows) {
-  const int32_t edges[] = {INT_MIN, INT_MIN + rows, INT_MAX, rows, -rows - 1, -rows, -1, rows - 1};
-  std::vector<int32_t> ids(count);
-  for (int32_t& id : ids) {
-    const int64_t choices[] = {edges[random() % 8], static_cast<int32_t>(random()),
-                               static_cast<int64_t>(random() % rows)};
-    id = random() % 8 ? rows / 2 : choices[random() % 3];
-  }
-  return ids;
-}
-
-Bytes result_of(const Problem& problem, const Bytes& table, const std::vector<int32_t>& ids,
-                const Bytes& values, int64_t output_bytes, InstructionSet instructions, int64_t thread_count,
-                std::set<Method>& methods) {
-  Bytes output = problem.start == Start::kInPlace ? table : Bytes(output_bytes, thread_count);
-  Bytes scratch(scratch_bytes(problem), 0xff);
-  std::vector<std::thread> pool;
-  const Threads threads(thread_count, [&](std::function<void()> task) { pool.emplace_back(task); });
-  const void* readable_table = problem.start == Start::kTable ? table.data() : nullptr;
-  const Job job(problem, {readable_table, ids.data(), values.data(), output.data()}, threads, instructions);
-  methods.insert(choose_method(job));
-  run(job, scratch.data());
-  for (std::thread& thread : pool) thread.join();
-  return output;
-}
-
 void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::set<Method>& methods) {
   const bool gathers = kind.operation == Operation::kGather,
              in_place = !gathers && shape.lookups < shape.rows;
-  const Start start = kind.onto_zeros ? Start::kZeros : in_place ? Start::kInPlace : Start::kTable;
+  const Start start = kind.onto_zeros ? Start::kEmpty : in_place ? Start::kInPlace : Start::kTable;
   const bool wrap_negative = random() % 2;
   const Problem problem{kind.operation, kind.table_dtype, kind.values_dtype, kind.table_bytes,
                         shape.batch,    shape.outer,      shape.rows,        shape.lookups,
                         shape.width,    shape.per_column, wrap_negative,     start,
                         kMaxThreads};
-  const int64_t columns = shape.batch * shape.outer * shape.width;
-  const Bytes table = random_numbers(random, columns * shape.rows, kind.table_bytes);
-  const Bytes values = random_numbers(random, gathers ? 1 : columns * shape.lookups, kind.value_bytes);
-  const auto ids =
-      wild_ids(random, shape.batch * shape.lookups * (shape.per_column ? shape.width : 1), shape.rows);
-  const auto result = [&](InstructionSet instructions, int64_t threads) {
-    const int64_t output_bytes = columns * (gathers ? shape.lookups : shape.rows) * kind.table_bytes;
-    return result_of(problem, table, ids, values, output_bytes, instructions, threads, methods);
-  };
-  const Bytes expected = result(InstructionSet::kBaseline, 1);
-  const InstructionSet best = best_instruction_set();
-  require(result(std::min(InstructionSet::kAvx2, best), 3) == expected, "3 threads give the bits of one");
-  require(result(best, kMaxThreads) == expected, "64 threads give the bits of one");
+  const std::vector<int64_t> sizes = PairFamily::buffer_bytes(problem);
+  std::vector<Bytes> inputs{as_bytes(wild_ids(random, sizes[0] / 4, shape.rows)),
+                            random_numbers(random, sizes[1], kind.value_bytes)};
+  if (start != Start::kEmpty) inputs.push_back(random_numbers(random, sizes[2], kind.table_bytes));
+  checked_result<PairFamily>(problem, inputs, &shape - kShapes);
+  methods.insert(choose_method(Job(problem, {}, Threads(), InstructionSet::kBaseline)));
 }
 
 // The portable float16 conversions against the processor's own.

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jgather
 from jgather import gather_reduce
 from tests.bag_reference import (
+    ALL_REDUCTIONS,
     GROUPINGS,
     REDUCTIONS,
     Bags,
@@ -21,10 +23,10 @@ from tests.bag_reference import (
 from tests.lowering import kernels_in, temporary_bytes
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("reduce", ALL_REDUCTIONS)
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_random_bags_match_the_reference(grouping, reduce, backend, strict_promotion):
-    rng = np.random.default_rng([GROUPINGS.index(grouping), REDUCTIONS.index(reduce)])
+    rng = np.random.default_rng([GROUPINGS.index(grouping), ALL_REDUCTIONS.index(reduce)])
     for weighted, width in [(True, (3, 7)), (False, ())]:
         case = make_bags(rng, grouping, reduce, weighted, bags=7, width=width)
         case.policy = {
@@ -50,6 +52,132 @@ def test_bags_and_rows_with_thousands_of_lookups(grouping, reduce):
     case = make_bags(np.random.default_rng(0), grouping, reduce, rows=2, bags=2, size=6000, width=(2,))
     case.groups = {grouping: np.sort(case.groups[grouping])}
     assert_matches_reference(case, backend="native")
+
+
+HEADS = [
+    ((4, 16), (4,)),
+    ((3, 5), (3, 1)),
+    ((3, 7), (3, 7)),
+    ((3, 7), (1, 7)),
+    ((2, 3, 2), (1, 3)),
+    ((2, 3, 4), (2, 1, 4)),
+    ((5,), (1,)),
+]
+
+
+@pytest.mark.parametrize("number", range(2 * len(HEADS)))
+def test_weights_for_each_head_or_channel(number, backend, strict_promotion):
+    (width, heads), reduce = HEADS[number % len(HEADS)], ALL_REDUCTIONS[number % 5]
+    case = make_bags(np.random.default_rng(number), GROUPINGS[number % 3], reduce, width=width, heads=heads)
+    assert_matches_reference(case, backend=backend)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+def test_half_precision_weights_for_each_channel_are_not_copied(reduce):
+    rng, shapes = np.random.default_rng(0), {"width": (4, 33), "heads": (4, 33), "dtype": jnp.bfloat16}
+    assert_matches_reference(make_bags(rng, "segment_ids", reduce, **shapes), 2**-8, backend="native")
+    case = make_bags(rng, "segment_ids", reduce, size=1024, **shapes)
+    assert (
+        temporary_bytes(with_gradients(case), cotangent_for(case), *case.operands) < case.weights.nbytes / 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "reduce"),
+    [
+        (np.int8, np.float32, "sum"),
+        (np.uint8, jnp.bfloat16, "max"),
+        (np.int32, np.float32, "weighted_mean"),
+        (np.float32, jnp.bfloat16, "mean"),
+        (np.float32, np.float16, "sum"),
+        (jnp.bfloat16, np.float32, "sum"),
+        (np.float16, jnp.bfloat16, "sum"),
+    ],
+)
+def test_dtype_sets_the_result_and_the_gradients_keep_theirs(
+    stored, dtype, reduce, backend, strict_promotion
+):
+    case = make_bags(np.random.default_rng(0), "offsets", reduce, width=(19,))
+    case.data, case.weights = (abs(case.data) * 20).astype(stored), case.weights + np.float32(0.25)
+    cotangent = cotangent_for(case).astype(dtype)
+    result, (data_bar, weights_bar) = jax.jit(with_gradients(case, dtype=dtype, backend=backend))(
+        cotangent, *case.operands
+    )
+    expected_data_bar, expected_weights_bar = case.expected_gradients(cotangent)
+    assert (result.dtype, weights_bar.dtype) == (dtype, np.float32)
+    assert_close((result, weights_bar), (case.expected(), expected_weights_bar), 2**-8)
+    if jnp.issubdtype(stored, jnp.floating):
+        assert data_bar.dtype == stored
+        assert_close(data_bar, expected_data_bar, 2**-8)
+
+
+def test_dtype_never_converts_the_table(backend):
+    table, ids = jax.ShapeDtypeStruct((100_000, 64), np.int8), np.zeros((512, 32), np.int32)
+    bags = lambda table, ids: gather_reduce(table, ids, weights=ids * 0.5, dtype=np.float32, backend=backend)
+    assert temporary_bytes(bags, table, ids) < table.size / 4
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "expected"),
+    [
+        (np.int32([2_000_000_000, 2_000_000_002]), {"reduce": "mean"}, 2_000_000_001),
+        (np.int32([-(2**31), -(2**31) + 1]), {"reduce": "mean"}, -(2**31)),
+        (np.uint32([2**32 - 1, 2**32 - 4]), {"reduce": "mean"}, 2**32 - 3),
+        (np.int32([2**31 - 3, 2**31 - 1]), {"reduce": "mean", "weights": [3, -1]}, 2**31 - 4),
+        (np.int32([2**31 - 1, 2**31 - 9]), {"reduce": "weighted_mean", "weights": [3, 1]}, 2**31 - 3),
+        (np.int32([7, 2]), {"reduce": "weighted_mean", "weights": [-1, -1]}, 4),
+        (np.int32([7, 2]), {"reduce": "weighted_mean", "weights": [1, -1]}, 0),
+        (np.int8([100, 101]), {"reduce": "mean", "dtype": np.float32}, 100.5),
+        (np.int8([100, 101]), {"dtype": np.int32}, 201),
+        (np.array([True, True]), {"dtype": np.int32}, 2),
+        (np.array([True, False]), {"reduce": "min"}, False),
+    ],
+)
+def test_integers(data, options, expected):
+    result = gather_reduce(data, [0, 1], offsets=[0], **options)
+    assert result.dtype == options.get("dtype", data.dtype)
+    assert result.tolist() == [expected]
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("reduce", "pair", "expected"),
+    [
+        ("max", [-0.0, 0.0], 0.0),
+        ("max", [0.0, -0.0], 0.0),
+        ("min", [0.0, -0.0], -0.0),
+        ("max", [1e-40, 0.0], 0.0),
+        ("min", [1e-40, -1e-40], -0.0),
+    ],
+)
+def test_zeros_and_subnormals_have_one_extreme_and_tie(reduce, pair, expected, backend):
+    data, ids = jnp.float32(pair), np.array([0, 1])
+    by_segment = getattr(jgather, f"segment_{reduce}")
+    for extreme in (
+        lambda x: gather_reduce(x, ids, reduce=reduce, backend=backend),
+        lambda x: gather_reduce(x, ids, offsets=[0], reduce=reduce, backend=backend)[0],
+        lambda x: by_segment(x[ids], 0 * ids, 1, backend=backend)[0],
+    ):
+        value, gradient = jax.value_and_grad(extreme)(data)
+        assert np.asarray(value).tobytes() == np.float32(expected).tobytes()
+        assert gradient.tolist() == [0.5, 0.5]
+        assert jgather.sparse.grad(extreme, sparse=True)(data).values.tolist() == [0.5, 0.5]
+
+
+def test_traced_ids_into_an_empty_table_are_bad():
+    bags = jax.jit(lambda ids: gather_reduce(np.ones((0, 2)), ids, padding_index=-1))(np.array([[-1], [0]]))
+    np.testing.assert_array_equal(bags, [[0, 0], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("surroundings", ["many calls", "scan"])
+def test_few_lookups_add_to_a_shared_gradient_in_place(surroundings):
+    table, ids = jax.ShapeDtypeStruct((200_000, 32), np.float32), np.zeros((26, 8, 8), np.int32)
+    energy = lambda table, ids: (gather_reduce(table, ids) ** 2).sum()
+    losses = {
+        "many calls": lambda table, ids: sum(energy(table, part) for part in ids),
+        "scan": lambda table, ids: jax.lax.scan(lambda c, part: (c + energy(table, part), None), 0.0, ids)[0],
+    }
+    assert temporary_bytes(jax.grad(losses[surroundings]), table, ids) < 2**20
 
 
 @pytest.mark.parametrize("width", [1, 3, 8, 16, 31, 100, 300])
@@ -179,7 +307,7 @@ def test_neither_direction_holds_the_rows_looked_up(grouping, reduce, backend):
 def test_which_back_end_runs(backend):
     case = make_bags(np.random.default_rng(0), "offsets", "max")
     kernels = kernels_in(with_gradients(case, backend=backend), cotangent_for(case), *case.operands)
-    assert kernels == (set() if backend == "xla" else {"jgather_cpu_bags"})
+    assert kernels == (set() if backend == "xla" else {"jgather_cpu_edges"})
 
 
 def test_on_a_gpu_deterministic_sums_are_sorted_and_native_is_refused():
@@ -191,7 +319,7 @@ def test_on_a_gpu_deterministic_sums_are_sorted_and_native_is_refused():
 
     assert "unique_indices = false" in lower_for_gpu(backend="xla")
     assert "unique_indices = false" not in lower_for_gpu(backend="xla", deterministic=True)
-    with pytest.raises(ValueError, match="only CPUs have kernels for bags"):
+    with pytest.raises(ValueError, match="there are kernels only for CPUs"):
         lower_for_gpu(backend="native")
 
 
@@ -212,10 +340,16 @@ def test_on_a_gpu_deterministic_sums_are_sorted_and_native_is_refused():
         ({"segment_ids": [0], "num_segments": 1}, ValueError, "one bag for each index"),
         ({"segment_ids": [0, 0], "num_segments": -1}, ValueError, "0 or more"),
         ({"weights": [1.0]}, ValueError, "must have the shape of indices"),
-        ({"weights": [0.5, 1], "data": [1, 2]}, TypeError, "would lose part"),
-        ({"reduce": "min"}, ValueError, "reduce must be one of"),
+        ({"weights": [0.5, 1], "data": [1, 2]}, TypeError, "would lose part.*Pass dtype="),
+        ({"reduce": "prod"}, ValueError, "reduce must be one of"),
+        ({"mode": "mean"}, ValueError, "reduce='mean'"),
+        ({"weights": np.ones((2, 3))}, ValueError, r"leading axes of a row, \(2,\)"),
+        ({"weights": np.ones((2, 2, 1))}, ValueError, "leading axes of a row"),
+        ({"dtype": int}, TypeError, "would lose part of each float32"),
+        ({"dtype": "large"}, TypeError, "dtype must be a dtype"),
+        ({"reduce": "mean", "data": [True, False]}, TypeError, "Pass dtype="),
         ({"reduce": "max", "data": [1j, 2]}, TypeError, "has no reduce='max'"),
-        ({"backend": "native", "data": [1, 2]}, ValueError, "no kernel .* not int32"),
+        ({"backend": "native", "data": [1, 2]}, ValueError, "no kernel .* int32 in int32"),
     ],
 )
 def test_refusals(arguments, error, message):

@@ -55,6 +55,20 @@ def test_results_and_gradients(kind, layout, number):
         assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, operands[:2])
 
 
+@pytest.mark.parametrize(
+    ("grouping", "reduce", "table_spec", "heads"),
+    [
+        ("offsets", "min", P(None, "y"), (4,)),
+        ("segment_ids", "weighted_mean", P(None, "x", "y"), (4, 12)),
+        ("last axis", "max", P("x", None, "y"), (1, 12)),
+    ],
+)
+def test_heads_and_channels_may_be_split(grouping, reduce, table_spec, heads):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, width=(4, 12), heads=heads)
+    operands = placed(make_mesh(AxisType.Explicit), case, table_spec, P("x"))
+    assert_close(jax.jit(training_step(case, backend="native"))(*operands), expected_step(case))
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_a_bag_split_over_devices_is_finished_once(reduce):
     case = make_bags(np.random.default_rng(0), "last axis", reduce, width=(4,))
@@ -93,7 +107,7 @@ def test_vmap_over_a_split_axis(grouping):
 def test_a_row_sharded_table_keeps_the_kernels_and_moves_only_batch_sized_data(grouping, reduce, ids_spec):
     case = make_bags(np.random.default_rng(0), grouping, reduce, rows=4096, size=16, width=(32,))
     operands = placed(make_mesh(AxisType.Explicit), case, P("y"), ids_spec)
-    assert "jgather_cpu_bags" in kernels_in(training_step(case), *operands)
+    assert "jgather_cpu_edges" in kernels_in(training_step(case), *operands)
     assert 0 < max(collective_sizes(training_step(case), *operands)) <= 3 * np.prod(case.shape)
 
 

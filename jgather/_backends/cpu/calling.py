@@ -1,7 +1,9 @@
 """Loads the CPU library and calls its handlers. Every family of kernels goes through here."""
 
 import ctypes
+import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +12,12 @@ import numpy as np
 
 from jgather._backends import library
 
-_INTERFACE = 1
-PAIR, EDGES = HANDLERS = ("jgather_cpu", "jgather_cpu_bags")
+_INTERFACE = 2
+PAIR, EDGES = HANDLERS = ("jgather_cpu", "jgather_cpu_edges")
 
 # In the order of the enums in kernels/cpu/common/types.h.
-OPERATIONS = ("gather", "set", "sum", "prod", "max", "min")
-DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32")
+OPERATIONS = ("gather", "set", "sum", "prod", "max", "min", "dot", "winners")
+DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32", "int8", "uint8")
 STARTS = ("zeros", "table", "in place")
 
 Fields = dict[str, int]  # A handler's static arguments, by their names in its C++ problem.
@@ -61,4 +63,13 @@ def _loaded() -> ctypes.CDLL:
 
 
 def _packed(handler: str, fields: Fields) -> np.ndarray:
-    return np.array([*fields.values(), usable_cores()], np.int64)
+    fields = fields | {"max_threads": usable_cores()}
+    return np.array([fields[name] for name in _field_names(handler)], np.int64)
+
+
+@functools.cache
+def _field_names(handler: str) -> list[str]:
+    """In the order in which the library declares them."""
+    declarations = getattr(_loaded(), f"{handler}_fields")
+    declarations.restype = ctypes.c_char_p
+    return re.findall(r"(\w+);", declarations().decode())

@@ -14,7 +14,8 @@ import numpy as np
 
 from jgather._base import arguments
 from jgather._base.canonical import Shape, is_static
-from jgather._base.limits import MAX_ROWS
+from jgather._base.dtypes import padding_mark
+from jgather._base.limits import id_dtype
 from jgather._operators.indices.parsing import Indices
 
 Mode = Literal["raise", "fill", "drop", "clip", "wrap", "promise_in_bounds"] | None
@@ -55,13 +56,7 @@ class Policy:
         return self.mode in (None, "raise")
 
     def id_dtype(self, sizes: Shape) -> np.dtype:
-        fits = not is_static(sizes) or all(size <= MAX_ROWS for size in sizes)
-        if not fits and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-            raise ValueError(
-                f"{self.operator}: an axis of length {max(sizes)} needs 64-bit indices; the limit is "
-                '2**31 - 2 without them. Call jax.config.update("jax_enable_x64", True).'
-            )
-        return np.dtype(np.int32 if fits else np.int64)
+        return id_dtype(self.operator, sizes)
 
     def is_padding(self, tuples: Indices) -> Any:
         """Which tuples hold `padding_index`, by value: 255 in a uint8 is not -1."""
@@ -90,12 +85,12 @@ class Policy:
             ids = xp.clip(xp.where(ids < 0, ids + limit, ids) if self.wrap_negative else ids, 0, limit - 1)
         if self.padding_index is None:
             return ids
-        xp, mark = _namespace(ids), dtype.type(np.iinfo(dtype).min)
+        xp, mark = _namespace(ids), padding_mark(dtype)
         return xp.where(self.is_padding(tuples)[..., None], mark, xp.maximum(ids, mark + 1))
 
     def marks_padding(self, ids: jax.Array) -> jax.Array:
         """Which of the ids from `to_ids` were padding."""
-        return (ids[..., 0] == jnp.iinfo(ids.dtype).min) & (self.padding_index is not None)
+        return (ids[..., 0] == padding_mark(ids.dtype)) & (self.padding_index is not None)
 
     def _modulo(self, tuples: Indices, sizes: Shape) -> Any:
         dtype = self.id_dtype(sizes)

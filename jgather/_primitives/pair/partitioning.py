@@ -6,7 +6,6 @@ exception is data parallelism over a small table, where adding up the devices' s
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range, size_vector
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import Spec, mesh_axes, spec_of
+from jgather._primitives.compiling import on_shards
 from jgather._primitives.pair import primitives
 
 
@@ -64,23 +64,6 @@ def scatter(
 
     operands = [(table, table_spec), (ids, ids_spec), (values, values_spec)]
     return sharding.reshard(on_shards(update_shard, mesh, operands, table_spec), spec_of(table), mesh)
-
-
-def on_shards(
-    function: Callable[..., jax.Array],
-    mesh: AbstractMesh,
-    operands: Sequence[tuple[jax.Array, Spec]],
-    result_spec: Spec,
-) -> jax.Array:
-    """`function` of each device's shards, after splitting every operand as its spec says."""
-    return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=tuple(sharding.partition_spec(spec) for _, spec in operands),
-        out_specs=sharding.partition_spec(result_spec),
-        axis_names=frozenset(mesh.explicit_axes),
-        check_vma=False,
-    )(*(sharding.reshard(x, spec, mesh) for x, spec in operands))
 
 
 def _merge_disjoint(values: jax.Array, axes: tuple[str, ...]) -> jax.Array:

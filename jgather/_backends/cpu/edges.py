@@ -1,0 +1,139 @@
+"""The CPU kernels of edges: which problems they take, where they beat XLA, and the call itself."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._backends.cpu import calling
+from jgather._backends.cpu.calling import DTYPES
+from jgather._backends.flat_edges import EdgeProblem
+from jgather._backends.site import Site
+from jgather._base.dtypes import accumulator
+from jgather._base.edges import EdgeCall, End
+from jgather._base.limits import MAX_COUNT
+
+_INDEXINGS = ("ids", "offsets", "runs")  # In the order of the enum in kernels/cpu/edges/problem.h.
+_HALVES = ("bfloat16", "float16")
+_SOURCES = {"float32": ("float32", *_HALVES, "int32", "int8", "uint8"), "float64": ("float64",)}
+
+_TINY_ELEMENTS = 2**11
+_ROWS_PER_RARE_EDGE = 3
+
+
+def refusal(problem: EdgeProblem) -> str | None:
+    """Why no kernel can run `problem` on this machine, if none can."""
+    if isinstance(reason := calling.load(), str):
+        return reason
+    call = _narrow_end_first(problem.call)
+    if call.source.dtype.name not in _SOURCES.get(call.wide.name, ()):
+        return f"there is no CPU kernel for edges that reduces {call.source.dtype} in {call.wide}"
+    if max(math.prod(call.edges.shape), math.prod(call.row_shape)) >= MAX_COUNT:
+        return "the CPU kernels take fewer than 2**31 - 1 edges, and elements in a row"
+    return None
+
+
+def drawback(problem: EdgeProblem, site: Site) -> str | None:
+    """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
+    call, edges = problem.call, math.prod(problem.call.edges.shape)
+    is_scatter = call.operation == "sum" and call.edges.target.ids is not None
+    if is_scatter and call.result.dtype == jnp.bfloat16:
+        return None  # XLA widens the whole table for any scatter into it.
+    is_summed = is_scatter and call.target is None and problem.given_shape in site.surroundings.summed
+    if is_summed and edges * _ROWS_PER_RARE_EDGE <= problem.rows_at("target"):
+        return "with few edges beside the rows, XLA adds in place to the other terms of a gradient"
+    return None
+
+
+def run(problem: EdgeProblem) -> jax.Array:
+    call = _narrow_end_first(problem.call)
+    if call.operation == "sum" and call.target is not None:
+        if call.edges.target.ids is not None and _stored_dtype(call) == call.result.dtype:
+            return _call(call, "in place")
+        sums = _call(replace(call, target=None).returning(call.wide), "zeros")
+        return (call.target.astype(call.wide) + sums).astype(call.result.dtype)
+    return _call(call, "zeros").astype(call.result.dtype)
+
+
+def _narrow_end_first(call: EdgeCall) -> EdgeCall:
+    """A dot is the same from either end, and the kernels widen only the source."""
+    if call.operation != "dot" or call.source.dtype != call.wide or call.target.dtype == call.wide:
+        return call
+    return replace(call, edges=call.edges.reversed(), source=call.target, target=call.source)
+
+
+def _split_row(call: EdgeCall) -> tuple[int, int, int, tuple[int, ...]]:
+    """The row as repeats, heads and the width of a head, and the shape that gives weights those heads."""
+    varying = [axis for axis, length in enumerate(call.heads_shape) if length != 1]
+    row, (first, last) = call.row_shape, (varying[0], varying[-1] + 1) if varying else (0, 0)
+    heads_shape = (*[1] * first, *row[first:last], *[1] * (len(row) - last))
+    return math.prod(row[:first]), math.prod(row[first:last]), math.prod(row[last:]), heads_shape
+
+
+def _stored_dtype(call: EdgeCall) -> np.dtype:
+    """Of the array at the target end."""
+    if call.operation == "dot":
+        is_alike = call.target.dtype == call.source.dtype and call.target.dtype.name in _HALVES
+        return call.target.dtype if is_alike else call.wide
+    rounds = call.operation == "sum" and call.result.dtype.name in _HALVES
+    return call.result.dtype if rounds and accumulator(call.result.dtype) == call.wide else call.wide
+
+
+def _call(call: EdgeCall, start: str) -> jax.Array:
+    edges, (repeats, heads, head_width, heads_shape) = call.edges, _split_row(call)
+    weights, spread = call.weights, (*edges.shape, *heads_shape)
+    weights_dtype = call.result.dtype if weights is None else weights.dtype
+    # Other weights are few beside the rows, so widening them first costs little.
+    is_per_column = heads > 1 and head_width == 1 and heads_shape == call.heads_shape
+    is_readable = weights_dtype.name in _HALVES and call.source.dtype in (weights_dtype, np.float32)
+    weights_dtype = weights_dtype if is_per_column and is_readable else call.wide
+    if weights is not None:
+        weights = jnp.broadcast_to(weights.reshape(*edges.shape, *call.heads_shape), spread).astype(
+            weights_dtype
+        )
+    fields = {
+        "operation": calling.OPERATIONS.index(call.operation),
+        "source_dtype": DTYPES.index(call.source.dtype.name),
+        "weights_dtype": DTYPES.index(weights_dtype.name),
+        "target_dtype": DTYPES.index(_stored_dtype(call).name),
+        "edges": math.prod(edges.shape),
+        "repeats": repeats,
+        "heads": heads,
+        "head_width": head_width,
+        **_end_fields("source", edges.source, call),
+        **_end_fields("target", edges.target, call),
+        "has_weights": weights is not None,
+        "has_mask": edges.mask is not None,
+        "poison": call.poison,
+        "marks_padding": edges.source.marks_padding,
+        "start": calling.STARTS.index(start),
+    }
+    target = None if call.target is None else call.target.astype(_stored_dtype(call))
+    operands = (call.source, _index(edges.source), _index(edges.target), weights, edges.mask, target)
+    results: dict[str, Any] = {
+        "weights": (spread, weights_dtype),
+        "target": (call.result.shape, _stored_dtype(call)),
+    }
+    like = jax.ShapeDtypeStruct(*results.get(call.result_role, call.result[:2]))
+    present = [jnp.zeros(0, np.int32) if x is None else x for x in operands]
+    result = calling.call(calling.EDGES, fields, present, like, start == "in place")
+    if call.operation != "dot":
+        return result
+    inner = [axis for axis, n in enumerate(call.heads_shape, len(edges.shape)) if n != spread[axis]]
+    return (result.sum(inner) if inner else result).reshape(call.result.shape)
+
+
+def _index(end: End) -> jax.Array | None:
+    return end.offsets if end.ids is None else end.ids
+
+
+def _end_fields(role: Any, end: End, call: EdgeCall) -> calling.Fields:
+    indexing = "ids" if end.ids is not None else "runs" if end.offsets is None else "offsets"
+    return {
+        f"{role}_indexing": _INDEXINGS.index(indexing),
+        f"{role}_rows": math.prod(call.shape_of(role)[: end.rank]),
+        f"{role}_wraps": end.wrap_negative,
+    }

@@ -1,0 +1,37 @@
+"""Runs an edge call, for one device or for XLA to partition, on the back end chosen for it."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from jgather._backends import flat_edges
+from jgather._backends.choice import choose
+from jgather._backends.site import Site, xla_flags_ask_for_determinism
+from jgather._backends.xla import edges as xla
+from jgather._base.canonical import is_static
+from jgather._base.edges import EdgeCall
+
+
+def run(call: EdgeCall, site: Site) -> jax.Array:
+    if call.poison and call.rows_of("source") == 0:
+        call = _with_an_unused_row(call)
+    if call.is_empty:
+        return xla.without_edges(call)
+    if xla_flags_ask_for_determinism():
+        call = replace(call, plan=replace(call.plan, deterministic=True))
+    flat = flat_edges.flatten(call)
+    has_static_shapes = all(map(is_static, (call.edges.shape, call.source.shape, call.shape_of("target"))))
+    problem = flat_edges.EdgeProblem(flat, call.result.shape) if has_static_shapes else None
+    choice = choose("edges", problem, site, call.plan.backend)
+    if call.operation in ("sum", "dot"):
+        choice.insist(call.plan, f"this {call.operation}")
+    result = choice.kernels.run(problem) if choice.kernels else xla.run(flat, site)
+    return result.reshape(call.result.shape)
+
+
+def _with_an_unused_row(call: EdgeCall) -> EdgeCall:
+    """Ids into an empty table are bad, and must poison their targets like any others."""
+    end = call.edges.source
+    source = jnp.zeros((*call.source.shape[: len(end.axes)], 1, *call.row_shape), call.source.dtype)
+    return replace(call, edges=replace(call.edges, source=end.renumbered(0, end.ids)), source=source)

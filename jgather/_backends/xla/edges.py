@@ -1,0 +1,155 @@
+"""Flat edge calls in pure `lax`.
+
+On an accelerator this is the plain gather, product and scatter, which XLA fuses. On a CPU it would store
+every term, so there a loop takes the edges a chunk at a time.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jgather._backends.flat_edges import with_ids
+from jgather._backends.site import Site
+from jgather._backends.xla import indexing, scatters, terms
+from jgather._base.canonical import is_static
+from jgather._base.dtypes import identity, rounded
+from jgather._base.edges import EdgeCall
+from jgather._base.limits import id_dtype
+from jgather._base.sharding import mesh_of
+
+_CHUNK_ELEMENTS = 2**16  # A chunk should stay in a core's cache.
+_GUESS_AT_SYMBOLIC_LENGTH = 64
+
+_REDUCTIONS: dict[str, Any] = {
+    "sum": (jnp.sum, jnp.add),
+    "max": (jnp.max, jnp.maximum),
+    "min": (jnp.min, jnp.minimum),
+}
+
+
+def run(call: EdgeCall, site: Site) -> jax.Array:
+    edges = call.edges
+    source, target = with_ids(edges.source, edges.shape), with_ids(edges.target, edges.shape)
+    call = replace(call, edges=replace(edges, source=source, target=target))
+    axis, size = _chunking(call, site)
+    length = edges.shape[axis]
+    if site.platform != "cpu" or _has_few_edges(call) or (is_static((length,)) and length <= size):
+        # A sum into rows by id widens no more of a half-precision result than it must.
+        is_scatter = call.operation == "sum" and target.ids is not None
+        stays_narrow = (
+            is_scatter and jnp.issubdtype(call.result.dtype, jnp.floating) and call.wide == jnp.float32
+        )
+        start = without_edges(call if stays_narrow else _widened(call))
+        return rounded(_step(call, start, site, onto_zeros=call.target is None), call.result.dtype)
+    return rounded(_in_chunks(_widened(call), axis, jax.core.min_dim(size, length), site), call.result.dtype)
+
+
+def _widened(call: EdgeCall) -> EdgeCall:
+    return call if call.operation == "winners" else call.returning(call.wide)
+
+
+def without_edges(call: EdgeCall) -> jax.Array:
+    """The result if every edge were left out."""
+    shape, dtype, _ = call.result
+    if call.operation == "sum" and call.target is not None:
+        return call.target.astype(dtype)
+    return jnp.full(shape, identity(call.operation, dtype) if call.result_role == "target" else 0, dtype)
+
+
+def _has_few_edges(call: EdgeCall) -> bool:
+    """Whether the terms are no larger than the result. Outside a loop, XLA can then add them in place."""
+    if call.result_role != "target":
+        return False
+    rows, edges = math.prod(call.result.shape[: call.edges.target.rank]), math.prod(call.edges.shape)
+    return is_static((rows, edges)) and edges <= rows
+
+
+def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, onto_zeros: bool = False) -> Any:
+    """`totals` with the edges' terms combined into it, or else the edges' own part of the result."""
+    if call.operation == "dot":
+        return terms.dots(call)
+    if call.operation == "winners":
+        return terms.winners(call)
+    values, target = terms.terms(call, is_new), call.edges.target
+    if target.ids is None:
+        reduce, combine = _REDUCTIONS[call.operation]
+        lacking = tuple(range(len(target.axes), len(call.edges.shape)))
+        return combine(totals, reduce(values, lacking).astype(totals.dtype))
+    ids = terms.as_tuples(target, totals.shape[0], totals.ndim)
+    if call.operation != "sum":
+        return indexing.scatter(totals, ids, values, 0, call.operation)
+    plan = replace(call.plan, axis=0, wrap_negative=False)
+    return scatters.scatter(totals, ids, values, plan, "sum", onto_zeros, site)
+
+
+def _chunking(call: EdgeCall, site: Site) -> tuple[int, int]:
+    """The axis of the edges to cut, and how much of it a chunk takes."""
+    lengths = [
+        n if is_static((n,)) else _GUESS_AT_SYMBOLIC_LENGTH for n in (*call.edges.shape, *call.row_shape)
+    ]
+    # XLA probably splits the groups over devices, and cutting a split axis would gather it.
+    within_groups = len(call.edges.shape) == 2 and (site.partitioned or lengths[1] > lengths[0])
+    del lengths[within_groups]
+    return int(within_groups), max(_CHUNK_ELEMENTS // math.prod(lengths), 1)
+
+
+def _along(call: EdgeCall, axis: int, function: Any) -> EdgeCall:
+    """The call with `function` applied to each operand that has this axis of the edges."""
+    source, target = call.edges.source, call.edges.target
+    edges, weights = jax.tree.map(function, (call.edges, call.weights))
+    cuts_target = call.result_role != "target" and axis in target.axes
+    return replace(
+        call,
+        edges=edges,
+        weights=weights,
+        source=function(call.source) if axis in source.axes else call.source,
+        target=function(call.target) if cuts_target else call.target,
+    )
+
+
+def _in_chunks(call: EdgeCall, axis: int, size: Any, site: Site) -> jax.Array:
+    length = call.edges.shape[axis]
+    result_has_axis = call.result_role != "target" or axis in call.edges.target.axes
+    if site.partitioned:
+        # If these stayed split, every step would gather all the ids, or add up whole tables over devices.
+        is_scatter = call.result_role == "target" and call.edges.target.ids is not None
+        for whole_axis in range(len(call.edges.shape)) if is_scatter else [axis]:
+            call = _along(
+                call,
+                whole_axis,
+                lambda x, end=whole_axis: _whole(x, range(0 if is_scatter else end, end + 1), site),
+            )
+
+    def resized(shape: Any) -> Any:
+        return (*shape[:axis], size, *shape[axis + 1 :])
+
+    def add_chunk(step: jax.Array, totals: jax.Array) -> jax.Array:
+        # The last chunk overlaps the one before it, and leaves out what they share.
+        start = jnp.minimum(step * size, length - size)
+
+        def cut(x: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, size, axis)
+
+        chunk = _along(call, axis, cut)
+        chunk = replace(chunk, edges=replace(chunk.edges, shape=resized(call.edges.shape)))
+        is_new = lax.broadcasted_iota(step.dtype, chunk.edges.shape, axis) >= step * size - start
+        if not result_has_axis:
+            return _step(chunk, totals, site, is_new)
+        chunk = replace(chunk, result=call.result._replace(shape=resized(call.result.shape)))
+        return lax.dynamic_update_slice_in_dim(totals, _step(chunk, cut(totals), site, is_new), start, axis)
+
+    steps = jnp.asarray((length - 1) // size + 1, id_dtype(call.plan.operator, (length,)))
+    return lax.fori_loop(jnp.zeros_like(steps), steps, add_chunk, without_edges(call))
+
+
+def _whole(x: jax.Array, axes: range, site: Site) -> jax.Array:
+    """`x`, which XLA may split over an automatic mesh anywhere but along `axes`."""
+    mesh = mesh_of(x)
+    mesh = AbstractMesh((site.devices,), ("devices",), (AxisType.Auto,)) if mesh.empty else mesh
+    spec = PartitionSpec(*(None if axis in axes else PartitionSpec.UNCONSTRAINED for axis in range(x.ndim)))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))

@@ -1,0 +1,81 @@
+"""Each edge's own part of a flat edge call, in pure `lax`. This takes memory for edges by width."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgather._backends.xla import indexing
+from jgather._base.dtypes import identity
+from jgather._base.edges import EdgeCall, End, Role, pack_mask, unpack_mask
+
+
+def is_kept(call: EdgeCall) -> jax.Array:
+    """Which edges have a row at both ends. Neither end may have offsets, here or below."""
+    return _has_row(call, "source") & _has_row(call, "target")
+
+
+def terms(call: EdgeCall, is_new: jax.Array | None = None) -> jax.Array:
+    """`[*edges, *row]` for a sum or an extreme. What is left out, or is not new, holds the identity.
+
+    An edge whose only fault is its target id may hold anything, since a scatter drops it.
+    """
+    values, nothing = _weighted_source(call), identity(call.operation, call.wide)
+    values = _keep(call, _has_row(call, "source"), values, nothing)
+    if call.poison:
+        is_bad = ~_has_row(call, "source") & ~call.edges.source.is_padding()
+        values = jnp.where(_across_row(call, is_bad), jnp.asarray(jnp.nan, call.wide), values)
+    return values if is_new is None else jnp.where(_across_row(call, is_new), values, nothing)
+
+
+def dots(call: EdgeCall) -> jax.Array:
+    products = _read(call, "source") * _read(call, "target")
+    summed = [axis for axis, n in enumerate(call.heads_shape, len(call.edges.shape)) if n == 1]
+    if call.edges.mask is not None:
+        products = jnp.where(unpack_mask(call.edges.mask, call.row_shape), products, 0)
+    sums = products.sum(summed, call.wide, keepdims=True)
+    return jnp.where(_across_row(call, is_kept(call)), sums, 0).reshape(call.result.shape)
+
+
+def winners(call: EdgeCall) -> jax.Array:
+    """A NaN always wins."""
+    values = _weighted_source(call)
+    wins = (values == _read(call, "target")) | jnp.isnan(values)
+    return pack_mask(wins & _across_row(call, is_kept(call)), call.row_shape)
+
+
+def as_tuples(end: End, rows: int, array_rank: int) -> jax.Array:
+    """An end's ids in the pair's canonical form."""
+    ids = end.from_start(rows)
+    return lax.expand_dims(ids, range(ids.ndim, ids.ndim + array_rank))
+
+
+def _has_row(call: EdgeCall, role: Role) -> jax.Array:
+    end = getattr(call.edges, role)
+    return jnp.ones(call.edges.shape, bool) if end.ids is None else end.names_a_row(call.rows_of(role))
+
+
+def _across_row(call: EdgeCall, x: jax.Array) -> jax.Array:
+    return lax.expand_dims(x, range(x.ndim, len(call.edges.shape) + len(call.row_shape)))
+
+
+def _keep(
+    call: EdgeCall, is_kept: jax.Array, values: jax.Array, otherwise: jax.typing.ArrayLike
+) -> jax.Array:
+    is_kept = _across_row(call, is_kept)
+    if call.edges.mask is not None:
+        is_kept &= unpack_mask(call.edges.mask, call.row_shape)
+    return jnp.where(is_kept, values, otherwise)
+
+
+def _read(call: EdgeCall, role: Role) -> jax.Array:
+    end, array, rank = getattr(call.edges, role), getattr(call, role), len(call.edges.shape)
+    if end.ids is not None:
+        return indexing.gather(array, as_tuples(end, array.shape[0], array.ndim), 0).astype(call.wide)
+    own_axes = (*end.axes, *range(rank, rank + len(call.row_shape)))
+    return lax.broadcast_in_dim(array.astype(call.wide), (*call.edges.shape, *call.row_shape), own_axes)
+
+
+def _weighted_source(call: EdgeCall) -> jax.Array:
+    values = _read(call, "source")
+    values = values if call.digit is None else call.digit.of(values)
+    return values if call.weights is None else values * _across_row(call, call.weights.astype(call.wide))

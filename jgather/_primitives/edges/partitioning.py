@@ -1,0 +1,119 @@
+"""Lowers the edge primitives. On an explicit mesh each device runs its own shard, with the kernels."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh
+
+from jgather._backends import edges as backend
+from jgather._backends.site import Site
+from jgather._base import sharding
+from jgather._base.canonical import Shape
+from jgather._base.dtypes import padding_mark, rounded
+from jgather._base.edges import ArrayType, EdgeCall, End, mask_bytes, pack_mask, unpack_mask
+from jgather._base.sharding import Spec
+from jgather._primitives.compiling import lower_by_shard, on_shards
+from jgather._primitives.edges.primitives import PRIMITIVES, bind, call_of
+from jgather._primitives.edges.splits import Names, Splits, choose_splits
+
+
+def _directly(*operands: jax.Array, tree: Any, site: Site) -> jax.Array:
+    return backend.run(call_of(operands, tree), site)
+
+
+def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
+    call = call_of(operands, tree)
+    splits = choose_splits(call)
+    spec = splits.spec_of(call.result_role, call)
+    # Along these mesh axes, each device has only a part of the same elements of the result.
+    across = sharding.without(splits.used, sharding.mesh_axes(spec))
+
+    def run_shard(*shards: jax.Array) -> jax.Array:
+        own = _localise(call_of(shards, tree), call, splits, spec, mesh)
+        if call.operation == "winners":
+            mask = _all_columns(bind(own), own.row_shape, splits.row)
+            return lax.psum(mask, sharding.mesh_axes(splits.rows.values()))
+        if not across:
+            return bind(own)
+        # The parts stay wide until they have met, so that the result is rounded once.
+        start = own.target if call.operation == "sum" else None
+        part = bind((own if start is None else replace(own, target=None)).returning(call.wide))
+        whole = _combine(call.operation, part, across)
+        return rounded(whole if start is None else whole + start.astype(whole.dtype), call.result.dtype)
+
+    specs = jax.tree.leaves(splits.specs_of_operands(call))
+    pairs = [(x, sharding.spec_from(own)) for x, own in zip(operands, specs, strict=True)]
+    return sharding.reshard(on_shards(run_shard, mesh, pairs, spec), call.result.spec, mesh)
+
+
+def _shard_shape(shape: Shape, spec: Spec, mesh: AbstractMesh) -> Shape:
+    return tuple(
+        n // math.prod(mesh.shape[name] for name in names) for n, names in zip(shape, spec, strict=True)
+    )
+
+
+def _localise(own: EdgeCall, call: EdgeCall, splits: Splits, spec: Spec, mesh: AbstractMesh) -> EdgeCall:
+    """The call that one device makes, from `own`, which has its shards but still the whole call's types."""
+    shape, row = _shard_shape(call.edges.shape, splits.edges, mesh), own.row_shape
+
+    def own_end(end: End, role: Any) -> End:
+        if end.offsets is not None and splits.edges[-1]:
+            first_edge = lax.axis_index(splits.edges[-1]).astype(end.offsets.dtype) * shape[-1]
+            return replace(end, offsets=jnp.maximum(end.offsets, 0) - first_edge)
+        return _own_rows(end, call.rows_of(role), splits.rows[role]) if splits.rows[role] else end
+
+    mask = None if own.edges.mask is None else _own_columns(own.edges.mask, call.row_shape, splits.row)
+    source, target = own_end(own.edges.source, "source"), own_end(own.edges.target, "target")
+    is_mask = call.operation == "winners"
+    result_shape = (*shape, mask_bytes(row)) if is_mask else _shard_shape(call.result.shape, spec, mesh)
+    return replace(
+        own,
+        result=ArrayType(result_shape, call.result.dtype, ((),) * len(result_shape)),
+        edges=replace(own.edges, shape=shape, source=source, target=target, mask=mask),
+    )
+
+
+def _own_rows(end: End, rows: Any, names: Names) -> End:
+    """Ids that count from this device's first row. Other devices' rows become padding."""
+    count = rows // lax.axis_size(names)
+    ids = end.from_start(rows) - lax.axis_index(names).astype(end.ids.dtype) * count
+    return end.renumbered(rows, jnp.where((ids >= 0) & (ids < count), ids, padding_mark(ids.dtype)))
+
+
+def _own_columns(mask: jax.Array, row: Shape, spec: Spec) -> jax.Array:
+    if not any(spec):
+        return mask
+    bits = unpack_mask(mask, row)
+    for axis, names in enumerate(spec, mask.ndim - 1):
+        if names:
+            count = bits.shape[axis] // lax.axis_size(names)
+            bits = lax.dynamic_slice_in_dim(bits, lax.axis_index(names) * count, count, axis)
+    return pack_mask(bits, bits.shape[mask.ndim - 1 :])
+
+
+def _all_columns(mask: jax.Array, own_row: Shape, spec: Spec) -> jax.Array:
+    if not any(spec):
+        return mask
+    bits = unpack_mask(mask, own_row)
+    for axis, names in enumerate(spec, mask.ndim - 1):
+        if names:
+            bits = lax.all_gather(bits, names, axis=axis, tiled=True)
+    return pack_mask(bits, bits.shape[mask.ndim - 1 :])
+
+
+def _combine(operation: str, part: jax.Array, axes: Names) -> jax.Array:
+    if operation in ("sum", "dot"):
+        return lax.psum(part, axes)
+    extreme = (lax.pmax if operation == "max" else lax.pmin)(part, axes)
+    if jnp.issubdtype(part.dtype, jnp.integer):
+        return extreme
+    # A collective extreme need not pass a NaN on.
+    return jnp.where(lax.psum(jnp.isnan(part), axes) > 0, jnp.nan, extreme)
+
+
+for _primitive in PRIMITIVES:
+    lower_by_shard(_primitive, _directly, _by_shard)

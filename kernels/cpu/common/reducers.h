@@ -1,0 +1,74 @@
+// The ways in which two vectors meet. A term goes through `admit` before it is combined.
+#pragma once
+
+#include "simd.h"
+
+namespace jgather {
+namespace {
+
+struct Reducer {
+  template <typename V>
+  JGATHER_INLINE static V admit(V term) {
+    return term;
+  }
+};
+
+// As in XLA on a CPU, a NaN wins, -0 is below +0, and a subnormal number counts as a zero of its sign.
+struct Extreme {
+  template <typename V>
+  JGATHER_INLINE static V admit(V term) {
+    using Bits = decltype(term == term);
+    constexpr int64_t kExponent = sizeof(term[0]) == 4 ? 0x7f800000 : 0x7ff0000000000000;
+    using Word = std::remove_reference_t<decltype(Bits{}[0])>;
+    return ((Bits)term & static_cast<Word>(kExponent)) == 0 ? (V)((Bits)term & (Bits)(-V{})) : term;
+  }
+};
+
+struct Sum : Reducer {
+  static constexpr float kIdentity = -0.0f;
+  template <typename V>
+  JGATHER_INLINE static V combine(V a, V b) {
+    return a + b;
+  }
+};
+
+struct Prod : Reducer {
+  static constexpr float kIdentity = 1;
+  template <typename V>
+  JGATHER_INLINE static V combine(V a, V b) {
+    return a * b;
+  }
+};
+
+struct Max : Extreme {
+  static constexpr float kIdentity = -__builtin_inff();
+  template <typename V>
+  JGATHER_INLINE static V combine(V a, V b) {
+    using Bits = decltype(a == b);
+    return b == b ? (V)((Bits)(b > a ? b : a) & ((Bits)b | (a != b))) : b;
+  }
+};
+
+struct Min : Extreme {
+  static constexpr float kIdentity = __builtin_inff();
+  template <typename V>
+  JGATHER_INLINE static V combine(V a, V b) {
+    using Bits = decltype(a == b);
+    return b == b ? (V)((Bits)(b < a ? b : a) | ((Bits)b & (a == b))) : b;
+  }
+};
+
+struct Overwrite : Reducer {
+  template <typename V>
+  JGATHER_INLINE static V combine(V, V b) {
+    return b;
+  }
+};
+
+template <typename Op, int N, typename W>
+JGATHER_INLINE inline void combine_into(W* to, Vector<W, N> term) {
+  store<N>(to, Op::combine(load<N>(to), Op::admit(term)));
+}
+
+}  // namespace
+}  // namespace jgather

@@ -1,0 +1,165 @@
+// Reduces edges whose targets come in order. Each row of the result has a list of consecutive edges, and is
+// finished in the cache and written once.
+//
+// A long list is summed in blocks, so that it does not drift. A very long one is first cut into chunks, at
+// fixed positions, that any thread may take. So the bits do not depend on the number of threads.
+#include <algorithm>
+
+#include "job.h"
+
+namespace jgather {
+namespace {
+
+constexpr int64_t kRowBlockBytes = 16 << 10;
+constexpr int64_t kMaxListsPerBlock = 256;
+constexpr int64_t kSumBlock = 256;
+constexpr int64_t kMinChunkSize = 4096;
+constexpr int64_t kMaxListChunks = 512;
+
+class InOrder {
+ public:
+  InOrder(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch)
+      : job_(job),
+        scatter_(scatter),
+        loops_(loops),
+        lists_(job.target.rows()),
+        edges_(job.problem.edges),
+        run_(job.target.run()),
+        width_(job.problem.width()),
+        row_bytes_(job.row_bytes()),
+        lists_per_block_(
+            std::clamp<int64_t>(kRowBlockBytes / row_bytes_, 1, std::min(lists_, kMaxListsPerBlock))),
+        chunk_size_(std::max(kMinChunkSize, ceil_div(edges_, kMaxListChunks))),
+        max_chunks_(edges_ > chunk_size_ ? ceil_div(edges_, chunk_size_) : 0),
+        tasks_(std::min(lists_,
+                        ceil_div((edges_ + lists_) * std::max(row_bytes_, kCacheLine / 4), 2 * kTaskBytes))),
+        starts_(job.target.start_count() ? scratch.take<uint32_t>(job.target.start_count()) : nullptr),
+        unrounded_(scratch.take_slots(std::min(job.problem.max_threads, tasks_),
+                                      scatter.direct() ? 0 : lists_per_block_ * row_bytes_)),
+        spares_(scratch.take_slots(std::min(job.problem.max_threads, std::max(tasks_, max_chunks_)),
+                                   edges_ > kSumBlock ? row_bytes_ : 0)),
+        chunk_rows_(scratch.take_slots(max_chunks_, row_bytes_)),
+        chunks_(scratch.take<Range>(max_chunks_)) {}
+
+  void run() const {
+    const Threads& threads = job_.machine.threads;
+    job_.target.find_starts(threads, starts_);
+    reduce_chunks();
+    // Reading a source and writing a row cost about the same.
+    const auto first_list_of = [&](int64_t task) {
+      const int64_t work_before = Range{start(0), start(lists_) + lists_}.part(task, tasks_).begin;
+      return first_list_where([&](int64_t list) { return start(list) + list >= work_before; });
+    };
+    threads.for_each(tasks_, [&](int64_t task, int64_t thread) {
+      const int64_t end = first_list_of(task + 1);
+      for (int64_t list = first_list_of(task); list < end;) list = write_block({list, end}, thread);
+    });
+  }
+
+ private:
+  // A list's first edge, and for one past the last list, the end of that.
+  int64_t start(int64_t list) const { return starts_ ? starts_[list] : list * run_; }
+  Range edges_of(int64_t list) const { return {start(list), start(list + 1)}; }
+
+  // Or the number of lists, if there is none.
+  template <typename Predicate>
+  int64_t first_list_where(Predicate holds) const {
+    Range left{0, lists_};
+    while (left.size() > 0) {
+      const int64_t middle = left.begin + left.size() / 2;
+      left = holds(middle) ? Range{left.begin, middle} : Range{middle + 1, left.end};
+    }
+    return left.begin;
+  }
+
+  // Reduces `count` lists that hold at most kBlock edges, from `begin` on.
+  void reduce(int64_t begin, const uint32_t* ends, int64_t count, char* tile) const {
+    // The edges that follow are decoded too, so that their rows can be prefetched.
+    const Range edges{begin, std::min<int64_t>(ends[count - 1] + kMaxLookahead, edges_)};
+    Entry block[kBlock + 2 * kMaxLookahead];
+    const Entries entries = job_.source.decode(scatter_.loops.decode, edges, block);
+    if (entries.count < edges.size()) job_.note_missing_source();
+    std::fill_n(block + entries.count, kMaxLookahead, Entry{0, UINT32_MAX});
+    if (loops_.reduce) return loops_.reduce(job_.terms, {block, ends, count}, tile);
+    LinkBlock links;
+    const Entry* entry = block;
+    for (uint32_t list = 0; list < count; ++list) {
+      for (; entry->lookup < ends[list]; ++entry) links.add_if(true, {entry->row, list, entry->lookup});
+    }
+    scatter_.clear(tile, count * width_);
+    loops_.combine(job_.terms, links.finish(), {0, width_}, tile);
+  }
+
+  void reduce_in_blocks(Range edges, char* row, int64_t thread) const {
+    for (int64_t at = edges.begin; at < edges.end; at += kSumBlock) {
+      const uint32_t end = std::min(at + kSumBlock, edges.end);
+      reduce(at, &end, 1, at == edges.begin ? row : spares_[thread]);
+      if (at > edges.begin) scatter_.merge(row, spares_[thread], width_);
+    }
+  }
+
+  // A list that is longer than a chunk gives up all that follows its first multiple of the chunk size.
+  void reduce_chunks() const {
+    int64_t count = 0;
+    for (int64_t at = chunk_size_; at < start(lists_); at += chunk_size_) {
+      const int64_t list = first_list_where([&](int64_t list) { return start(list + 1) > at; });
+      if (start(list) < at && edges_of(list).size() > chunk_size_) {
+        chunks_[count++] = {at, std::min(at + chunk_size_, start(list + 1))};
+      }
+    }
+    job_.machine.threads.for_each(count, [&](int64_t task, int64_t thread) {
+      const Range edges = chunks_[task];
+      reduce_in_blocks(edges, chunk_rows_[edges.begin / chunk_size_], thread);
+    });
+  }
+
+  void reduce_long_list(Range edges, char* row, int64_t thread) const {
+    if (edges.size() <= chunk_size_) return reduce_in_blocks(edges, row, thread);
+    int64_t chunk = edges.begin / chunk_size_ + 1;
+    reduce_in_blocks({edges.begin, chunk * chunk_size_}, row, thread);
+    for (; chunk * chunk_size_ < edges.end; ++chunk) scatter_.merge(row, chunk_rows_[chunk], width_);
+  }
+
+  // Writes a block of short lists, or one long one, from the front of `lists`. Returns the next list.
+  int64_t write_block(Range lists, int64_t thread) const {
+    const int64_t begin = start(lists.begin), most = std::min(lists_per_block_, lists.size());
+    uint32_t ends[kMaxListsPerBlock];
+    int64_t count = 0;
+    for (int64_t previous = begin; count < most; previous = ends[count++]) {
+      ends[count] = start(lists.begin + count + 1);
+      if (ends[count] - previous > kSumBlock || ends[count] - begin > kBlock) break;
+    }
+    const Range elements = Range{lists.begin, lists.begin + std::max<int64_t>(count, 1)} * width_;
+    char* tile = scatter_.home(elements.begin, unrounded_[thread]);
+    count ? reduce(begin, ends, count, tile) : reduce_long_list(edges_of(lists.begin), tile, thread);
+    scatter_.close(tile, elements);
+    return lists.begin + std::max<int64_t>(count, 1);
+  }
+
+  const EdgeJob& job_;
+  const Job& scatter_;
+  const ReducingLoops& loops_;
+  const int64_t lists_;
+  const int64_t edges_;
+  const int64_t run_;
+  const int64_t width_;
+  const int64_t row_bytes_;
+  const int64_t lists_per_block_;
+  const int64_t chunk_size_;
+  const int64_t max_chunks_;
+  const int64_t tasks_;
+  uint32_t* const starts_;  // Null for runs.
+  const Slots unrounded_;
+  const Slots spares_;
+  const Slots chunk_rows_;
+  Range* const chunks_;
+};
+
+}  // namespace
+
+void reduce_in_order(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch) {
+  const InOrder method(job, scatter, loops, scratch);
+  if (!scratch.measuring()) method.run();
+}
+
+}  // namespace jgather

@@ -1,0 +1,181 @@
+// Sends each kind of edge call to its method.
+#include "job.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <limits>
+
+namespace jgather {
+namespace {
+
+// With fewer edges for each row, finding where the rows start costs more than registers save.
+constexpr int64_t kEdgesPerOrderedRow = 2;
+
+Terms terms_of(const EdgeProblem& problem, const Buffers& buffers) {
+  static constexpr float kFloatOne = 1;
+  static constexpr double kDoubleOne = 1;
+  const void* one =
+      problem.source_dtype == Dtype::kFloat64 ? static_cast<const void*>(&kDoubleOne) : &kFloatOne;
+  return {buffers.inputs[kSource],
+          buffers.inputs[kTarget],
+          problem.has_weights ? buffers.inputs[kWeights] : one,
+          problem.has_weights ? problem.heads : 0,
+          static_cast<const uint8_t*>(buffers.inputs[kMask]),
+          problem.mask_bytes(),
+          problem.width(),
+          problem.heads,
+          problem.head_width,
+          Divider(problem.head_width)};
+}
+
+// Of an edge's part of a dot, or of winners.
+int64_t result_bytes_per_edge(const EdgeProblem& problem) {
+  return problem.operation == Operation::kDot ? problem.heads * bytes_of(problem.weights_dtype)
+                                              : problem.mask_bytes();
+}
+
+void pair_ends(const EdgeJob& job, Scratch& scratch) {
+  const EdgeProblem& problem = job.problem;
+  const End target = job.target.without_offsets(job.machine.threads, scratch);
+  if (scratch.measuring()) return;
+  const PairingLoop loop = for_instruction_set(
+      job.machine.instructions, [&](auto set) { return pairing_loop<decltype(set)>(problem); });
+  const int64_t per_task = ceil_div(2 * kTaskBytes, std::max(job.row_bytes(), kCacheLine / 4));
+  job.machine.threads.for_each(ceil_div(problem.edges, per_task), [&](int64_t task, int64_t) {
+    const int64_t end = std::min((task + 1) * per_task, problem.edges);
+    for (int64_t at = task * per_task; at < end; at += kBlock) {
+      const Range edges{at, std::min(at + kBlock, end)};
+      LinkBlock block;
+      job.source.with_rows([&](auto source_of) {
+        target.with_rows([&, sources = problem.source_rows, targets = problem.target_rows](auto target_of) {
+          for (uint32_t edge = edges.begin; edge < edges.end; ++edge) {
+            const Link link{source_of(edge), target_of(edge), edge};
+            block.add_if((link.source < sources) & (link.target < targets), link);
+          }
+        });
+      });
+      const Links links = block.finish();
+      const Range bytes = edges * result_bytes_per_edge(problem);
+      if (links.count < edges.size()) std::memset(job.output + bytes.begin, 0, bytes.size());
+      loop(job.terms, links, job.output);
+    }
+  });
+}
+
+// Stands in for a scatter's values: each entry is a row of the tile and an edge.
+void combine_terms(const EdgeJob& job, const ReducingLoops& loops, char* tile, Range columns,
+                   Entries entries) {
+  const int64_t weight_bytes = job.terms.weights_step * bytes_of(job.problem.weights_dtype);
+  for (int64_t at = 0; at < entries.count; at += kBlock) {
+    const Entry *first = entries.data + at, *end = entries.data + std::min(at + kBlock, entries.count);
+    // Sorted entries skip through the edges.
+    if (weight_bytes && end[-1].lookup - first->lookup > 16 * (end - first)) {
+      for (const Entry* entry = first; entry < end; ++entry)
+        prefetch(job.terms.weights, entry->lookup * weight_bytes);
+    }
+    LinkBlock block;
+    job.source.with_rows([&, sources = job.source.rows()](auto source_of) {
+      for (const Entry* entry = first; entry < end; ++entry) {
+        const Link link{source_of(entry->lookup), entry->row, entry->lookup};
+        block.add_if(link.source < sources, link);
+      }
+    });
+    const Links links = block.finish();
+    if (links.count < end - first) job.note_missing_source();
+    loops.combine(job.terms, links, columns, tile);
+  }
+}
+
+// Bad ids are rare, so the methods only leave them out, and this goes back for them.
+void poison_targets(const EdgeJob& job, const Job& scatter, const End& target) {
+  const EdgeProblem& problem = job.problem;
+  char nan[sizeof(double)];
+  const float narrow_nan = std::numeric_limits<float>::quiet_NaN();
+  const double wide_nan = narrow_nan;
+  scatter.loops.narrow(
+      nan, problem.source_dtype == Dtype::kFloat64 ? static_cast<const void*>(&wide_nan) : &narrow_nan, 1);
+  const int64_t bytes = scatter.loops.table_bytes;
+  for (int64_t edge = 0; edge < problem.edges; ++edge) {
+    if (job.source.row(edge) < problem.source_rows || target.row(edge) >= problem.target_rows) continue;
+    if (problem.marks_padding && job.source.ids()[edge] == INT32_MIN) continue;
+    char* row = job.output + target.row(edge) * problem.width() * bytes;
+    for (int64_t column = 0; column < problem.width(); ++column)
+      std::memcpy(row + column * bytes, nan, bytes);
+  }
+}
+
+void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
+  const EdgeProblem& problem = job.problem;
+  const Threads& threads = job.machine.threads;
+  Problem as_scatter{};
+  as_scatter.operation = problem.operation;
+  as_scatter.table_dtype = as_scatter.values_dtype = problem.target_dtype;
+  as_scatter.element_bytes = bytes_of(problem.target_dtype);
+  as_scatter.batch = as_scatter.outer = 1;
+  as_scatter.rows = problem.target_rows;
+  as_scatter.lookups = problem.edges;
+  as_scatter.width = problem.width();
+  as_scatter.wrap_negative = problem.target_wraps;
+  as_scatter.start = problem.start;
+  as_scatter.max_threads = problem.max_threads;
+  Job scatter(as_scatter, {nullptr, job.target.ids(), nullptr, job.output}, threads,
+              job.machine.instructions);
+  const ReducingLoops loops = for_instruction_set(
+      job.machine.instructions, [&](auto set) { return reducing_loops<decltype(set)>(problem); });
+  scatter.lookups_per_private_row *= 4;  // Terms cost less than values, which come from memory.
+  scatter.combine = [&](char* tile, int64_t column, Entries entries, const Strides& strides) {
+    combine_terms(job, loops, tile, {column, column + strides.width}, entries);
+  };
+
+  // Only one of these three uses its scratch at a time.
+  Scratch ordered = scratch, unordered = scratch;
+  const bool may_be_in_order =
+      !job.target.has_ids() ||
+      (problem.start == Start::kEmpty && problem.edges >= kEdgesPerOrderedRow * problem.target_rows);
+  const bool is_in_order = may_be_in_order && (scratch.measuring() || job.target.is_in_order(threads));
+  if (is_in_order) reduce_in_order(job, scatter, loops, ordered);
+  if (scratch.measuring() ? job.target.has_ids() : !is_in_order) run(scatter, unordered);
+  if (problem.poison &&
+      (scratch.measuring() || (job.misses_a_source && job.source.has_bad_id(problem.marks_padding)))) {
+    const End target = job.target.without_offsets(threads, scratch);
+    if (!scratch.measuring()) poison_targets(job, scatter, target);
+  }
+  scratch.cover(ordered);
+  scratch.cover(unordered);
+}
+
+}  // namespace
+
+EdgeJob::EdgeJob(const EdgeProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch)
+    : problem(problem),
+      machine(machine),
+      source(End(problem.source_indexing, buffers.inputs[kSourceIndex], problem.source_rows,
+                 problem.source_wraps, problem.edges)
+                 .without_offsets(machine.threads, scratch)),
+      target(problem.target_indexing, buffers.inputs[kTargetIndex], problem.target_rows, problem.target_wraps,
+             problem.edges),
+      terms(terms_of(problem, buffers)),
+      output(static_cast<char*>(buffers.output)) {}
+
+std::vector<int64_t> EdgeFamily::buffer_bytes(const EdgeProblem& problem) {
+  const auto index_bytes = [&](Indexing indexing, int64_t rows) {
+    return 4 * (indexing == Indexing::kIds ? problem.edges : indexing == Indexing::kOffsets ? rows : 0);
+  };
+  const int64_t target = problem.target_rows * problem.width() * bytes_of(problem.target_dtype);
+  return {problem.source_rows * problem.width() * bytes_of(problem.source_dtype),
+          index_bytes(problem.source_indexing, problem.source_rows),
+          index_bytes(problem.target_indexing, problem.target_rows),
+          problem.has_weights * problem.edges * problem.heads * bytes_of(problem.weights_dtype),
+          problem.has_mask * problem.edges * problem.mask_bytes(),
+          problem.reduces() && problem.start == Start::kEmpty ? 0 : target,
+          problem.reduces() ? target : problem.edges * result_bytes_per_edge(problem)};
+}
+
+void EdgeFamily::run(const EdgeProblem& problem, const Buffers& buffers, const Machine& machine,
+                     Scratch& scratch) {
+  const EdgeJob job(problem, buffers, machine, scratch);
+  problem.reduces() ? reduce_to_targets(job, scratch) : pair_ends(job, scratch);
+}
+
+}  // namespace jgather

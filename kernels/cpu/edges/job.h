@@ -1,0 +1,54 @@
+// One call, in the terms that all methods share, and the methods themselves.
+#pragma once
+
+#include <atomic>
+
+#include "end.h"
+#include "loops.h"
+#include "scatter/job.h"
+
+namespace jgather {
+
+struct EdgeJob {
+  EdgeJob(const EdgeProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
+
+  // Of a row in the type of the arithmetic.
+  int64_t row_bytes() const { return problem.width() * bytes_of(wide_dtype(problem.source_dtype)); }
+
+  // Methods call this when a source id turns out to name no row.
+  void note_missing_source() const {
+    if (!misses_a_source.load(std::memory_order_relaxed)) misses_a_source = true;
+  }
+
+  const EdgeProblem& problem;
+  const Machine& machine;
+  const End source;  // Never has offsets.
+  const End target;
+  const Terms terms;
+  char* const output;
+  mutable std::atomic<bool> misses_a_source = false;
+};
+
+// Room for a block of links, and for what loops may read beyond them.
+class LinkBlock {
+ public:
+  // Has no branch, since padding may come at random.
+  void add_if(bool is_kept, Link link) {
+    links_[count_] = link;
+    count_ += is_kept;
+  }
+
+  Links finish() {
+    std::fill_n(links_ + count_, kMaxLookahead, count_ ? links_[count_ - 1] : Link{});
+    return {links_, count_};
+  }
+
+ private:
+  Link links_[kBlock + kMaxLookahead];
+  int64_t count_ = 0;
+};
+
+// A sum or an extreme is a scatter whose values are computed, so `scatter` lends its types and its methods.
+void reduce_in_order(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch);
+
+}  // namespace jgather

@@ -1,0 +1,54 @@
+// One call of an edge primitive, as jgather/_backends/cpu/edges.py sends it.
+// jgather/_base/edges.py says what each operation means.
+#pragma once
+
+#include "common/family.h"
+
+namespace jgather {
+
+// How an end says which row each edge touches. With kRuns, each row has as many consecutive edges.
+enum class Indexing : int64_t { kIds, kOffsets, kRuns };
+
+// A row is [repeats, heads, head_width], and an edge has a weight, or a dot product, for each head.
+// No length is 0. Edges, rows and the width of a row are each below 2^31.
+struct EdgeProblem {
+  // clang-format off
+  JGATHER_FIELDS(
+    Operation operation;
+    Dtype source_dtype;   // It sets the type of the arithmetic, `wide_dtype`.
+    Dtype weights_dtype;  // Wide, or if `head_width` is 1 also half: the source's, or any beside float32.
+    Dtype target_dtype;   // Wide, or also: for a sum any half precision, and for a dot the source's.
+    int64_t edges;
+    int64_t repeats;
+    int64_t heads;
+    int64_t head_width;
+    Indexing source_indexing;
+    int64_t source_rows;
+    int64_t source_wraps;
+    Indexing target_indexing;
+    int64_t target_rows;
+    int64_t target_wraps;
+    int64_t has_weights;
+    int64_t has_mask;
+    int64_t poison;         // A bad source id makes its target NaN,
+    int64_t marks_padding;  // unless this is set and it is the lowest int32.
+    Start start;            // kEmpty, or kInPlace for a sum into a target with ids.
+    int64_t max_threads;    // The scratch is sized for this many.
+  )
+  // clang-format on
+
+  int64_t width() const { return repeats * heads * head_width; }
+  int64_t mask_bytes() const { return ceil_div(width(), 8); }
+  bool reduces() const { return operation != Operation::kDot && operation != Operation::kWinners; }
+};
+
+// The inputs, in order. One that the call lacks is empty. The indexes may hold any values.
+enum EdgeInput { kSource, kSourceIndex, kTargetIndex, kWeights, kMask, kTarget };
+
+struct EdgeFamily {
+  using Problem = EdgeProblem;
+  static std::vector<int64_t> buffer_bytes(const Problem& problem);
+  static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
+};
+
+}  // namespace jgather

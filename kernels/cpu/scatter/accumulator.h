@@ -1,0 +1,81 @@
+// Combines a stream of lookups into a tile, without the drift of a long float32 sum.
+//
+// The error of adding n numbers one by one grows in step with n. So after each stretch of about
+// sqrt(n) lookups, the row that one of them hit is moved out of the tile and restarts from zero, and the
+// moved rows are added back at the end. A row is picked as often as it is hit, so a popular one becomes
+// about sqrt(n) sums of about sqrt(n) terms, with no counter to update for each lookup. The pick is a hash
+// of the position in the stream: the same on every run, and in step with no pattern of ids.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "job.h"
+
+namespace jgather {
+
+class Accumulator {
+ public:
+  // For `tasks` streams of at most `longest` lookups, each of which updates at most `width` elements.
+  Accumulator(const Job& job, Scratch& scratch, int64_t tasks, int64_t longest, int64_t width) : job_(job) {
+    // No row can be hit more often than this.
+    const int64_t hits = std::min(longest, job.problem.lookups);
+    const bool can_drift =
+        job.problem.operation == Operation::kSum && job.problem.table_dtype != Dtype::kInt32;
+    stretch_ = can_drift && hits > 2 * kBlock ? ceil_div(std::sqrt(hits) / 2, kBlock) * kBlock : INT64_MAX;
+    const int64_t threads = std::min(job.problem.max_threads, tasks), capacity = longest / stretch_;
+    moved_from_ = scratch.take_slots(threads, capacity * sizeof(Entry));
+    moved_rows_ = scratch.take_slots(threads, capacity * width * job.loops.tile_bytes);
+  }
+
+  // `entries_of(range)` gives the entries for a range of at most `step` positions of `stream`.
+  template <typename EntriesOf>
+  void add(int64_t thread, char* tile, int64_t first_value, const Strides& strides, Range stream,
+           int64_t step, EntriesOf entries_of) const {
+    const Loops& loops = job_.loops;
+    const int64_t width = strides.width, row_bytes = width * loops.tile_bytes;
+    Entry* moved = reinterpret_cast<Entry*>(moved_from_[thread]);
+    int64_t moved_count = 0;
+    for (int64_t at = stream.begin; at < stream.end;) {
+      const Range stretch{at, at + std::min(stretch_, stream.end - at)};
+      for (; at < stretch.end; at = std::min(at + step, stretch.end)) {
+        job_.combine(tile, first_value, entries_of(Range{at, std::min(at + step, stretch.end)}), strides);
+      }
+      if (at == stream.end) break;
+      const int64_t position = stretch.begin + scramble(stretch.begin - stream.begin) % stretch_;
+      const Entries picked = entries_of(Range{position, position + 1});
+      if (picked.count == 0) continue;
+      const Entry entry{picked.data->row, static_cast<uint32_t>(moved_count * strides.slices)};
+      for (int64_t slice = 0; slice < strides.slices; ++slice) {
+        char* row = tile + (slice * strides.rows + entry.row) * row_bytes;
+        std::memcpy(moved_rows_[thread] + (entry.lookup + slice) * row_bytes, row, row_bytes);
+        loops.fill_identity(row, width);
+      }
+      moved[moved_count++] = entry;
+    }
+    if (moved_count == 0) return;
+    loops.merge(tile, moved_rows_[thread], {moved, moved_count},
+                {width, width, strides.slices, strides.rows, 1});
+  }
+
+  void add(int64_t thread, char* tile, int64_t first_value, int64_t width, const Entry* entries,
+           Range stream) const {
+    add(thread, tile, first_value, {width, job_.width}, stream, stream.size(),
+        [entries](Range range) { return Entries{entries + range.begin, range.size()}; });
+  }
+
+ private:
+  static uint32_t scramble(uint64_t x) {
+    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    x *= kGoldenRatio;
+    return (x ^ x >> 32) * kGoldenRatio >> 32;
+  }
+
+  const Job& job_;
+  int64_t stretch_;
+  Slots moved_from_;
+  Slots moved_rows_;
+};
+
+}  // namespace jgather

@@ -1,0 +1,168 @@
+// The loops of loops.h, compiled once for each instruction set.
+#include "loops.h"
+
+#include "common/decode.h"
+#include "common/memory.h"
+#include "common/reducers.h"
+
+namespace jgather {
+namespace {
+
+// How far ahead values are prefetched. The hardware cannot guess where the next rows lie, and it stops at
+// the end of each page even when they are in order.
+constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchRows = 64;
+
+// For rows of at least half a cache line, in any order. A `kWidth` of 0 stands for any width.
+template <typename Op, typename T, int kWidth>
+void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+  const int64_t width = kWidth ? kWidth : strides.width,
+                values_width = kWidth ? kWidth : strides.values_width;
+  const int64_t rows_in_window = kPrefetchBytes / (width * sizeof(T)) + 1;
+  const int64_t ahead = rows_in_window < kPrefetchRows ? rows_in_window : kPrefetchRows;
+  for (int64_t i = 0; i < entries.count; ++i) {
+    const Entry entry = entries.data[i], next = entries.data[i + ahead < entries.count ? i + ahead : i];
+    for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
+      prefetch(values + next.lookup * values_width + at);
+      prefetch(tile + next.row * width + at);
+      combine_into<Op, lanes()>(tile + entry.row * width + at,
+                                load<lanes()>(values + entry.lookup * values_width + at));
+    });
+  }
+}
+
+// For rows that share cache lines, and are nearly in order.
+template <typename Op, typename T, int kWidth, int kSlices = 1>
+void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+  constexpr int64_t kStep = kWidth * sizeof(T) <= 8 ? 8 : 2;
+  const int64_t tile_step = strides.rows * kWidth, values_step = strides.lookups * kWidth;
+  const bool far_tile = strides.far_tile;
+  const auto add = [=](Entry entry) JGATHER_INLINE {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Wide<T>* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
+      const T* from = values + slice * values_step + int64_t{entry.lookup} * kWidth;
+      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
+        combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
+      });
+    }
+  };
+  int64_t i = 0;
+  for (; i + kStep <= entries.count; i += kStep) {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      prefetch(values + slice * values_step + int64_t{entries.data[i].lookup} * kWidth, kPrefetchBytes);
+    }
+    if (kSlices == 1 && far_tile && i + kPrefetchRows + kStep <= entries.count) {
+      for (int64_t k = 0; k < kStep; ++k)
+        prefetch(tile + int64_t{entries.data[i + kPrefetchRows + k].row} * kWidth);
+    }
+    for (int64_t k = 0; k < kStep; ++k) add(entries.data[i + k]);
+  }
+#pragma GCC unroll 1
+  for (; i < entries.count; ++i) add(entries.data[i]);
+}
+
+// Common small widths get loops of their own. Copies count bytes, so for them these are larger numbers.
+template <typename Op, typename T>
+auto loop_for_width(int64_t width) {
+  if constexpr (std::is_same_v<Op, Overwrite>) {
+    if (width == 8) return scatter_narrow<Op, T, 8>;
+    if (width == 12) return scatter_narrow<Op, T, 12>;
+    if (width == 16) return scatter_narrow<Op, T, 16>;
+  } else {
+    if (width == 3) return scatter_narrow<Op, T, 3>;
+    if (width == 8) return scatter_wide<Op, T, 8>;
+    if (width == 16) return scatter_wide<Op, T, 16>;
+  }
+  if (width == 1) return scatter_narrow<Op, T, 1>;
+  if (width == 2) return scatter_narrow<Op, T, 2>;
+  if (width == 4) return scatter_narrow<Op, T, 4>;
+  return scatter_wide<Op, T, 0>;
+}
+
+template <typename Op, typename T>
+void scatter(void* any_tile, const void* any_values, Entries entries, const Strides& strides) {
+  const auto apply = [&](auto loop, int64_t slice) {
+    loop(static_cast<Wide<T>*>(any_tile) + slice * strides.rows * strides.width,
+         static_cast<const T*>(any_values) + slice * strides.lookups * strides.values_width, entries,
+         strides);
+  };
+  int64_t slice = 0;
+  if constexpr (std::is_same_v<Op, Sum>) {
+    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices;
+         slice += kInterleavedSlices) {
+      apply(scatter_narrow<Op, T, 1, kInterleavedSlices>, slice);
+    }
+  }
+  const auto loop = loop_for_width<Op, T>(strides.width == strides.values_width ? strides.width : 0);
+  for (; slice < strides.slices; ++slice) apply(loop, slice);
+}
+
+template <typename Op, typename T>
+void fill_identity(void* tile, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) static_cast<T*>(tile)[i] = static_cast<T>(Op::kIdentity);
+}
+
+template <typename To, typename From>
+void convert(void* to, const void* from, int64_t count) {
+  if constexpr (std::is_same_v<To, From>) {
+    std::memcpy(to, from, count * sizeof(To));
+  } else {
+    for_each_vector<To>(count, [=](auto lanes, int64_t at) JGATHER_INLINE {
+      store<lanes()>(static_cast<To*>(to) + at, load<lanes()>(static_cast<const From*>(from) + at));
+    });
+  }
+}
+
+template <typename Op, typename Table, typename Value = Table>
+Loops typed_loops() {
+  using Tile = Wide<Value>;
+  Loops loops{decode,        scatter<Op, Value>,   nullptr,
+              nullptr,       convert<Tile, Table>, convert<Table, Tile>,
+              sizeof(Table), sizeof(Value),        sizeof(Tile)};
+  if constexpr (!std::is_same_v<Op, Overwrite>) {
+    loops.merge = scatter<Op, Tile>;
+    loops.fill_identity = fill_identity<Op, Tile>;
+  }
+  return loops;
+}
+
+template <typename Op>
+Loops float_loops(const Problem& problem) {
+  const auto types_are = [&](Dtype table, Dtype values) {
+    return problem.table_dtype == table && problem.values_dtype == values;
+  };
+  if (types_are(Dtype::kFloat32, Dtype::kFloat32)) return typed_loops<Op, float>();
+  if (types_are(Dtype::kFloat64, Dtype::kFloat64)) return typed_loops<Op, double>();
+  if (types_are(Dtype::kBfloat16, Dtype::kBfloat16)) return typed_loops<Op, Bfloat16>();
+  if (types_are(Dtype::kFloat16, Dtype::kFloat16)) return typed_loops<Op, Float16>();
+  if (types_are(Dtype::kFloat32, Dtype::kBfloat16)) return typed_loops<Op, float, Bfloat16>();
+  if (types_are(Dtype::kFloat32, Dtype::kFloat16)) return typed_loops<Op, float, Float16>();
+  return {};
+}
+
+}  // namespace
+
+template <>
+Loops scatter_loops<ThisInstructionSet>(const Problem& problem) {
+  switch (problem.operation) {
+    case Operation::kGather:
+    case Operation::kSet:
+      return typed_loops<Overwrite, uint8_t>();
+    case Operation::kSum:
+      // Unsigned, so that overflow wraps as it does in XLA.
+      if (problem.table_dtype == Dtype::kInt32 && problem.values_dtype == Dtype::kInt32) {
+        return typed_loops<Sum, uint32_t>();
+      }
+      return float_loops<Sum>(problem);
+    case Operation::kProd:
+      return float_loops<Prod>(problem);
+    case Operation::kMax:
+      return float_loops<Max>(problem);
+    case Operation::kMin:
+      return float_loops<Min>(problem);
+    default:
+      return {};
+  }
+}
+
+}  // namespace jgather

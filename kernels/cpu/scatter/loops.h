@@ -1,0 +1,50 @@
+// The inner loops. They alone know element types and instruction sets, so each method is compiled once.
+#pragma once
+
+#include <cstdint>
+
+#include "common/ids.h"
+#include "common/instructions.h"
+#include "problem.h"
+
+namespace jgather {
+
+// Where an entry's elements lie.
+struct Strides {
+  int64_t width;         // Of a row of the tile.
+  int64_t values_width;  // From one row of the values to the next.
+  // Each entry applies to this many slices, which lie so many rows apart in the tile and in the values.
+  int64_t slices = 1;
+  int64_t rows = 0;
+  int64_t lookups = 0;
+  bool far_tile = false;  // Too large for a core's own cache, so that even narrow rows are worth prefetching.
+};
+
+// Slices with one column are summed this many at a time. While one waits for the last addition to a
+// popular row, the others go ahead.
+constexpr int kInterleavedSlices = 4;
+
+// Combines rows of `values` into rows of `tile`, in the order of the entries.
+using Scatter = void (*)(void* tile, const void* values, Entries entries, const Strides& strides);
+using Convert = void (*)(void* to, const void* from, int64_t count);
+
+// An operation on given types. A tile is a run of table elements, held in the type of the arithmetic.
+struct Loops {
+  Decode decode;
+  Scatter scatter;
+  Scatter merge;  // Takes its values from another tile.
+  void (*fill_identity)(void* tile, int64_t count);
+  Convert widen;   // From the table to a tile.
+  Convert narrow;  // And back.
+  int64_t table_bytes;
+  int64_t value_bytes;
+  int64_t tile_bytes;
+};
+
+template <typename Instructions>
+Loops scatter_loops(const Problem& problem);
+
+// `scatter` is null if there are no loops for the problem's operation and types.
+Loops find_loops(const Problem& problem, InstructionSet instructions);
+
+}  // namespace jgather

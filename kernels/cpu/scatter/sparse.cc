@@ -1,0 +1,128 @@
+// Updates a few rows of a half-precision table in place, in time and memory that follow the lookups.
+//
+// Repeats must meet in float32 before a row is rounded. So the lookups are sorted by row, the distinct rows
+// are dealt into tiles, and a task widens a tile's rows, combines their lookups and rounds them back.
+#include <algorithm>
+#include <utility>
+
+#include "accumulator.h"
+#include "common/counting_sort.h"
+#include "job.h"
+
+namespace jgather {
+namespace {
+
+// A tile has no more rows than this, so that narrow rows still make several tasks.
+constexpr int64_t kMaxTileRows = 1024;
+
+constexpr int kMaxDigitBits = 11;
+
+class Sparse {
+ public:
+  Sparse(const Job& job, Scratch& scratch)
+      : job_(job),
+        lookups_(job.problem.batch * job.lookups),
+        row_bits_(floor_log2(job.problem.batch * job.rows) + 1),
+        digit_bits_(
+            ceil_div(row_bits_, ceil_div(row_bits_, std::clamp(floor_log2(lookups_), 4, kMaxDigitBits)))),
+        tile_rows_(std::clamp<int64_t>(kTileBytes / job.row_bytes(), 1, std::min(lookups_, kMaxTileRows))),
+        max_tiles_(ceil_div(lookups_, tile_rows_)),
+        sorter_(scratch, lookups_, 1 << digit_bits_, job.problem.max_threads),
+        entries_(scratch.take<Entry>(lookups_)),
+        other_entries_(scratch.take<Entry>(lookups_)),
+        distinct_rows_(scratch.take<uint32_t>(lookups_)),
+        tile_starts_(scratch.take<uint32_t>(max_tiles_ + 1)),
+        tiles_(
+            scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
+        accumulator_(job, scratch, max_tasks(), std::min(lookups_, tile_rows_ * job.problem.lookups),
+                     job.width) {}
+
+  void run() {
+    sort_by_row();
+    const int64_t distinct = deal_into_tiles(), tiles = ceil_div(distinct, tile_rows_);
+    job_.threads.for_each(tiles * job_.problem.outer, [&](int64_t task, int64_t thread) {
+      const int64_t tile = task % tiles;
+      update(tile, std::min(tile_rows_, distinct - tile * tile_rows_), task / tiles, thread);
+    });
+  }
+
+ private:
+  int64_t max_tasks() const { return max_tiles_ * job_.problem.outer; }
+
+  // A radix sort, lowest digit first.
+  void sort_by_row() {
+    const Ids ids = job_.batch_ids();
+    const Range rows{0, job_.problem.batch * job_.rows};
+    for (int shift = 0; shift < row_bits_; shift += digit_bits_) {
+      const auto entries_of = [&](Range range, Entry* block) {
+        return shift == 0 ? job_.loops.decode(ids, range, rows, block)
+                          : Entries{entries_ + range.begin, range.size()};
+      };
+      const auto digit = [shift, mask = (1u << digit_bits_) - 1](Entry entry) {
+        return entry.row >> shift & mask;
+      };
+      sorter_.sort(job_.threads, shift == 0 ? lookups_ : sorter_.total(), entries_of, digit, UINT32_MAX,
+                   other_entries_);
+      std::swap(entries_, other_entries_);
+    }
+  }
+
+  // Renumbers each entry's row within its tile, and returns the number of distinct rows.
+  int64_t deal_into_tiles() const {
+    const int64_t total = sorter_.total(), other_slices = job_.problem.outer - 1;
+    int64_t distinct = 0, tiles = 0, slot = tile_rows_ - 1, previous = -1;
+    for (int64_t i = 0; i < total; ++i) {
+      Entry& entry = entries_[i];
+      // The sort saw one slice for each batch entry. In the arrays, the other outer slices lie between.
+      const int64_t skipped = other_slices == 0 ? 0 : entry.lookup / job_.lookups * other_slices;
+      if (entry.row != previous) {
+        previous = entry.row;
+        distinct_rows_[distinct++] = entry.row + skipped * job_.rows;
+        if (++slot == tile_rows_) slot = 0, tile_starts_[tiles++] = i;
+      }
+      entry = {static_cast<uint32_t>(slot), static_cast<uint32_t>(entry.lookup + skipped * job_.lookups)};
+    }
+    tile_starts_[tiles] = total;
+    return distinct;
+  }
+
+  void update(int64_t index, int64_t row_count, int64_t outer, int64_t thread) const {
+    const auto elements_of = [&](int64_t slot) {
+      const int64_t row = outer * job_.rows + distinct_rows_[index * tile_rows_ + slot];
+      return Range{row * job_.width, (row + 1) * job_.width};
+    };
+    char* tile = tiles_[thread];
+    for (int64_t slot = 0; slot < row_count; ++slot) {
+      prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
+    }
+    for (int64_t slot = 0; slot < row_count; ++slot)
+      job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
+    accumulator_.add(thread, tile, outer * job_.lookups * job_.width, job_.width, entries_,
+                     {tile_starts_[index], tile_starts_[index + 1]});
+    for (int64_t slot = 0; slot < row_count; ++slot)
+      job_.close(tile + slot * job_.row_bytes(), elements_of(slot));
+  }
+
+  const Job& job_;
+  const int64_t lookups_;  // Of one outer slice of every batch entry.
+  const int row_bits_;
+  const int digit_bits_;
+  const int64_t tile_rows_;
+  const int64_t max_tiles_;
+  const CountingSort sorter_;
+  Entry* entries_;
+  Entry* other_entries_;
+  uint32_t* const distinct_rows_;
+  uint32_t* const tile_starts_;
+  const Slots tiles_;
+  const Accumulator accumulator_;
+};
+
+}  // namespace
+
+void scatter_sparse(const Job& job, Scratch& scratch) {
+  Sparse method(job, scratch);
+  if (!scratch.measuring()) method.run();
+}
+
+}  // namespace jgather
