@@ -17,6 +17,7 @@ LAYOUTS = {
     "rows": ((5, 3), (2, 9, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
     "few lookups": ((900, 2), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
     "some lookups": ((90, 2), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
+    "fewer lookups than rows": ((20, 4), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
     "batch and outer": ((2, 3, 600, 2), (2, 1, 9, 1, 1), 2, lambda i: ("axis", i[:, 0, :, 0, 0], 2, 1)),
     "elements": ((600, 3), (9, 3, 1), 0, lambda i: ("elements", i[..., 0], 0, 0)),
     "tuples": ((4, 500, 2), (30, 1, 2), 0, lambda i: ("nd", i[:, 0], 0, 0)),
@@ -60,7 +61,6 @@ def test_an_inf_or_nan_stays_in_its_row(deterministic):
     values[0, 0], values[1, 1], values[3] = np.inf, np.nan, np.nan
     operands = jnp.zeros((3, 2)), ids[:, None, None], values
     function = as_on_a_tpu(0, "sum", deterministic)
-    assert ("dot_general" in function.lower(*operands).as_text()) != deterministic
     assert_array_equal(function(*operands), [[np.inf, 256], [256, np.nan], [256, 256]])
 
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather._backends import flat
-from jgather._backends.problem import Combine, Problem
+from jgather._backends.problem import Combine
 from jgather._backends.site import Site
 from jgather._backends.xla import indexing
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range, positions
@@ -16,8 +15,6 @@ from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
 
 _SPARSE_ROWS_PER_LOOKUP = 4  # From here on, work that follows the lookups beats a pass over the table.
 _SORT_ROWS_PER_LOOKUP = 64  # From here on, sorting the lookups beats an int32 for each row.
-_FEW_ROWS = 64
-_CONTENDED_LOOKUPS_PER_ROW = 256
 
 _ORDER_MATTERS = {"sum": (jnp.add, 0), "prod": (jnp.multiply, 1)}
 
@@ -36,12 +33,6 @@ def scatter(
     # Reshaping and sorting would make XLA gather a partitioned array onto every device.
     may_regroup = layout.is_static and not site.partitioned
     uses_atomics = site.platform != "cpu"
-    if combine == "sum" and uses_atomics and may_regroup and not plan.deterministic:
-        problem = flat.describe(table, ids, values, plan, combine)
-        if _suits_matrix_product(problem):
-            rows = flat.flatten_ids(ids, layout, plan, problem)
-            return _sum_by_matrix_product(table, rows, values, problem)
-
     ids = count_from_start(ids, layout.sizes, plan)
     if combine == "set":
         return _set(table, ids, values, layout, may_regroup)
@@ -52,7 +43,7 @@ def scatter(
     if plan.deterministic and uses_atomics:
         return _combine_in_sorted_order(table, ids, values, layout, combine)
     wide = accumulator(table.dtype)
-    if wide != table.dtype and may_regroup and _rows_per_lookup(layout) >= _SPARSE_ROWS_PER_LOOKUP:
+    if wide != table.dtype and may_regroup and _is_sparse(layout, site):
         return _merge_repeats_first(table, ids, values, layout, combine, onto_zeros)
     return indexing.scatter(table.astype(wide), ids, values.astype(wide), plan.axis, combine).astype(
         table.dtype
@@ -61,6 +52,13 @@ def scatter(
 
 def _rows_per_lookup(layout: Layout) -> float:
     return math.prod(layout.sizes) / math.prod(layout.lookups_shape)
+
+
+def _is_sparse(layout: Layout, site: Site) -> bool:
+    """Whether to widen the lookups and not the table. On an accelerator, memory decides."""
+    if site.platform == "cpu":
+        return _rows_per_lookup(layout) >= _SPARSE_ROWS_PER_LOOKUP
+    return math.prod(layout.values_shape) + math.prod(layout.slots_shape) < math.prod(layout.table_shape)
 
 
 def _keep(mask: jax.Array, ids: jax.Array) -> jax.Array:
@@ -125,35 +123,3 @@ def _combine_in_sorted_order(
     values = indexing.gather(merge_lookup_axes(values, layout), runs.order[..., None], axis)
     totals = scan_runs(*_ORDER_MATTERS[combine], values.astype(accumulator(table.dtype)), runs, axis)
     return _apply_totals(table, _keep(runs.is_last, runs.ids), totals, axis, combine)
-
-
-def _suits_matrix_product(problem: Problem) -> bool:
-    """Atomics on a few rows queue up. The one-hot matrix must stay near the size of the values."""
-    return (
-        accumulator(problem.table_dtype) == jnp.float32
-        and problem.values_dtype.itemsize > 1
-        and not problem.per_column
-        and problem.rows <= min(_FEW_ROWS, 4 * problem.outer * problem.width)
-        and problem.lookups >= _CONTENDED_LOOKUPS_PER_ROW * problem.rows
-    )
-
-
-def _sum_by_matrix_product(
-    table: jax.Array, rows: jax.Array, values: jax.Array, problem: Problem
-) -> jax.Array:
-    if problem.wrap_negative:
-        rows = jnp.where(rows < 0, rows + problem.rows, rows)
-    values = values.reshape(problem.values_shape)
-    one_hot = jax.nn.one_hot(rows[..., 0], problem.rows, dtype=values.dtype)
-    sums = jnp.einsum(
-        "bnr,bonw->borw", one_hot, values, precision="highest", preferred_element_type="float32"
-    )
-
-    def sum_by_scatter() -> jax.Array:
-        return indexing.scatter(
-            jnp.zeros_like(sums), rows[:, None, :, None], values.astype(sums.dtype), 2, "sum"
-        )
-
-    # Zero times an inf or NaN spreads it to every row, so such input is summed again the slow way.
-    sums = lax.cond(jnp.isfinite(sums).all(), lambda: sums, sum_by_scatter)
-    return (table.astype(sums.dtype) + sums.reshape(table.shape)).astype(table.dtype)
