@@ -65,10 +65,9 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
 
 
 def _exponentials(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
-    """Each segment's peak, or 0 for -inf, and `exp(score - peak)`. Not differentiable."""
-    lowest = segments.table(scores, -jnp.inf, scores.dtype)
+    """Each segment's peak, which is never -inf, and `exp(score - peak)`. Not differentiable."""
+    lowest = segments.table(scores, jnp.finfo(scores.dtype).min, scores.dtype)
     peaks = pair.scatter(lowest, segments.ids, scores, segments.plan, "max")
-    peaks = jnp.where(peaks == -jnp.inf, 0, peaks)
     own_peaks = segments.read(peaks, scores)
     return peaks, jnp.exp(jnp.where(scores == own_peaks, 0, scores - own_peaks))  # Not inf - inf.
 
