@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jgather._base.canonical import Backend, Shape
+from jgather._base.canonical import Plan, Shape
 from jgather._primitives import edges, pair
 from jgather.sparse import _control_flow, _lookups
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
@@ -29,12 +29,15 @@ class Interpreter:
 
     def __init__(self, shapes: Collection[Shape]) -> None:
         self._shapes = shapes
-        self._backends: set[Backend] = set()
+        self._plans: list[Plan] = []
 
-    @property
-    def backend(self) -> Backend:
-        """The back end that the lookups asked for, if they agree."""
-        return next(iter(self._backends)) if len(self._backends) == 1 else "auto"
+    def plan(self, operator: str) -> Plan:
+        """For summing the lookups: with their back end if they agree, and in a fixed order if any asked."""
+        backends = {plan.backend for plan in self._plans}
+        backend = backends.pop() if len(backends) == 1 else "auto"
+        return Plan(
+            operator, 0, deterministic=any(plan.deterministic for plan in self._plans), backend=backend
+        )
 
     def run(self, program: Any, args: Sequence[Any], notes: Notes) -> Results:
         """The outputs of a jaxpr, closed or not, and a note on each."""
@@ -87,14 +90,14 @@ class Interpreter:
             are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (args[0], result))
             return notes[0] if are_floats else None
         if eqn.primitive is pair.scatter_p and params["combine"] == "sum" and params["plan"].axis == 0:
-            self._backends.add(params["plan"].backend)
+            self._plans.append(params["plan"])
             addends = _lookups.of_scatter(result.shape, args[1], args[2], params["plan"])
             return plus(ZERO if params["onto_zeros"] else notes[0], Sum((addends,)))
         if eqn.primitive is edges.edge_sum_p:
             call = edges.call_of(args, params["tree"])
             if call.edges.target.ids is None or call.edges.target.axes:
                 return None
-            self._backends.add(call.plan.backend)
+            self._plans.append(call.plan)
             # The array that a sum starts from is its last operand.
             return plus(ZERO if call.target is None else notes[-1], Sum((_lookups.of_edge_sum(call),)))
         if name == "scatter-add":

@@ -33,8 +33,8 @@ def grad(f: Callable[..., Any], *, sparse: Any, has_aux: bool = False) -> Callab
 
     This is PyTorch's `sparse=True`, but the loss needs no change. It may cast a table and look up its
     leading axis any number of times: with jgather's gathers and bags, `table[ids]` or `jnp.take`, and inside
-    `jit`, `vmap`, `remat`, `scan`, `cond` or `shard_map`. Repeats are summed in at least float32, in a fixed
-    order. Padding and bad indices get no slot.
+    `jit`, `vmap`, `remat`, `scan`, `cond` or `shard_map`. Repeats are summed in at least float32, and in a
+    fixed order on a CPU or if any lookup has `deterministic=True`. Padding and bad indices get no slot.
 
     Args:
         f: Returns a real scalar, or with `has_aux` a pair of that and anything else.
@@ -109,7 +109,7 @@ def _differentiate(
         grads = list(dense)
         for place, table in tables.items():
             addends = concatenate(_as_sum(operator, names[place], notes[place]).addends, table)
-            grads[place] = merge(addends, table.shape[0], None, operator, interpreter.backend)[:2]
+            grads[place] = merge(addends, table.shape[0], None, interpreter.plan(operator))[:2]
         return grads
 
     grads = _without_dead_code(sparse_backward)

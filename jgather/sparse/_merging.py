@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.canonical import Plan, Shape
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import whole
 from jgather._primitives import pair
@@ -39,9 +39,9 @@ def concatenate(lists: Sequence[Addends], table: Any) -> Addends:
     return Addends(jnp.concatenate(ids), jnp.concatenate(values))
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
 def merge(
-    addends: Addends, rows: int, capacity: int | None, operator: str, backend: Backend = "auto"
+    addends: Addends, rows: int, capacity: int | None, plan: Plan
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The first `capacity` distinct ids in rising order, their sums, and how many distinct ids there are.
 
@@ -61,9 +61,7 @@ def merge(
         distinct = distinct.at[places].min(ordered, mode="drop")
         slots = places[ids] if has_many_repeats else jnp.searchsorted(distinct, ids, method="scan_unrolled")
         slots = jnp.where(ids < rows, slots, capacity).reshape(-1, *[1] * values.ndim)
-        sums = pair.sum_onto_zeros(
-            sums, slots, values, Plan(operator, 0, deterministic=True, backend=backend)
-        )
+        sums = pair.sum_onto_zeros(sums, slots, values, plan)
     return distinct, sums, is_new.sum(dtype=jnp.int32)
 
 

@@ -9,7 +9,7 @@ from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike, DTypeLike
 
 from jgather._base import arguments, sharding
-from jgather._base.canonical import count_from_start
+from jgather._base.canonical import Plan, count_from_start
 from jgather._base.limits import MAX_ROWS
 from jgather._operators.indices.parsing import IndexLike, as_indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
@@ -77,7 +77,7 @@ class Rows:
         tuples = as_single_tuples(ids)
         tuples, plan = resolve(Policy.parse(name, None, shape[0], True), tuples, shape[:1], 0, True, "auto")
         addends = addends_of(count_from_start(tuples, shape[:1], plan)[..., 0], values, shape)
-        distinct, sums, _ = merge(addends, shape[0], None, name)
+        distinct, sums, _ = merge(addends, shape[0], None, Plan(name, 0, deterministic=True))
         return of_sums(distinct, sums, shape, values.dtype, values)
 
     @property
@@ -200,7 +200,8 @@ def _of_distinct(ids: jax.Array, values: jax.Array, shape: tuple[int, ...]) -> R
 def _add_rows(a: Rows, b: Rows, capacity: int | None) -> Rows:
     table = jax.ShapeDtypeStruct(a.shape, jnp.result_type(a.values, b.values))
     addends = concatenate([addends_of(x.ids, x.values, x.shape) for x in (a, b)], table)
-    ids, sums, count = merge(addends, a.shape[0], capacity, "sparse.add")
+    # A row has at most two addends, so their order cannot matter.
+    ids, sums, count = merge(addends, a.shape[0], capacity, Plan("sparse.add", 0))
     if capacity is not None:
         if not isinstance(count, jax.core.Tracer) and count > capacity:
             raise ValueError(f"sparse.add: the sum has {count} distinct rows, more than capacity={capacity}.")
