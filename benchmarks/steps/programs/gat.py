@@ -57,13 +57,8 @@ def _plain(values: Array, sending: Array, receiving: Array, senders: Array, rece
 def _ours(values: Array, sending: Array, receiving: Array, senders: Array, receivers: Array) -> Array:
     nodes = len(values)
     scores = jgather.gather(sending, senders) + jgather.gather(receiving, receivers)
-    scores = jax.nn.leaky_relu(scores, _SLOPE)
-    weights = jnp.exp(
-        scores - jax.ops.segment_max(jax.lax.stop_gradient(scores), receivers, nodes)[receivers]
-    )
-    weights /= jgather.gather(jgather.scatter(jnp.zeros_like(sending), receivers, weights), receivers)
-    bags = partial(jgather.gather_reduce, indices=senders, segment_ids=receivers, num_segments=nodes)
-    return jnp.stack([bags(values[:, head], weights=w) for head, w in enumerate(weights.T)], 1)
+    weights = jgather.segment_softmax(jax.nn.leaky_relu(scores, _SLOPE), receivers, nodes)
+    return jgather.gather_reduce(values, senders, segment_ids=receivers, num_segments=nodes, weights=weights)
 
 
 def _torch_edges(values: Any, weights: Any, graph: Tree) -> Any:

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -48,9 +49,10 @@ def _plain(tables: Array, ids: Array, weights: Array) -> Array:
 
 
 def _ours(tables: Array, ids: Array, weights: Array) -> Array:
-    levels, rows, width = tables.shape
-    ids += rows * jnp.arange(levels)[:, None]
-    return jgather.gather_reduce(tables.reshape(-1, width), ids, weights=weights)
+    def one_level(table: Array, ids: Array, weights: Array) -> Array:
+        return jgather.gather_reduce(table, ids, weights=weights)
+
+    return jax.vmap(one_level, in_axes=(0, 1, 1), out_axes=1)(tables, ids, weights)
 
 
 def _torch_loss(params: Tree, batch: Tree) -> Any:

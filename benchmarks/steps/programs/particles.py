@@ -18,6 +18,8 @@ from benchmarks.harness import torch
 from benchmarks.steps.program import Inputs, Program, Tree
 from benchmarks.steps.synthetic import normal, scaled
 
+Corner = tuple[Array, Array, Array]  # Every particle's row, column and weight at one corner of its cell.
+
 _CELLS, _TIME_STEP = 256, 0.1
 
 
@@ -38,21 +40,24 @@ def _field(density: Array) -> Array:
     return jnp.moveaxis(jnp.fft.irfft2(jnp.fft.rfft2(density) * _response()), 0, -1)
 
 
+def _corners(positions: Array) -> list[Corner]:
+    cells = jnp.floor(positions)
+    (i, j), (u, v) = cells.astype(jnp.int32).T, (positions - cells).T
+    return [
+        ((i + di) % _CELLS, (j + dj) % _CELLS, (u if di else 1 - u) * (v if dj else 1 - v))
+        for di, dj in product((0, 1), repeat=2)
+    ]
+
+
 def _step(interact: Callable[..., tuple[Array, Array]], state: Tree, batch: Tree) -> tuple[Tree, Array]:
-    cells = jnp.floor(state["positions"])
-    field, forces = interact(cells.astype(jnp.int32).T, (state["positions"] - cells).T, batch["charges"])
+    field, forces = interact(_corners(state["positions"]), batch["charges"])
     velocities = state["velocities"] + _TIME_STEP * forces
     positions = state["positions"] + _TIME_STEP * velocities
     positions -= _CELLS * jnp.floor(positions / _CELLS)
     return {"positions": positions, "velocities": velocities}, jnp.mean(field**2)
 
 
-def _plain(cells: Array, fractions: Array, charges: Array) -> tuple[Array, Array]:
-    (i, j), (u, v) = cells, fractions
-    corners = [
-        ((i + di) % _CELLS, (j + dj) % _CELLS, (u if di else 1 - u) * (v if dj else 1 - v))
-        for di, dj in product((0, 1), repeat=2)
-    ]
+def _plain(corners: list[Corner], charges: Array) -> tuple[Array, Array]:
     density = jnp.zeros((_CELLS, _CELLS))
     for row, column, weights in corners:
         density = density.at[row, column].add(charges * weights)
@@ -60,15 +65,14 @@ def _plain(cells: Array, fractions: Array, charges: Array) -> tuple[Array, Array
     return field, sum(field[row, column] * weights[:, None] for row, column, weights in corners)
 
 
-def _ours(cells: Array, fractions: Array, charges: Array) -> tuple[Array, Array]:
-    """Each particle is a bag of its cell's four corners."""
-    (i, j), (u, v) = cells[..., None], fractions[..., None]
-    di, dj = np.array([[0, 0, 1, 1], [0, 1, 0, 1]])
-    ids = (i + di) % _CELLS * _CELLS + (j + dj) % _CELLS
-    weights = jnp.where(di, u, 1 - u) * jnp.where(dj, v, 1 - v)
-    density = jgather.scatter(jnp.zeros(_CELLS**2), ids, charges[:, None] * weights)
+def _ours(corners: list[Corner], charges: Array) -> tuple[Array, Array]:
+    """A bag of four corners for each particle is slower, because its ids and weights must be stored."""
+    flat = [(row * _CELLS + column, weights) for row, column, weights in corners]
+    density = jnp.zeros(_CELLS**2)
+    for ids, weights in flat:
+        density = jgather.scatter(density, ids, charges * weights)
     field = _field(density.reshape(_CELLS, _CELLS))
-    return field, jgather.gather_reduce(field.reshape(-1, 2), ids, weights=weights)
+    return field, sum(jgather.gather(field.reshape(-1, 2), ids) * weights[:, None] for ids, weights in flat)
 
 
 def _with_response(state: Tree, batch: Tree) -> Inputs:

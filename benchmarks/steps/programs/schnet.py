@@ -70,7 +70,7 @@ def _plain(x: Array, filters: Array, senders: Array, receivers: Array) -> Array:
 
 
 def _ours(x: Array, filters: Array, senders: Array, receivers: Array) -> Array:
-    return jgather.scatter(jnp.zeros_like(x), receivers, jgather.gather(x, senders) * filters)
+    return jgather.gather_reduce(x, senders, segment_ids=receivers, num_segments=len(x), weights=filters)
 
 
 def _in_torch(x: Any, filters: Any, senders: Any, receivers: Any) -> Any:

@@ -35,8 +35,7 @@ def _plain(params: Tree, batch: Tree) -> Array:
 
 
 def _ours(params: Tree, batch: Tree) -> Array:
-    words, contexts = (jgather.gather(params[key], batch[key]) for key in ("words", "contexts"))
-    return (words[:, None] * contexts).sum(-1)
+    return jgather.gather_dot(params["words"], batch["words"][:, None], params["contexts"], batch["contexts"])
 
 
 def _torch_loss(params: Tree, batch: Tree) -> Any:
