@@ -24,8 +24,8 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m jgather",
-        description="Trains a small token-embedding model with jnp.take and with jgather, and compares "
-        "their speed and their gradients' error.",
+        description="Trains small word vectors in plain JAX and with jgather, and compares the whole step's "
+        "time and memory, and the gradients' error.",
     )
     parser.add_argument(
         "ids", nargs="?", type=Path, help="a .npy file of integer ids (default: English text)"
@@ -64,8 +64,8 @@ def _checked_rows(ids: np.ndarray, rows: int | None, width: int) -> int:
     return rows
 
 
-def _main() -> None:
-    options = _parser().parse_args()
+def _main(argv: list[str] | None = None) -> None:
+    options = _parser().parse_args(argv)
     try:
         ids = english_ids() if options.ids is None else _load(options.ids)
         rows = _checked_rows(ids, options.rows, options.width)

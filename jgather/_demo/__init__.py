@@ -1,1 +1,1 @@
-"""`python -m jgather`: a small training run that compares jgather with `jnp.take`."""
+"""`python -m jgather`: a small training run that compares jgather with plain JAX."""

@@ -1,4 +1,4 @@
-"""Word vectors that learn which tokens are neighbours: a model that is little but its lookup."""
+"""Word vectors that learn which tokens are neighbours: a model that is little but its lookups."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Read = Callable[[jax.Array, jax.Array], jax.Array]
+import jgather
+
+Score = Callable[
+    [jax.Array, jax.Array], jax.Array
+]  # From the table and the pairs, to a dot product for each.
 
 _LEARNING_RATE = 0.05
 
@@ -22,13 +26,32 @@ def sample_pairs(rng: np.random.Generator, ids: np.ndarray, count: int) -> np.nd
     return ids[places].astype(np.int32)
 
 
-def loss_of_vectors(vectors: jax.Array) -> jax.Array:
-    """The logistic loss of telling neighbours from strangers by their vectors' dot product."""
-    scores = jnp.sum(vectors.astype("float32") * vectors[::-1].astype("float32"), axis=-1)
-    return jnp.mean(jax.nn.softplus(jnp.where(jnp.arange(scores.shape[1])[None] % 2 == 0, -scores, scores)))
+def plain_scores(table: jax.Array, pairs: jax.Array) -> jax.Array:
+    return jnp.einsum("nd,nd->n", table[pairs[0]], table[pairs[1]])
 
 
-def step(read: Read, table: jax.Array, pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
+def jgather_scores(table: jax.Array, pairs: jax.Array) -> jax.Array:
+    return jgather.gather_dot(table, pairs[0], table, pairs[1])
+
+
+def loss(score: Score, table: jax.Array, pairs: jax.Array) -> jax.Array:
+    """The logistic loss of telling neighbours from strangers. A mean's gradient would underflow float16."""
+    scores = score(table, pairs).astype(jnp.promote_types(table.dtype, "float32"))
+    return jax.nn.softplus(jnp.where(jnp.arange(len(scores)) % 2 == 0, -scores, scores)).sum()
+
+
+def exact_gradient(table: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The gradient of `loss` in float64, without JAX."""
+    first, second = table.astype(np.float64)[pairs]
+    are_neighbours = np.arange(len(first)) % 2 == 0
+    slopes = (1 / (1 + np.exp(-np.vecdot(first, second))) - are_neighbours)[:, None]
+    gradient = np.zeros(table.shape)
+    np.add.at(gradient, pairs[0], slopes * second)
+    np.add.at(gradient, pairs[1], slopes * first)
+    return gradient
+
+
+def step(score: Score, table: jax.Array, pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One step of sign descent, which moves rare and common tokens alike and needs no state."""
-    loss, gradient = jax.value_and_grad(lambda x: loss_of_vectors(read(x, pairs)))(table)
-    return table - _LEARNING_RATE * table.shape[1] ** -0.5 * jnp.sign(gradient), loss
+    total, gradient = jax.value_and_grad(loss, argnums=1)(score, table, pairs)
+    return table - _LEARNING_RATE * table.shape[1] ** -0.5 * jnp.sign(gradient), total / pairs.shape[1]
