@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jgather._backends.problem import Combine, Problem
-from jgather._base.canonical import Layout, Plan, count_from_start, in_range
+from jgather._backends.site import Site
+from jgather._base.canonical import Layout, Plan, components_from_start, in_range
 
 
 def describe(
@@ -16,6 +17,7 @@ def describe(
     plan: Plan,
     combine: Combine | None,
     onto_zeros: bool = False,
+    site: Site | None = None,
 ) -> Problem:
     """The problem that a scatter poses, or with no `combine` a gather. Shapes are static and not empty."""
     layout = Layout(table.shape, ids.shape, plan.axis)
@@ -33,21 +35,26 @@ def describe(
         wrap_negative=plan.wrap_negative and layout.depth == 1,
         onto_zeros=onto_zeros,
         deterministic=plan.deterministic,
+        reads_scalar_fill=combine is None and not plan.in_bounds and values.ndim == 0,
+        is_summed=site is not None and table.shape in site.surroundings.summed,
+        is_overwritten=site is not None and table.shape in site.surroundings.overwritten,
     )
 
 
 def flatten_ids(ids: jax.Array, layout: Layout, plan: Plan, problem: Problem) -> jax.Array:
     """Row numbers in the problem's `ids_shape`. Plain int32 ids pass through without a copy."""
-    rows = ids[..., 0]
-    if layout.depth > 1:
-        components = jnp.unstack(count_from_start(ids, layout.sizes, plan), axis=-1)
-        rows = components[0]
-        for size, component in zip(layout.sizes[1:], components[1:], strict=True):
-            rows = rows * size + component
-        rows = jnp.where(in_range(ids, layout.sizes, plan), rows, -1)
+    rows = ids[..., 0] if layout.depth == 1 else row_numbers(ids, layout, plan, -1)
     batch_rank, per_column = _id_extent(layout)
     spread = layout.values_shape[:batch_rank] + rows.shape[batch_rank:]
     return jnp.broadcast_to(rows, layout.values_shape if per_column else spread).reshape(problem.ids_shape)
+
+
+def row_numbers(ids: jax.Array, layout: Layout, plan: Plan, otherwise: int) -> jax.Array:
+    """Each tuple's place among the indexed axes in row-major order, and `otherwise` for a bad tuple."""
+    rows, *others = components_from_start(ids, layout.sizes, plan)
+    for size, component in zip(layout.sizes[1:], others, strict=True):
+        rows = rows * size + component
+    return jnp.where(in_range(ids, layout.sizes, plan), rows, otherwise)
 
 
 def _id_extent(layout: Layout) -> tuple[int, bool]:

@@ -9,8 +9,8 @@ from jgather._backends import flat
 from jgather._backends.choice import choose
 from jgather._backends.problem import Combine
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
-from jgather._backends.xla import indexing, scatters
-from jgather._base.canonical import Layout, Plan, count_from_start, in_range
+from jgather._backends.xla import gathers, scatters
+from jgather._base.canonical import Layout, Plan, in_range
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, site: Site) -> jax.Array:
@@ -25,9 +25,7 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, sit
         values = kernels.run(problem, table.reshape(problem.table_shape), rows, scalar_fill)
         values = values.reshape(layout.values_shape)
         return jnp.where(in_range(ids, layout.sizes, plan), values, fill) if fill.ndim else values
-    ids = count_from_start(ids, layout.sizes, plan)
-    values = indexing.gather(table, ids, plan.axis)
-    return values if plan.in_bounds else jnp.where(in_range(ids, layout.sizes), values, fill)
+    return gathers.gather(table, ids, fill, plan, site)
 
 
 def scatter(
@@ -45,7 +43,7 @@ def scatter(
         return table
     if xla_flags_ask_for_determinism():
         plan = dataclasses.replace(plan, deterministic=True)
-    problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
+    problem = flat.describe(table, ids, values, plan, combine, onto_zeros, site) if layout.is_static else None
     choice = choose("pair", problem, site, plan.backend)
     if choice.kernels and problem:
         rows = flat.flatten_ids(ids, layout, plan, problem)

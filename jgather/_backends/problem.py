@@ -32,6 +32,10 @@ class Problem:
     wrap_negative: bool = False
     onto_zeros: bool = False  # A sum's table is known to be zeros, so it need not be read.
     deterministic: bool = False
+    # These steer the choice of a method, and never change what it must compute.
+    reads_scalar_fill: bool = False  # A gather whose ids may be bad, and that has one fill value.
+    is_summed: bool = False  # The program adds up arrays like the result.
+    is_overwritten: bool = False  # The program donates arrays like the table, or carries them round a loop.
 
     @property
     def table_shape(self) -> tuple[int, int, int, int]:

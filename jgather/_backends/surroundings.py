@@ -16,7 +16,7 @@ from jgather._base.canonical import Shape
 
 
 class Surroundings(NamedTuple):
-    summed: frozenset[Shape] = frozenset()  # Gradients that add up several terms.
+    summed: frozenset[Shape] = frozenset()  # Gradients of several terms, and sums with a result of ours.
     overwritten: frozenset[Shape] = frozenset()  # Donated arguments, and the carries of enclosing loops.
 
 
@@ -24,12 +24,31 @@ def surroundings_of(context: mlir.LoweringRuleContext) -> Surroundings:
     summed: set[Shape] = set()
     overwritten = set(_donated_shapes(context.module_context.module))
     for jaxpr, enclosing in _lowerings_in_progress():
+        ours = _results_of_jgather(jaxpr)
         for eqn in jaxpr.eqns:
-            if eqn.primitive is primitives.add_jaxvals_p:
+            adds_ours = eqn.primitive is primitives.add_p and any(id(var) in ours for var in eqn.invars)
+            if adds_ours or eqn.primitive is primitives.add_jaxvals_p:
                 summed.update(_result_shapes(eqn))
         if enclosing.primitive is primitives.while_p:
             overwritten.update(_result_shapes(enclosing))
     return Surroundings(frozenset(summed), frozenset(overwritten))
+
+
+def _results_of_jgather(jaxpr: Jaxpr) -> set[int]:
+    """The identities of the variables that come straight from one of our primitives, through any `jit`."""
+    ours: set[int] = set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name.startswith("jgather_"):
+            ours.update(map(id, eqn.outvars))
+        elif eqn.primitive is primitives.jit_p:
+            inner = eqn.params["jaxpr"].jaxpr
+            inside = _results_of_jgather(inner)
+            ours.update(
+                id(var)
+                for var, result in zip(eqn.outvars, inner.outvars, strict=True)
+                if id(result) in inside
+            )
+    return ours
 
 
 def _result_shapes(eqn: JaxprEqn) -> Iterator[Shape]:

@@ -9,6 +9,7 @@ position has its own ids), or length 1, which makes it a window axis (all positi
 operator has to flatten or transpose its data, and a mask made from the ids broadcasts against the values.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -125,15 +126,27 @@ def size_vector(sizes: Shape, like: jax.Array) -> jax.Array:
     return jnp.expand_dims(vector, range(like.ndim - 1))
 
 
+def components_from_start(ids: jax.Array, sizes: Shape, plan: MayWrap | None) -> list[jax.Array]:
+    """The ids for each indexed axis, with negative ones wrapped once if there is a plan that wraps them.
+
+    Working on each component apart lets XLA read it where it was made, before it was stacked into tuples.
+    """
+    components = [jax.lax.index_in_dim(ids, axis, -1, keepdims=False) for axis in range(len(sizes))]
+    if not (plan and plan.wrap_negative):
+        return components
+    pairs = zip(components, sizes, strict=True)
+    return [jnp.where(x < 0, x + jnp.asarray(size, ids.dtype), x) for x, size in pairs]
+
+
 def count_from_start(ids: jax.Array, sizes: Shape, plan: MayWrap) -> jax.Array:
     """The ids with negative ones wrapped once, if the plan wraps them. Bad ids stay out of range."""
-    return jnp.where(ids < 0, ids + size_vector(sizes, ids), ids) if plan.wrap_negative else ids
+    return jnp.stack(components_from_start(ids, sizes, plan), axis=-1) if plan.wrap_negative else ids
 
 
 def in_range(ids: jax.Array, sizes: Shape, plan: MayWrap | None = None) -> jax.Array:
     """Which tuples name a place in the table, each component on its own axis. Only a plan wraps them."""
-    limit = size_vector(sizes, ids)
-    return jnp.all((ids >= (-limit if plan and plan.wrap_negative else 0)) & (ids < limit), axis=-1)
+    pairs = zip(components_from_start(ids, sizes, plan), sizes, strict=True)
+    return functools.reduce(jnp.logical_and, ((x >= 0) & (x < jnp.asarray(n, ids.dtype)) for x, n in pairs))
 
 
 def positions(layout: Layout) -> jax.Array:

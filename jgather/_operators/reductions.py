@@ -17,18 +17,25 @@ from jgather._primitives import pair
 
 Reduce = Literal["sum", "set", "prod", "max", "min", "mean"]
 
+_ROWS_PER_RARE_LOOKUP = 8
+
 
 def reduce_into(
     table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, reduce: Reduce, include_self: bool
 ) -> jax.Array:
-    if Layout(table.shape, ids.shape, plan.axis).is_empty or reduce == "set":
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if layout.is_empty or reduce == "set":
         return pair.scatter(table, ids, values, plan, "set")
     if reduce == "mean":
-        return _mean(table, ids, values, plan, include_self)
+        mean = _mean_of_named_rows if _has_few_lookups(layout) else _mean
+        return mean(table, ids, values, plan, include_self)
     takes_part = jnp.asarray(True)
     if not include_self:
-        takes_part = counts(table, ids, plan) == 0
-        table = sharding.select(takes_part, table, identity(reduce, table.dtype))
+        takes_part, neutral = counts(table, ids, plan) == 0, identity(reduce, table.dtype)
+        if _has_few_lookups(layout):
+            table = pair.scatter(table, ids, sharding.full_like(values, neutral, table.dtype), plan, "set")
+        else:
+            table = sharding.select(takes_part, table, neutral)
     return combine_into(table, ids, values, takes_part, plan, reduce)
 
 
@@ -43,6 +50,12 @@ def combine_into(
     if reduce == "prod":
         return _product(table, ids, values, plan)
     return _extreme(table, ids, values, takes_part, plan, reduce)
+
+
+def _has_few_lookups(layout: Layout) -> bool:
+    """Whether a few more passes over the updates cost less than one over the table."""
+    lookups, rows = math.prod(layout.lookups_shape), math.prod(layout.sizes)
+    return layout.is_static and lookups * _ROWS_PER_RARE_LOOKUP <= rows
 
 
 def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
@@ -68,8 +81,25 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
         means = floored_mean(add_digits, divisors, table.dtype, math.prod(lookups) + 1)
     else:
         wide = accumulator(table.dtype)
-        means = add_up(table.astype(wide), values) / divisors.astype(wide)
+        sums = add_up(table.astype(wide), values)
+        means = sums / divisors.astype(wide)
+        if include_self and wide == table.dtype:
+            table = sums  # Equal where nothing was added, and now XLA can overwrite the original.
     return sharding.select(hits == 0, table, means.astype(table.dtype))
+
+
+def _mean_of_named_rows(
+    table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, include_self: bool
+) -> jax.Array:
+    """Works in a table with a row for each lookup, so that time and memory follow the updates."""
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    ids, values = (merge_lookup_axes(sharding.unshard(x, layout.lookup_axes), layout) for x in (ids, values))
+    # Lookups that name one place meet in the row of the last, which is the one that "set" keeps.
+    last = sharding.reshard_like(pair.last_of_equals(table, ids, plan), ids[..., 0])
+    slots = sharding.select(in_range(ids, layout.sizes, plan), last, -1)[..., None]
+    slots_plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
+    means = _mean(pair.gather(table, ids, plan), slots, values, slots_plan, include_self)
+    return pair.scatter(table, ids, means, plan, "set")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))

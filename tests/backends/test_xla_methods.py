@@ -15,12 +15,12 @@ from tests import reference
 # Tables and ids in the canonical form, with the axis, and the same call as the reference sees it.
 LAYOUTS = {
     "rows": ((5, 3), (2, 9, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
-    "few lookups": ((900, 2), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
+    "few lookups": ((13_000, 2), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
     "some lookups": ((90, 2), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
     "fewer lookups than rows": ((20, 4), (12, 1, 1), 0, lambda i: ("axis", i[..., 0, 0], 0, 0)),
-    "batch and outer": ((2, 3, 600, 2), (2, 1, 9, 1, 1), 2, lambda i: ("axis", i[:, 0, :, 0, 0], 2, 1)),
-    "elements": ((600, 3), (9, 3, 1), 0, lambda i: ("elements", i[..., 0], 0, 0)),
-    "tuples": ((4, 500, 2), (30, 1, 2), 0, lambda i: ("nd", i[:, 0], 0, 0)),
+    "batch and outer": ((2, 3, 9500, 2), (2, 1, 9, 1, 1), 2, lambda i: ("axis", i[:, 0, :, 0, 0], 2, 1)),
+    "elements": ((9500, 3), (9, 3, 1), 0, lambda i: ("elements", i[..., 0], 0, 0)),
+    "tuples": ((4, 8000, 2), (30, 1, 2), 0, lambda i: ("nd", i[:, 0], 0, 0)),
     "few rows": ((2, 2, 3, 4), (2, 1, 800, 1, 1), 2, lambda i: ("axis", i[:, 0, :, 0, 0], 2, 1)),
 }
 

@@ -10,10 +10,12 @@ from jgather._backends.cpu import calling
 from jgather._backends.cpu.calling import DTYPES
 from jgather._backends.problem import Problem
 from jgather._backends.site import Site
+from jgather._backends.xla import gathers
 from jgather._base.limits import MAX_COUNT
 
 _TINY_ELEMENTS = 2**14
 _TINY_LOOKUPS = 1024  # No more than this many terms, so that XLA's plain sum cannot drift.
+_LOOKUPS_TO_REPAY_A_ROW = 4  # A fresh row is cleared, written, and read again for the sum.
 _ROWS_PER_RARE_LOOKUP = 4
 _ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
 
@@ -33,9 +35,11 @@ def refusal(problem: Problem) -> str | None:
 def drawback(problem: Problem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     if problem.operation == "gather":
-        return "XLA fuses a gather with the operations around it"
+        return None if _xla_masks_slowly(problem) else "XLA fuses a gather with the operations around it"
     if problem.onto_zeros and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
+    if problem.onto_zeros and problem.is_summed and _xla_sums_in_place(problem):
+        return "XLA adds in place to the other terms of a sum, where a kernel would write a table for each"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
     if (
@@ -55,6 +59,12 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     return calling.call(calling.PAIR, _fields(problem), operands, result, start == "in place")
 
 
+def _xla_masks_slowly(problem: Problem) -> bool:
+    """Only in half precision does the mask cost more than storing the rows would."""
+    has_half_rows = problem.table_dtype in (jnp.bfloat16, np.float16) and problem.width > 1
+    return has_half_rows and gathers.mask_is_slow(problem) and not gathers.affords_spare_row(problem)
+
+
 def _has_rare_lookups(problem: Problem) -> bool:
     if problem.table_dtype == jnp.bfloat16:
         return False  # XLA widens the whole table for any scatter into it.
@@ -63,6 +73,12 @@ def _has_rare_lookups(problem: Problem) -> bool:
     )
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
     return problem.lookups * rows_per_lookup * (1 if problem.outer == 1 else 2) <= problem.rows
+
+
+def _xla_sums_in_place(problem: Problem) -> bool:
+    """Whether that beats the kernel. Half precision takes XLA extra passes, and an inner axis transposes."""
+    is_direct = problem.table_dtype.itemsize >= 4 and problem.outer == 1
+    return is_direct and problem.lookups < _LOOKUPS_TO_REPAY_A_ROW * problem.rows
 
 
 def _only_copies(problem: Problem) -> bool:
@@ -84,7 +100,8 @@ def _start(problem: Problem) -> str:
         return "zeros"
     # To update a table that is still needed, XLA first copies it, on one thread. Reading it in the kernel
     # is several times faster, but wastes a pass over a table that could have been overwritten.
-    return "in place" if problem.operation != "gather" and 2 * problem.lookups < problem.rows else "table"
+    may_overwrite = problem.is_overwritten or 2 * problem.lookups < problem.rows
+    return "in place" if problem.operation != "gather" and may_overwrite else "table"
 
 
 def _fields(problem: Problem) -> calling.Fields:

@@ -14,7 +14,7 @@ from jgather._base.dtypes import accumulator
 from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
 
 _SPARSE_ROWS_PER_LOOKUP = 4  # From here on, work that follows the lookups beats a pass over the table.
-_SORT_ROWS_PER_LOOKUP = 64  # From here on, sorting the lookups beats an int32 for each row.
+_SORT_ROWS_PER_LOOKUP = 1024  # From here on, sorting the lookups beats an int32 for each row.
 
 _ORDER_MATTERS = {"sum": (jnp.add, 0), "prod": (jnp.multiply, 1)}
 
@@ -61,14 +61,19 @@ def _is_sparse(layout: Layout, site: Site) -> bool:
     return math.prod(layout.values_shape) + math.prod(layout.slots_shape) < math.prod(layout.table_shape)
 
 
+def sorts(layout: Layout) -> bool:
+    """Whether sorting finds equal ids faster than a pass over the rows."""
+    return _rows_per_lookup(layout) >= _SORT_ROWS_PER_LOOKUP
+
+
 def _keep(mask: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.where(mask[..., None], ids, -1)
 
 
-def _last_of_equals(ids: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
+def last_of_equals(ids: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
     """For each lookup, the number of the last one with the same id. Meaningless for a bad id."""
     axis = layout.axis
-    if not may_regroup or _rows_per_lookup(layout) < _SORT_ROWS_PER_LOOKUP:
+    if not may_regroup or not sorts(layout):
         last = indexing.scatter(
             jnp.full(layout.slots_shape, -1, jnp.int32), ids, positions(layout), axis, "max"
         )
@@ -83,7 +88,7 @@ def _last_of_equals(ids: jax.Array, layout: Layout, may_regroup: bool) -> jax.Ar
 
 
 def _set(table: jax.Array, ids: jax.Array, values: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
-    wins = _last_of_equals(ids, layout, may_regroup) == positions(layout)
+    wins = last_of_equals(ids, layout, may_regroup) == positions(layout)
     return indexing.scatter(table, _keep(wins, ids), values, layout.axis, "set", unique=True)
 
 
@@ -103,7 +108,7 @@ def _merge_repeats_first(
     axis = layout.axis
     ids, values = (merge_lookup_axes(x, layout) for x in (ids, values))
     layout = Layout(table.shape, ids.shape, axis)
-    last = _last_of_equals(ids, layout, may_regroup=True)
+    last = last_of_equals(ids, layout, may_regroup=True)
     slots = _keep(in_range(ids, layout.sizes), last[..., None])
     values = values.astype(accumulator(table.dtype))
     totals = indexing.scatter(jnp.full_like(values, _ORDER_MATTERS[combine][1]), slots, values, axis, combine)

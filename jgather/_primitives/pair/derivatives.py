@@ -1,6 +1,5 @@
 """Forward and reverse derivatives of the pair, written with the pair, so that they nest to any order."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,14 @@ from jgather._backends.problem import Combine
 from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, in_range, positions
 from jgather._base.dtypes import accumulator
-from jgather._primitives.pair.primitives import gather, gather_p, scatter, scatter_p, sum_onto_zeros
+from jgather._primitives.pair.primitives import (
+    gather,
+    gather_p,
+    last_of_equals,
+    scatter,
+    scatter_p,
+    sum_onto_zeros,
+)
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -84,18 +90,10 @@ def _scatter_transpose(
     if ad.is_undefined_primal(values):
         values_bar = gather(cotangent, ids, plan).astype(_cotangent_type(values, cotangent).dtype)
         if combine == "set":
-            values_bar = sharding.select(_is_last(cotangent, ids, plan), values_bar, 0)
+            order = positions(Layout(cotangent.shape, ids.shape, plan.axis))
+            values_bar = sharding.select(last_of_equals(cotangent, ids, plan) == order, values_bar, 0)
         values_bar = sharding.reshard_like(values_bar, values.aval)
     return [table_bar, None, values_bar]
-
-
-def _is_last(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
-    """Which lookups are the last to name their place."""
-    layout = Layout(table.shape, ids.shape, plan.axis)
-    plan = dataclasses.replace(plan, in_bounds=True)
-    order = positions(layout)
-    last = scatter(sharding.full_like(table, -1, order.dtype, layout.slots_shape), ids, order, plan, "max")
-    return gather(last, ids, plan) == order
 
 
 ad.primitive_jvps[gather_p] = _gather_jvp

@@ -1,5 +1,6 @@
 """The two primitives and their types. Operands are in the form that `jgather._base.canonical` describes."""
 
+import dataclasses
 from typing import Any
 
 import chex
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jgather._backends.problem import Combine
+from jgather._backends.xla import scatters
 from jgather._base import sharding
-from jgather._base.canonical import Layout, Plan, assert_canonical
+from jgather._base.canonical import Layout, Plan, assert_canonical, count_from_start, positions
 from jgather._primitives.compiling import compiled_primitive
 
 gather_p = compiled_primitive("jgather_gather")
@@ -44,6 +46,21 @@ def scatter(
 def sum_onto_zeros(like: Any, ids: jax.Array, values: jax.Array, plan: Plan) -> jax.Array:
     """The transpose of `gather`, for a table with the shape, dtype and sharding of `like`."""
     return scatter(sharding.full_like(like, 0, like.dtype), ids, values, plan, onto_zeros=True)
+
+
+def last_of_equals(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
+    """For each lookup, the number of the last one that names the same place. Meaningless for a bad id."""
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if (
+        layout.is_static
+        and not layout.is_empty
+        and sharding.mesh_of(table, ids).empty
+        and scatters.sorts(layout)
+    ):
+        return scatters.last_of_equals(count_from_start(ids, layout.sizes, plan), layout, may_regroup=True)
+    plan = dataclasses.replace(plan, in_bounds=True)
+    last = sharding.full_like(table, -1, jnp.int32, layout.slots_shape)
+    return gather(scatter(last, ids, positions(layout), plan, "max"), ids, plan)
 
 
 def values_spec(table: Any, ids: Any, layout: Layout) -> sharding.Spec:

@@ -1,0 +1,56 @@
+"""Gathers in pure `lax` that read the fill value at a bad id."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgather._backends import flat
+from jgather._backends.problem import Problem
+from jgather._backends.site import Site
+from jgather._backends.xla import indexing
+from jgather._base.canonical import Layout, Plan, count_from_start, in_range
+from jgather._base.limits import MAX_ROWS
+
+_LOOKUPS_PER_COPIED_ROW = 4
+_NARROW_WIDTH = 32
+_FEW_LOOKUPS = 4096
+
+
+def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: Site) -> jax.Array:
+    """A canonical gather that is not empty, by the best method for its kind."""
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    if site.platform == "cpu" and layout.is_static and not site.partitioned:
+        problem = flat.describe(table, ids, fill, plan, None)
+        if mask_is_slow(problem) and affords_spare_row(problem):
+            return _with_spare_row(table, ids, fill, layout, plan, problem.rows)
+    values = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis)
+    return values if plan.in_bounds else jnp.where(in_range(ids, layout.sizes, plan), values, fill)
+
+
+def mask_is_slow(problem: Problem) -> bool:
+    """On a CPU, masking narrow rows keeps XLA from moving each as one vector: up to five times slower."""
+    is_narrow = problem.width <= _NARROW_WIDTH and not problem.per_column
+    return problem.reads_scalar_fill and is_narrow and problem.lookups > _FEW_LOOKUPS
+
+
+def affords_spare_row(problem: Problem) -> bool:
+    return (
+        problem.rows * _LOOKUPS_PER_COPIED_ROW <= problem.lookups
+        and math.prod(problem.table_shape) <= MAX_ROWS // 2
+    )
+
+
+def _with_spare_row(
+    table: jax.Array, ids: jax.Array, fill: jax.Array, layout: Layout, plan: Plan, rows: int
+) -> jax.Array:
+    """Needs no mask: bad ids read one more row, which holds the fill value, in a copy of the table."""
+    axis, dtype = layout.axis, table.dtype
+    table = table.reshape(*table.shape[:axis], rows, *table.shape[layout.indexed_axes.stop :])
+    if dtype == jnp.bfloat16:  # XLA would widen the copy.
+        table, fill = table.view(jnp.uint16), fill.view(jnp.uint16)
+    padded = lax.pad(table, fill, [(0, int(other == axis), 0) for other in range(table.ndim)])
+    # This changes nothing, but XLA cannot fuse a scatter. It would turn a bare `pad` back into a mask.
+    padded = padded.ravel().at[jnp.array([-1, -1])].set(fill).reshape(padded.shape)
+    return indexing.gather(padded.view(dtype), flat.row_numbers(ids, layout, plan, rows)[..., None], axis)
