@@ -4,6 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from jgather import dialects, shapes, sparse, testing
+from jgather._fuse import explain, fuse
 from jgather._operators.bags import gather_reduce
 from jgather._operators.dots import gather_dot
 from jgather._operators.gathers import gather, gather_elements, gather_nd
@@ -22,6 +23,8 @@ from jgather._operators.segments import (
 __all__ = [
     "count_out_of_range",
     "dialects",
+    "explain",
+    "fuse",
     "gather",
     "gather_dot",
     "gather_elements",

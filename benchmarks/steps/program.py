@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import jgather
 from benchmarks.harness import JAX, OURS, TORCH, torch
 
 Tree = dict[str, Any]
@@ -14,6 +15,7 @@ Inputs = tuple[Tree, Tree]  # The state and the batch.
 Loss = Callable[[Tree, Tree], Any]
 Step = Callable[[Tree, Tree], tuple[Tree, Any]]  # To the next state and a value, which is usually the loss.
 
+FUSED = "jgather, fuse"
 RATE = np.float32(1e-3)
 
 
@@ -31,7 +33,7 @@ class Program:
 
     def jax_steps(self) -> dict[str, Step]:
         """The rivals that run under `jit`. An entry here is checked, timed, tabulated and charted."""
-        return {OURS: self.ours, JAX: self.plain}
+        return {OURS: self.ours, FUSED: jgather.fuse(self.plain), JAX: self.plain}
 
     def spellings(self, rival: str) -> list[Step]:
         if rival == TORCH:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from jgather._backends import cuda
+from jgather._backends.cpu import calling
 from jgather._backends.cpu import edges as cpu_edges
 from jgather._backends.cpu import pair as cpu_pair
 from jgather._backends.site import Site
@@ -60,6 +61,12 @@ def choose(family: str, problem: Any, site: Site, backend: Backend) -> Choice:
     if reason := kernels.drawback(problem, site):
         return Choice(None, reason)
     return Choice(kernels, f"the {site.platform.upper()} kernels are faster for this kind of input")
+
+
+def why_no_edge_kernels(site: Site) -> str | None:
+    """Why every edge call at this site would go to XLA, if it would."""
+    library = _site_refusal("edges", site, "auto") or calling.load()
+    return library if isinstance(library, str) else None
 
 
 def _site_refusal(family: str, site: Site, backend: Backend) -> str | None:

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jgather._base.canonical import Plan, Shape
+from jgather._jaxpr import walking
+from jgather._jaxpr.access import access_of
 from jgather._primitives import edges, pair
 from jgather.sparse import _control_flow, _lookups
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
 
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
 _KEEP_VALUES = ("copy", "device_put", "mesh_cast", "name", "pvary", "reshard", "sharding_constraint")
 _GATHER_OF_PSUM = {"psum": "varying", "psum_invariant": "invarying"}
 
@@ -41,7 +41,7 @@ class Interpreter:
 
     def run(self, program: Any, args: Sequence[Any], notes: Notes) -> Results:
         """The outputs of a jaxpr, closed or not, and a note on each."""
-        jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+        jaxpr, consts = walking.opened(program)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
         noted = dict(zip(jaxpr.invars, notes, strict=True))
 
@@ -52,8 +52,7 @@ class Interpreter:
             )
 
         for eqn in jaxpr.eqns:
-            scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
+            with walking.context_of(eqn):
                 results, result_notes = self._step(eqn, *read(eqn.invars))
             values.update(zip(eqn.outvars, results, strict=True))
             noted.update(zip(eqn.outvars, result_notes, strict=True))
@@ -62,15 +61,14 @@ class Interpreter:
     def _step(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results:
         name = eqn.primitive.name
         makes_table = any(getattr(var.aval, "shape", None) in self._shapes for var in eqn.outvars)
-        if makes_table and name in _CALLS:
+        if makes_table and (body := walking.callee(eqn)):
             if eqn.params.get("prevent_cse"):
                 # What keeps XLA from sharing a rematerialised block with the forward pass.
                 args = lax.optimization_barrier(args)
-            return self.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, notes)
+            return self.run(body, args, notes)
         if makes_table and name in _control_flow.RULES and "branches_platforms" not in eqn.params:
             return _control_flow.RULES[name](self.run, eqn, args, notes)
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-        results = results if eqn.primitive.multiple_results else [results]
+        results = walking.bind(eqn, args)
         if name in _KEEP_VALUES:
             return results, notes
         if name in ("broadcast_in_dim", "convert_element_type") and notes[0] is ZERO:
@@ -101,9 +99,7 @@ class Interpreter:
             # The array that a sum starts from is its last operand.
             return plus(ZERO if call.target is None else notes[-1], Sum((_lookups.of_edge_sum(call),)))
         if name == "scatter-add":
-            rows = _lookups.of_lax_scatter(
-                result.shape, args[1], args[2], params["dimension_numbers"], params["mode"]
-            )
+            rows = _lookups.of_lax_scatter(access_of(eqn), args[1], args[2])
             return plus(notes[0], Sum((rows,))) if rows else None
         if name == "dynamic_update_slice" and notes[0] is ZERO:
             rows = _lookups.of_row_slices(result.shape, jnp.asarray(args[2]), args[1])

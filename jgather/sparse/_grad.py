@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-from jax.interpreters import partial_eval
 
+from jgather._base import ordering
 from jgather._base.limits import MAX_ROWS
-from jgather.sparse import _ordering
+from jgather._jaxpr.walking import without_dead_code
 from jgather.sparse._backward import Interpreter
 from jgather.sparse._marks import marked_leaves
 from jgather.sparse._merging import concatenate, merge
@@ -112,23 +112,14 @@ def _differentiate(
             grads[place] = merge(addends, table.shape[0], None, interpreter.plan(operator))[:2]
         return grads
 
-    grads = _without_dead_code(sparse_backward)
+    grads = without_dead_code(sparse_backward)
     if tables:
-        ids = _ordering.after(
+        ids = ordering.after(
             [grads[place][0] for place in tables], (value if keeps_value else None, aux, grads)
         )
         for (place, table), own_ids in zip(tables.items(), ids, strict=True):
             grads[place] = of_sums(own_ids, grads[place][1], table.shape, table.dtype, table)
     return value, aux, jax.tree.unflatten(structure, grads)
-
-
-def _without_dead_code(function: Callable[[], Any]) -> Any:
-    """`function()`, skipping the dense gradients that it computes and drops. Eagerly, nothing else would."""
-    program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    keep = [True] * len(program.jaxpr.outvars)
-    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(program.jaxpr, keep)
-    consts = [const for const, used in zip(program.consts, is_used, strict=True) if used]
-    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, consts))
 
 
 def _check_leaf(operator: str, name: str, leaf: Any, is_marked: bool) -> None:

@@ -9,6 +9,7 @@ from jax import lax
 from jgather._base.canonical import Layout, Plan, Shape, count_from_start, in_range
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import whole
+from jgather._jaxpr.access import Access
 from jgather._primitives import edges, pair
 from jgather.sparse._merging import Addends, addends_of, each_row_once
 
@@ -57,22 +58,11 @@ def _for_each_edge(call: edges.EdgeCall, mask: jax.Array | None) -> jax.Array:
     return edges.edge_sum(call.source, call.weights, own_rows, like, plan)
 
 
-def of_lax_scatter(
-    shape: Shape,
-    ids: jax.Array,
-    values: jax.Array,
-    numbers: lax.ScatterDimensionNumbers,
-    mode: lax.GatherScatterMode,
-) -> Addends | None:
+def of_lax_scatter(access: Access | None, indices: jax.Array, values: jax.Array) -> Addends | None:
     """For the transpose of `table[ids]` or `jnp.take`. None unless it adds whole rows."""
-    lookups = ids.shape[:-1]
-    windows = tuple(range(len(lookups), values.ndim))
-    clips = mode == lax.GatherScatterMode.CLIP
-    if clips and numbers == lax.ScatterDimensionNumbers(windows, (), tuple(range(len(shape)))):
-        return of_row_slices(shape, ids[..., 0], values)
-    if numbers != lax.ScatterDimensionNumbers(windows, (0,), (0,)) or values.shape != (*lookups, *shape[1:]):
+    if access is None or not access.takes_leading_rows:
         return None
-    return addends_of(jnp.clip(_widen(ids), 0, shape[0] - 1) if clips else _widen(ids), values, shape)
+    return addends_of(access.rows(whole(indices)), values, access.shape)
 
 
 def of_row_slices(shape: Shape, starts: jax.Array, values: jax.Array) -> Addends | None:

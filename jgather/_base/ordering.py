@@ -16,16 +16,17 @@ from jgather._base.sharding import varying_axes
 
 
 def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:
-    """The same ids, which are not negative, but available only once `results` have been computed."""
+    """The same ids, but available only once `results` have been computed."""
     # Inside `shard_map`, waiting for a result that differs between devices would make the ids differ too.
     shared = frozenset.intersection(*map(varying_axes, ids))
     traced = [x for x in jax.tree.leaves(results) if isinstance(x, jax.core.Tracer)]
     awaited = [lax.stop_gradient(x) for x in traced if not is_key(x.dtype) and varying_axes(x) <= shared]
     if not awaited:
         return list(ids)
-    never = (min(ids, key=lambda x: len(varying_axes(x))) < 0).any()
+    some = min(ids, key=lambda x: len(varying_axes(x)))
+    never = (some * some == 2).any()  # No square is 2, even after an overflow, but XLA does not know that.
     zero = lax.platform_dependent(never, awaited, cpu=_through_dead_branch, default=_through_barrier)
-    return [x + zero for x in ids]
+    return [x + zero.astype(x.dtype) for x in ids]
 
 
 def _through_barrier(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:

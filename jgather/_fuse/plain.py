@@ -1,0 +1,98 @@
+"""Reduces a product that needs no edge kernel: stored updates, or what stands in where a mask fails."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._base import sharding
+from jgather._base.canonical import Plan
+from jgather._base.dtypes import accumulator
+from jgather._fuse.reductions import Reduction, is_filler
+from jgather._fuse.values import Values, only_if
+from jgather._jaxpr.axes import Axes, among, arrange, flat, size, without
+from jgather._jaxpr.terms import Place, Product
+from jgather._primitives import pair
+
+IDENTITY = {"sum": 0.0, "max": -np.inf, "min": np.inf}
+COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+_REDUCE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+
+
+def nothing(reduction: Reduction, dtype: np.dtype) -> jax.Array:
+    return jnp.full([size(dim) for dim in reduction.result_dims], IDENTITY[reduction.combine], dtype)
+
+
+def reduce(
+    product: Product, reduction: Reduction, total: jax.Array | None, values: Values, dtype: np.dtype
+) -> jax.Array:
+    """`total`, or the reduction's identity, combined with the product."""
+    wide = accumulator(dtype)
+
+    def onto(total: jax.Array | None) -> jax.Array:
+        if reduction.target is None:
+            part = _over_axes(product, reduction, values, wide)
+        elif is_filler(product):
+            kept = among(reduction.axes, (*product.axes, *reduction.target.axes))
+            part = _scatter(product, kept, reduction, reduction.target, None, values, wide)
+        else:
+            return _scatter(product, reduction.axes, reduction, reduction.target, total, values, dtype)
+        return part.astype(dtype) if total is None else COMBINE[reduction.combine](total, part).astype(dtype)
+
+    if not is_filler(product):
+        return onto(total)
+    is_needed = values.passes(product.masks, reduction.axes)
+    if not product.factors or without(reduction.axes, product.axes):
+        terms = values.product(product.constant, product.factors, reduction.axes, wide)
+        is_needed &= terms != IDENTITY[reduction.combine]
+    used = [*product.atoms(), *([reduction.target.indices] if reduction.target else [])]
+    total = nothing(reduction, dtype) if total is None else total
+    return only_if(is_needed.any(), onto, sharding.vary_together(total, *(values[atom] for atom in used))[0])
+
+
+def _over_axes(product: Product, reduction: Reduction, values: Values, dtype: np.dtype) -> jax.Array:
+    axes, reduced, identity = reduction.axes, reduction.reduced, IDENTITY[reduction.combine]
+    inner = [mask for mask in product.masks if among(mask.test.axes, reduced)]
+    terms = values.product(product.constant, product.factors, axes, dtype)
+    terms = jnp.where(values.passes(inner, axes), terms, identity)
+    part = _REDUCE[reduction.combine](terms, [axes.index(axis) for axis in reduced], keepdims=True)
+    if reduction.combine == "sum":
+        part = part * float(size(without(reduced, product.axes)))
+    part = jnp.where(
+        values.passes([mask for mask in product.masks if mask not in inner], axes), part, identity
+    )
+    return arrange(part, without(among(axes, product.axes), reduced), reduction.result_dims)
+
+
+def _scatter(
+    product: Product,
+    kept: Axes,
+    reduction: Reduction,
+    target: Place,
+    total: jax.Array | None,
+    values: Values,
+    dtype: np.dtype,
+) -> jax.Array:
+    """Scatters along the axes `kept`, and repeats the result along the others."""
+    before, after = among(target.before, kept), among(without(target.shared, target.before), kept)
+    ends = [(axis,) for axis in before], [(axis,) for axis in after]
+    dims, table_dims = (
+        [*ends[0], middle, *ends[1]] for middle in (without(target.axes, target.shared), target.indexed)
+    )
+    identity, is_sum = IDENTITY[reduction.combine], reduction.combine == "sum"
+    terms = values.terms(product.constant, product.factors, reduction.axes, accumulator(dtype))
+    if product.masks:
+        terms = jnp.where(values.passes(product.masks, reduction.axes), terms, identity)
+    # Only a float32 sum takes half-precision values as they are.
+    if not (is_sum and dtype == np.float32 and terms.dtype.itemsize == 2):
+        terms = terms.astype(dtype)
+    terms = arrange(terms, among(reduction.axes, product.axes), dims)
+    ids = arrange(values.rows(target, target.axes), target.axes, [among(dim, target.axes) for dim in dims])
+    if total is None:
+        table = jnp.full([size(dim) for dim in table_dims], identity, dtype)
+    else:
+        table = arrange(total, target.table_axes, table_dims)
+    plan = Plan("fuse", axis=len(before))
+    table = pair.scatter(table, ids[..., None], terms, plan, reduction.combine, total is None and is_sum)
+    return arrange(table, flat(table_dims), target.table_dims)

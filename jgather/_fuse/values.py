@@ -1,0 +1,78 @@
+"""The arrays behind the parts of a term, made on demand while a region is lowered."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jgather._base import sharding
+from jgather._jaxpr.axes import Axes, align
+from jgather._jaxpr.terms import Factor, Mask, Place
+from jgather._jaxpr.walking import Atom, Graph, bind
+
+
+class Values:
+    def __init__(self, graph: Graph, known: dict[Var, Any]) -> None:
+        self._graph, self._known = graph, known
+
+    def __getitem__(self, atom: Atom) -> jax.Array:
+        if isinstance(atom, Literal):
+            return jnp.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
+        if atom not in self._known and (maker := self._graph.maker(atom)):
+            self.run(maker)
+        return self._known[atom]
+
+    def run(self, eqn: JaxprEqn) -> None:
+        operands = [self[atom] for atom in eqn.invars]
+        with eqn.ctx.manager:
+            self._known.update(zip(eqn.outvars, bind(eqn, operands), strict=True))
+
+    def store(self, var: Var, array: jax.Array) -> None:
+        self._known[var] = array
+
+    def product(self, constant: float, factors: Iterable[Factor], axes: Axes, dtype: np.dtype) -> jax.Array:
+        """With one axis for each of `axes`, of length 1 where no factor has it. Small factors go first."""
+        result = None if constant == 1 else jnp.full((1,) * len(axes), constant, dtype)
+        ordered = sorted(factors, key=lambda factor: (factor.divides, factor.atom.aval.size))
+        for factor in ordered:
+            array = align(self[factor.atom], factor.axes, axes).astype(dtype)
+            if len(ordered) > 1 or constant != 1:
+                # Changes no bit, but keeps XLA from making 0 of a NaN times a mask cast from booleans.
+                array = lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+            if factor.divides:
+                result = (1 if result is None else result) / array
+            else:
+                result = array if result is None else result * array
+        return jnp.ones((1,) * len(axes), dtype) if result is None else result
+
+    def terms(self, constant: float, factors: Sequence[Factor], axes: Axes, dtype: np.dtype) -> jax.Array:
+        """As `product`, but a lone factor keeps its dtype, so that half precision is never stored wide."""
+        is_lone = constant == 1 and len(factors) == 1 and not factors[0].divides
+        return self.product(constant, factors, axes, factors[0].atom.aval.dtype if is_lone else dtype)
+
+    def rows(self, place: Place, axes: Axes) -> jax.Array:
+        return align(place.access.rows(self[place.indices]), place.axes, axes)
+
+    def passes(self, masks: Iterable[Mask], axes: Axes) -> jax.Array:
+        tests = [
+            self._test(mask.test, axes) if mask.wanted else ~self._test(mask.test, axes) for mask in masks
+        ]
+        return functools.reduce(operator.and_, tests) if tests else jnp.ones((1,) * len(axes), bool)
+
+    def _test(self, test: Factor | Place, axes: Axes) -> jax.Array:
+        if isinstance(test, Factor):
+            return align(self[test.atom], test.axes, axes)
+        rows = self.rows(test, axes)
+        return (rows >= 0) & (rows < test.access.row_count)
+
+
+def only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """`change(array)` or `array`. A loop of at most one turn works in place, where `cond` would copy."""
+    state = tuple(sharding.vary_together(is_needed, array))
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], change(state[1])), state)[1]

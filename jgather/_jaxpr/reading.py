@@ -1,0 +1,204 @@
+"""Reads a value back through the equations that made it, as a term. What has no rule is a factor."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from jgather._base.limits import MAX_ROWS
+from jgather._jaxpr import axes
+from jgather._jaxpr.access import access_of
+from jgather._jaxpr.axes import Dims
+from jgather._jaxpr.known import doubt, is_float
+from jgather._jaxpr.terms import Factor, Lookup, Mask, Place, Product, Term, has_lookup, times
+from jgather._jaxpr.walking import Atom, Graph
+
+# These bound the work for one value, which keeps the time for a program linear.
+_MOST_STEPS = 64
+_MOST_MOVES = 16
+_MOST_PRODUCTS = 8
+
+# Derivatives are always taken from the original equations, so only values matter here.
+_SAME_VALUE = ("copy", "pvary", "stop_gradient")
+_SAME_ORDER = ("reshape", "squeeze")
+
+
+def known_maker(graph: Graph, atom: Atom) -> JaxprEqn | None:
+    eqn = graph.maker(atom)
+    return None if eqn is None or doubt(eqn) else eqn
+
+
+def constant(graph: Graph, atom: Atom) -> float | None:
+    """The one real number that fills the array, if the program states it."""
+    dtypes = []
+    for _ in range(_MOST_MOVES):
+        dtypes.append(atom.aval.dtype)
+        if isinstance(atom, Literal):
+            if np.ndim(atom.val) or any(np.issubdtype(dtype, np.complexfloating) for dtype in dtypes):
+                return None
+            value = np.asarray(atom.val)
+            with np.errstate(all="ignore"):
+                for dtype in reversed(dtypes):
+                    value = value.astype(dtype)
+            return float(value)
+        eqn = known_maker(graph, atom)
+        moves = (*_SAME_VALUE, *_SAME_ORDER, "broadcast_in_dim", "transpose", "convert_element_type")
+        # NumPy and XLA cast some floats to different integers.
+        if eqn is None or eqn.primitive.name not in moves or not is_float(atom):
+            return None
+        atom = eqn.invars[0]
+    return None
+
+
+def stored(graph: Graph, atom: Atom, dims: Dims) -> Factor:
+    """The array whose elements `atom` only moves or repeats."""
+    for _ in range(_MOST_MOVES):
+        eqn = known_maker(graph, atom)
+        moved = None if eqn is None else _before_move(eqn, dims)
+        if eqn is None or moved is None:
+            break
+        atom, dims = eqn.invars[0], moved
+    return Factor(atom, dims)
+
+
+def uncast(graph: Graph, table: Atom) -> Atom:
+    """The table before a cast from one float to another."""
+    cast = known_maker(graph, table)
+    is_cast = cast and cast.primitive.name == "convert_element_type" and is_float(cast.invars[0])
+    return cast.invars[0] if cast and is_cast else table
+
+
+def place_of(eqn: JaxprEqn, values_dims: Dims) -> Place | None:
+    access = access_of(eqn)
+    if access is None or access.row_count > MAX_ROWS:
+        return None
+    return Place.of(access, eqn.invars[1], values_dims)
+
+
+def fill_of(gather: JaxprEqn) -> float:
+    value = gather.params["fill_value"]
+    result: Atom = gather.outvars[0]
+    return math.nan if value is None else float(np.asarray(value).astype(result.aval.dtype))
+
+
+def operand_dims(atom: Atom, dims: Dims) -> Dims:
+    """An elementwise primitive takes scalars, and axes of length 1."""
+    return tuple(dim if length > 1 else () for length, dim in zip(atom.aval.shape, dims, strict=False))
+
+
+def dot_dims(eqn: JaxprEqn, result_dims: Dims) -> tuple[list[Dims], Dims]:
+    """The dims of both operands of a `dot_general`, and those that it sums over."""
+    contracted, batches = eqn.params["dimension_numbers"]
+    first: Atom = eqn.invars[0]
+    summed = axes.name([first.aval.shape[axis] for axis in contracted[0]])
+    free = iter(result_dims[len(batches[0]) :])
+    both = []
+    atom: Atom
+    for atom, own_summed, own_batches in zip(eqn.invars, contracted, batches, strict=True):
+        named = dict(zip((*own_summed, *own_batches), (*summed, *result_dims), strict=False))
+        both.append(tuple(named[axis] if axis in named else next(free) for axis in range(atom.aval.ndim)))
+    return both, summed
+
+
+def _before_move(eqn: JaxprEqn, dims: Dims) -> Dims | None:
+    name, params = eqn.primitive.name, eqn.params
+    operand: Atom = eqn.invars[0]
+    if name in _SAME_VALUE:
+        return dims
+    if name == "transpose":
+        return tuple(dims[place] for place in np.argsort(params["permutation"]))
+    if name == "broadcast_in_dim":
+        return operand_dims(operand, tuple(dims[axis] for axis in params["broadcast_dimensions"]))
+    if name in _SAME_ORDER or (name == "reduce_sum" and operand.aval.size == axes.size(axes.flat(dims))):
+        return axes.regroup(dims, operand.aval.shape)
+    return None
+
+
+class Reader:
+    """Takes apart the arrays with `size` elements, which are the ones that should never be stored.
+
+    With `splits_sums`, products may overlap. Without it, exactly one is present at each element.
+    """
+
+    def __init__(self, graph: Graph, size: int, splits_sums: bool, largest_table: float = math.inf) -> None:
+        self._graph, self._size, self._splits_sums = graph, size, splits_sums
+        self._largest_table, self._steps = largest_table, 0
+
+    def read(self, atom: Atom, dims: Dims) -> Term:
+        if (number := constant(self._graph, atom)) is not None:
+            return (Product(number),)
+        whole = stored(self._graph, atom, dims)
+        eqn = known_maker(self._graph, whole.atom)
+        self._steps += 1
+        if eqn and self._is_full(whole) and is_float(whole.atom) and self._steps <= _MOST_STEPS:
+            term = self._parts(eqn, whole)
+            if term and len(term) <= _MOST_PRODUCTS and (has_lookup(term) or self._full_factors(term) <= 1):
+                return term
+        return (Product(factors=(whole,)),)
+
+    def _is_full(self, factor: Factor) -> bool:
+        return factor.atom.aval.size == self._size
+
+    def _is_full_mask(self, factor: Factor) -> bool:
+        cast = self._graph.maker(factor.atom)
+        is_cast = cast is not None and cast.primitive.name == "convert_element_type"
+        return bool(cast and is_cast and self._is_full(factor) and _is_bool(cast.invars[0]))
+
+    def _full_factors(self, term: Term) -> int:
+        return sum(self._is_full(factor) for product in term for factor in product.factors)
+
+    def _parts(self, eqn: JaxprEqn, whole: Factor) -> Term | None:
+        name = eqn.primitive.name
+
+        def operand(number: int) -> Term:
+            return self.read(eqn.invars[number], operand_dims(eqn.invars[number], whole.dims))
+
+        def plain(number: int) -> Factor:
+            return stored(self._graph, eqn.invars[number], operand_dims(eqn.invars[number], whole.dims))
+
+        if name == "gather":
+            return self._lookup(eqn, whole)
+        if name == "dot_general":
+            (first, second), summed = dot_dims(eqn, whole.dims)
+            if axes.flat(summed) or not all(map(is_float, eqn.invars)):
+                return None
+            return times(self.read(eqn.invars[0], first), self.read(eqn.invars[1], second))
+        if name == "select_n" and _is_bool(eqn.invars[0]) and len(eqn.invars) == 3:
+            if self._is_full(test := plain(0)):
+                return None
+            return times(operand(2), _under(test, True)) + times(operand(1), _under(test, False))
+        if not all(map(is_float, eqn.invars)):
+            return None
+        if name == "convert_element_type":
+            return operand(0)
+        if name == "neg":
+            return times(operand(0), (Product(-1.0),))
+        # XLA makes a `where` of a product with booleans of the same shape, and a program may rely on that.
+        if name == "mul" and not any(self._is_full_mask(plain(number)) for number in (0, 1)):
+            return times(operand(0), operand(1))
+        if name == "square" or (name == "integer_pow" and eqn.params["y"] == 2):
+            return times(operand(0), operand(0))
+        if name == "div":
+            return times(operand(0), (Product(factors=(dataclasses.replace(plain(1), divides=True),)),))
+        # Only a derivative's sum is split. A user's own terms may be meant to cancel, as in `x[i] - x[j]`.
+        if name == "add_any" and self._splits_sums:
+            return operand(0) + operand(1)
+        return None
+
+    def _lookup(self, gather: JaxprEqn, rows: Factor) -> Term | None:
+        place = place_of(gather, rows.dims)
+        if place is None or math.prod(place.access.shape) > self._largest_table:
+            return None
+        found = (Product(lookups=(Lookup(uncast(self._graph, gather.invars[0]), place, rows),)),)
+        if place.access.clamps:
+            return found
+        return times(found, _under(place, True)) + times((Product(fill_of(gather)),), _under(place, False))
+
+
+def _under(test: Factor | Place, wanted: bool) -> Term:
+    return (Product(masks=(Mask(test, wanted),)),)
+
+
+def _is_bool(atom: Atom) -> bool:
+    return atom.aval.dtype == np.bool_

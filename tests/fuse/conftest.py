@@ -1,0 +1,9 @@
+import pytest
+
+from jgather._fuse import lowering
+
+
+@pytest.fixture
+def any_size(monkeypatch, on_cpu):
+    """Sends even the smallest match to the kernels."""
+    monkeypatch.setattr(lowering, "SMALL", 0)

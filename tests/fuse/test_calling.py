@@ -1,0 +1,191 @@
+"""`fuse` as a wrapper: arguments, results, the cache, effects, and what it does not know."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify, io_callback
+
+import jgather
+from jgather._base import upgrades
+from jgather._fuse import matching
+from jgather._jaxpr import known, reading
+from tests.fuse.comparing import assert_same, fates, graph, propagate
+from tests.lowering import kernels_in
+
+pytestmark = pytest.mark.usefixtures("any_size")
+
+
+def test_arrays_and_floats_are_traced_and_the_rest_is_static():
+    seen = []
+
+    def f(x, scale, count, *, name, finish, flag):
+        """Documented."""
+        seen.append([isinstance(value, jax.core.Tracer) for value in (x["a"], scale, count, flag)])
+        return {"value": finish(x["a"][:count] * scale), "name": name, "count": count, "none": None}
+
+    fused = jgather.fuse(f)
+    call = lambda scale, count: fused({"a": np.ones(4)}, scale, count, name="n", finish=jnp.sum, flag=True)
+    assert call(2.0, 3) == {"value": 6, "name": "n", "count": 3, "none": None}
+    assert call(3.0, 3)["value"] == 9
+    assert seen == [[True, True, False, False]]
+    assert call(3.0, 1)["count"] == 1
+    assert call(3.0, True)["count"] is True
+    assert (fused.__name__, fused.__doc__) == ("f", "Documented.")
+
+
+def test_an_argument_without_a_hash_is_read_afresh():
+    @dataclasses.dataclass
+    class Settings:
+        scale: int
+
+    settings, fused = Settings(2), jgather.fuse(lambda x, settings: x * settings.scale)
+    assert fused(1.0, settings) == 2
+    settings.scale = 3
+    assert fused(1.0, settings) == 3
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, lambda f: jgather.sparse.grad(f, sparse=False)])
+def test_a_repeated_eager_call_compiles_nothing(transform, caplog):
+    function, args = transform(jgather.fuse(lambda *a: propagate(*a).sum())), graph()
+    with jax.log_compiles():
+        function(*args)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        function(*args)
+    assert "Compiling" not in caplog.text
+
+
+def test_effects_happen_once_and_in_order():
+    log = []
+
+    @jax.jit
+    def note(x):
+        io_callback(lambda x: log.append(x.shape), None, x, ordered=True)
+
+    def f(x, w, senders, receivers):
+        rows = x[senders]
+        note(rows)
+        sums = jax.ops.segment_sum(rows * w[:, None], receivers, len(x))
+        note(sums)
+        return sums
+
+    assert_same(jgather.fuse(f)(*graph()), propagate(*graph()))
+    jax.effects_barrier()
+    assert log == [(40, 8), (10, 8)]
+    assert fates(f, *graph()) == ["gather", "edge sum", "edge sum"]
+
+
+def test_a_reference_is_read_before_it_is_overwritten():
+    def f(reference, w, senders, receivers):
+        rows = reference[...][senders]
+        reference[...] = jnp.zeros_like(reference[...])
+        return jax.ops.segment_sum(rows * w[:, None], receivers, 10)
+
+    x, *rest = graph()
+    reference = jax.new_ref(jnp.asarray(x))
+    assert_same(jgather.fuse(f)(reference, *rest), propagate(x, *rest))
+    assert not reference[...].any()
+
+
+def test_checks_inside_still_fire():
+    checked = checkify.checkify(lambda x, ids: x[ids].sum(0), errors=checkify.index_checks)
+    assert "out-of-bounds" in jgather.fuse(checked)(jnp.ones((3, 4)), jnp.array([0, 7]))[0].get()
+
+
+def test_random_keys_give_the_same_draws():
+    def f(keys, x, w, senders, receivers):
+        kept = jax.random.bernoulli(keys[jnp.array([1, 0])][0], 0.5, w.shape)
+        return propagate(x, jnp.where(kept, w, 0), senders, receivers)
+
+    keys = jax.random.split(jax.random.key(0))
+    assert_same(jgather.fuse(f)(keys, *graph()), f(keys, *graph()))
+    assert fates(f, keys, *graph()) == [None, "edge sum", "edge sum"]
+
+
+def test_constants_of_an_inner_jit_survive_inside_a_loop():
+    x, w, senders, receivers = graph()
+    layer = jax.jit(lambda x: propagate(x, w, senders, receivers))
+    f = lambda x: jax.lax.fori_loop(0, 2, lambda _, x: layer(x), x)
+    assert_same(jax.grad(lambda x: jgather.fuse(f)(x).sum())(x), jax.grad(lambda x: f(x).sum())(x))
+    assert fates(f, x) == ["edge sum"] * 2
+
+
+def test_types_stay_weak_and_strict_promotion_is_met(strict_promotion):
+    x, w, senders, receivers = graph()
+    f = lambda x: (jnp.full((3, 8), 2.0)[senders].sum(0), propagate(x, w, senders, receivers))
+    assert list(map(jax.typeof, jgather.fuse(f)(x))) == list(map(jax.typeof, jax.jit(f)(x)))
+    loss = lambda f: lambda x: f(x)[1].sum()
+    assert_same(jax.grad(loss(jgather.fuse(f)))(x), jax.grad(loss(f))(x))
+
+
+def test_it_runs_with_jit_disabled():
+    with jax.disable_jit():
+        assert_same(jgather.fuse(propagate)(*graph()), propagate(*graph()))
+
+
+def test_a_newer_jax_is_left_alone(monkeypatch):
+    monkeypatch.setattr(upgrades, "NEWEST_JAX", (0, 9, 0))
+    upgrades.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="leaving fused functions"):
+        fused = jgather.fuse(propagate)
+    assert not kernels_in(fused, *graph())
+    assert f"left alone: fuse does not know the primitives of jax {jax.__version__}" in str(
+        jgather.explain(propagate, *graph())
+    )
+
+
+def test_an_unknown_parameter_is_left_alone(monkeypatch):
+    monkeypatch.setitem(known._PARAMETERS, "gather", "dimension_numbers mode")
+    (gather, _) = jgather.explain(propagate, *graph()).entries
+    assert gather.became is None
+    assert "no rule for `gather` with" in gather.reason
+
+
+def test_a_result_in_place_of_the_function_is_refused():
+    with pytest.raises(TypeError, match="pass the function itself"):
+        jgather.fuse(jnp.ones(3))
+
+
+def chain_of_products(length):
+    def f(x, w, senders, receivers):
+        rows, total = x[senders], 0
+        for _ in range(length):
+            rows = rows * w[:, None]
+            total += rows.sum(0)
+        return total
+
+    return f
+
+
+def chain_of_updates(length):
+    def f(x, w, senders, receivers):
+        for _ in range(length):
+            x = x - 0.5 * jnp.zeros_like(x).at[senders[:5]].add(w[:5, None])
+        return x
+
+    return f
+
+
+def nested_calls(length):
+    f = propagate
+    for _ in range(length // 8):
+        f = jax.jit(lambda x, *rest, f=f: jax.lax.cond(x[0, 0] > 0, f, f, x, *rest))
+    return f
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("program", [chain_of_products, chain_of_updates, nested_calls])
+def test_the_work_of_matching_is_linear(program, monkeypatch):
+    looks = []
+    for module in (reading, matching):
+        monkeypatch.setattr(module, "doubt", lambda eqn: looks.append(1) or known.doubt(eqn))
+
+    def work(length):
+        looks.clear()
+        jax.eval_shape(jgather.fuse(program(length)), *graph())
+        return len(looks)
+
+    assert 0 < work(320) < 2.5 * work(160)

@@ -1,0 +1,183 @@
+"""What `fuse` gains, what it must not touch, and what `explain` says of each."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jgather
+from tests.fuse.comparing import assert_same, fates, graph, propagate
+from tests.lowering import kernels_in, temporary_bytes
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+NODES, EDGES, WIDTH = 200, 20_000, 64
+LOSSES = {
+    "messages": propagate,
+    "filled": lambda x, w, s, r: jnp.zeros_like(x).at[r].add(jnp.take(x, s, axis=0) / w[:, None]),
+    "heads": lambda x, w, s, r: jax.ops.segment_sum(
+        x[s].reshape(-1, 2, 32) * jnp.stack([w, -w], 1)[..., None], r, NODES
+    ),
+    "channels": lambda x, w, s, r: jax.ops.segment_sum(x[s] * w[:, None] * np.arange(WIDTH), r, NODES),
+    "masked bags": lambda x, w, s, r: jnp.where((r > 5).reshape(-1, 100, 1), x[s.reshape(-1, 100)], 0).mean(
+        1
+    ),
+    "dots": lambda x, w, s, r: jnp.einsum("ed,ed->e", x[s], x[r]) * w,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_no_array_of_edges_by_width_is_stored(name):
+    loss = lambda *args: jnp.sin(LOSSES[name](*args)).sum()
+    gradient, args = lambda f: jax.grad(f, (0, 1)), graph(NODES, EDGES, WIDTH)
+    for function in (gradient(jgather.fuse(loss)), jgather.fuse(gradient(loss))):
+        assert temporary_bytes(function, *args) < EDGES * WIDTH * 4 / 3
+
+
+def test_a_step_updates_its_donated_table_in_place():
+    def step(table, ids, rate):
+        loss = lambda table: sum(jnp.sin(table[bags].sum(1)).sum() for bags in ids)
+        return table - rate * jax.grad(loss)(table)
+
+    args = np.ones((20_000, 64), np.float32), list(np.arange(3 * 512).reshape(3, 64, 8)), 0.1
+    assert_same(jgather.fuse(step)(*args), step(*args))
+    assert fates(step, *args).count("edge sum onto an array") == 3
+    assert temporary_bytes(jgather.fuse(step), *args, donate_argnums=0) < args[0].nbytes / 4
+
+
+def test_tables_that_read_each_other_are_both_updated_in_place():
+    def step(tables, ids, rate):
+        loss = lambda tables: jnp.sin((tables[0][ids[0]] * tables[1][ids[1]]).sum(1)).sum()
+        value, grads = jax.value_and_grad(loss)(tables)
+        return jax.tree.map(lambda table, grad: table - rate * grad, tables, grads), value
+
+    args = list(np.ones((2, 20_000, 64), np.float32)), np.arange(1024).reshape(2, 512), 0.1
+    assert_same(jgather.fuse(step)(*args), step(*args))
+    assert temporary_bytes(jgather.fuse(step), *args, donate_argnums=0) < args[0][0].nbytes / 4
+
+
+@pytest.mark.parametrize("rate", [np.nan, np.inf])
+def test_a_rate_that_is_not_finite_spoils_untouched_rows_too(rate, any_size):
+    f = lambda x, rate: x - rate * jnp.zeros_like(x).at[jnp.array([0, 1])].add(1.0)
+    assert fates(f, jnp.ones((4, 3)), rate) == ["edge sum onto an array"]
+    assert not np.isfinite(jgather.fuse(f)(jnp.ones((4, 3)), rate)).any()
+
+
+def test_a_nan_weight_shows_through_a_mask_or_a_fill(any_size):
+    x, ids, w = jnp.ones((3, 4)), jnp.array([[0, 1], [1, 9], [1, 2]]), jnp.array([[1, np.nan]] * 3)
+    mask = jnp.array([[True, False]] * 3)
+    for f in (
+        lambda x, w, mask: (x[ids] * w[..., None] * mask[..., None]).sum(1),
+        lambda x, w, mask: (jnp.where(mask[..., None], x[ids], 0) * w[..., None]).sum(1),
+        lambda x, w, mask: (x.at[ids].get(mode="fill", fill_value=0) * w[..., None]).sum(1),
+    ):
+        assert fates(f, x, w, mask) == ["edge sum"]
+        assert np.isnan(jgather.fuse(f)(x, w, mask)).all()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "uint32", "uint8"])
+def test_huge_indices_go_where_jax_sends_them(dtype, x64, any_size):
+    ids = np.array([1, -1, 2**32 + 1, 1 - 2**32, 2**31, 255, 2**63 - 1]).astype(dtype)[:, None]
+    read, write = lax.GatherDimensionNumbers((1,), (0,), (0,)), lax.ScatterDimensionNumbers((1,), (0,), (0,))
+
+    def f(x, ids):
+        rows = [lax.gather(x, ids, read, (1, 2), mode=mode, fill_value=7) for mode in modes]
+        updates = jnp.arange(14.0).reshape(7, 2)
+        return [y.sum(1) for y in rows], [
+            lax.scatter_add(x, ids, updates, write, mode=mode) for mode in modes
+        ]
+
+    x, modes = np.arange(10.0).reshape(5, 2), ("clip", "fill", "promise_in_bounds")
+    assert_same(jgather.fuse(f)(x, ids), jax.jit(f)(x, ids), 1e-14)
+    assert fates(f, x, ids) == ["edge dot"] * 3 + ["scatter sum onto an array"] * 3
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_cast_table_gets_the_exact_gradient(dtype):
+    f = lambda table: table.astype(dtype)[np.zeros(2501, int)].astype(np.float32).ravel().cumsum()[-1]
+    for function in (jax.grad(jgather.fuse(f)), jgather.fuse(jax.grad(f))):
+        assert function(jnp.ones((5, 2)))[0].tolist() == [2501, 2501]
+    assert fates(f, jnp.ones((5, 2))) == ["gather, then the cast"]
+
+
+def test_an_extreme_that_is_compared_with_its_terms_keeps_its_bits(any_size):
+    def winners(x, w, senders, receivers):
+        messages = x[senders] * w[:, None] / 3 * w[:, None]
+        return messages == jax.ops.segment_max(messages, receivers, len(x))[receivers]
+
+    assert_same(jgather.fuse(winners)(*graph()), jax.jit(winners)(*graph()))
+
+
+def test_differences_are_taken_before_they_are_summed(any_size):
+    x, ids = np.array([[1e8] * 2, [1e8 + 8] * 2], np.float32), np.ones((1, 50), int)
+    assert jgather.fuse(lambda x: (x[ids] - x[ids - 1]).sum(1))(x).tolist() == [[400, 400]]
+
+
+def test_each_consumer_that_can_be_is_fused():
+    def f(x, w, senders, receivers):
+        rows = x[senders]
+        return jax.ops.segment_sum(rows, receivers, len(x)), rows @ x[0], jnp.tanh(rows)
+
+    args = graph(NODES, EDGES, WIDTH)
+    assert fates(f, *args) == ["gather", "edge sum", "edge sum", "edge dot"]
+    assert "its rows are stored, because fuse has no rule for `tanh`" in str(jgather.explain(f, *args))
+
+
+@pytest.mark.parametrize(
+    ("f", "reason"),
+    [
+        (lambda x, i: x[i, :3].sum(0), "does not take whole rows"),
+        (lambda x, i: x.at[i].set(1), "no rule for `scatter`"),
+        (lambda x, i: x.astype(int)[i].sum(0), "int32 data"),
+        (lambda x, i: x[i[:0]].sum(0) + x.astype(complex)[i].sum(0).real, "complex64 data"),
+        (
+            lambda x, i: lax.custom_linear_solve(lambda v: v[i[:10]], x, lambda _, v: v),
+            "`custom_linear_solve`",
+        ),
+    ],
+)
+def test_explain_says_why_something_is_left(f, reason):
+    x, _, ids, _ = graph()
+    assert re.search(f"left alone: .*{reason}", str(jgather.explain(f, x, ids)))
+    assert_same(jgather.fuse(f)(x, ids), jax.jit(f)(x, ids))
+
+
+def test_explain_names_the_line_and_the_back_end():
+    def f(x, ids):
+        first = jnp.take(x, ids, axis=0).sum(1)
+        return first, jnp.take(x, ids, axis=0).max(1), x[ids[:2]].sum(1)
+
+    x, line = jax.ShapeDtypeStruct((99, 64), np.float32), inspect.getsourcelines(f)[1]
+    entries = jgather.explain(f, x, ids=np.zeros((100, 8), int)).entries
+    assert [re.search(r"test_gains.py:(\d+)", e.source)[1] for e in entries] == [
+        str(line + n) for n in (1, 2, 2)
+    ]
+    assert [(e.became, e.backend, e.reason) for e in entries] == [
+        ("edge sum", "native", ""),
+        ("edge max", "native", ""),
+        ("edge sum", "xla", "it is too small to gain"),
+    ]
+    assert str(jgather.explain(jnp.sin, 1.0)) == "The function has no gather or scatter."
+
+
+def test_a_small_call_is_lowered_as_it_was_written():
+    assert not kernels_in(jgather.fuse(propagate), *graph())
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_on_an_accelerator_only_exactness_changes(platform):
+    def operations(f, dtype):
+        args = graph(NODES, EDGES, WIDTH, dtype)
+        text = jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+        return sorted(re.findall(r"stablehlo\.(?!constant|broadcast|return)\w+", text)), text
+
+    step = lambda x, *rest: x - 0.1 * jax.grad(lambda x: jnp.sin(propagate(x, *rest)).sum())(x)
+    assert operations(jgather.fuse(step), np.float32)[0] == operations(step, np.float32)[0]
+    wide_table = f"tensor<{EDGES}x{WIDTH}xf32>) -> tensor<{NODES}x{WIDTH}xf32>"
+    assert wide_table in operations(jgather.fuse(step), jnp.bfloat16)[1]
+    assert wide_table not in operations(step, jnp.bfloat16)[1]

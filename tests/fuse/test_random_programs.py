@@ -1,0 +1,39 @@
+"""Random programs, with and without `fuse`. JGATHER_FUSE_SEEDS=100-999 tries others."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jgather
+from tests.fuse import generator
+from tests.fuse.comparing import assert_same
+
+FIRST, LAST = map(int, os.environ.get("JGATHER_FUSE_SEEDS", "0-39").split("-"))
+
+
+def with_gradient(f):
+    def function(floats, others):
+        value, pullback = jax.vjp(lambda floats: f((floats, others)), floats)
+        return value, pullback(jnp.cos(jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape))
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_values_and_gradients_are_jaxs(seed, any_size):
+    f, draw = generator.program(seed)
+    args, note = (draw.floats, draw.others), ", ".join(draw.words)
+    fused = with_gradient(jgather.fuse(f)), jgather.fuse(with_gradient(f))
+    wanted = jax.jit(with_gradient(f))(*args)
+    # Where an axis's extreme is NaN, JAX's own gradient is 0 or NaN, depending on what XLA simplifies.
+    compared = 1 if {"max", "min of edges"} & set(draw.words) and np.isnan(wanted[0]).any() else 2
+    # Each order on its own seeds, and both on every fourth.
+    for function in fused if seed % 8 < 2 else [fused[seed // 4 % 2]]:
+        assert_same(jax.jit(function)(*args)[:compared], wanted[:compared], note=note)
+
+    if draw.fuses:
+        entries = [e for e in jgather.explain(f, args).entries if e.operation.startswith("gather")]
+        assert any(e.became.startswith("edge") and e.backend == "native" for e in entries), note
