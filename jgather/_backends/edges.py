@@ -1,6 +1,7 @@
 """Runs an edge call, for one device or for XLA to partition, on the back end chosen for it."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jgather._backends.choice import choose
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
 from jgather._backends.xla import edges as xla
 from jgather._base.canonical import is_static
+from jgather._base.edge_counts import unfused_mean
 from jgather._base.edges import EdgeCall
 
 
@@ -26,6 +28,9 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
     choice = choose("edges", problem, site, call.plan.backend)
     if call.operation in ("sum", "dot"):
         choice.insist(call.plan, f"this {call.operation}")
+    # The kernels count as they go only where the edges come in order.
+    if call.mean and (choice.kernels is None or flat.edges.target.ids is not None):
+        return unfused_mean(call, partial(run, site=site))
     result = choice.kernels.run(problem) if choice.kernels else xla.run(flat, site)
     return result.reshape(call.result.shape)
 

@@ -20,7 +20,6 @@ An edge that has no row at either end is left out, whatever its weights and its 
 element whose bit is clear.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -118,6 +117,8 @@ class EdgeCall:
     target: Any = None
     # Whether an edge whose source id is bad, and not padding, has the term NaN.
     poison: bool = field(default=False, metadata=_STATIC)
+    # Whether a sum of floats, from ids and without a mask or a start, is divided by the edges that it keeps.
+    mean: bool = field(default=False, metadata=_STATIC)
     # Reads only this digit of each integer in the source, for long division.
     digit: Digit | None = field(default=None, metadata=_STATIC)
 
@@ -161,30 +162,3 @@ class EdgeCall:
 
     def returning(self, dtype: Any) -> "EdgeCall":
         return replace(self, result=self.result._replace(dtype=np.dtype(dtype)))
-
-
-def mask_bytes(row_shape: Shape) -> Any:
-    return (math.prod(row_shape) + 7) // 8
-
-
-def pack_mask(bits: jax.Array, row_shape: Shape) -> jax.Array:
-    """From bools `[..., *row_shape]`."""
-    edges, width, length = (
-        bits.shape[: bits.ndim - len(row_shape)],
-        math.prod(row_shape),
-        mask_bytes(row_shape),
-    )
-    padding = [(0, 0, 0)] * len(edges) + [(0, 8 * length - width, 0)]
-    bits = jax.lax.pad(bits.reshape(*edges, width), False, padding).reshape(*edges, length, 8)
-    places = jax.lax.broadcasted_iota(jnp.uint8, bits.shape, bits.ndim - 1)
-    return (bits.astype(jnp.uint8) << places).sum(-1, jnp.uint8)
-
-
-def unpack_mask(mask: jax.Array, row_shape: Shape) -> jax.Array:
-    *edges, length = mask.shape
-    places = jax.lax.broadcasted_iota(jnp.uint8, (*mask.shape, 8), mask.ndim)
-    bits = ((mask[..., None] >> places) & 1 == 1).reshape(*edges, 8 * length)
-    width = math.prod(row_shape)
-    return jax.lax.pad(bits, False, [(0, 0, 0)] * len(edges) + [(0, width - 8 * length, 0)]).reshape(
-        *edges, *row_shape
-    )

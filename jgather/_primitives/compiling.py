@@ -31,12 +31,12 @@ def compiled_primitive(name: str) -> Primitive:
     return primitive
 
 
-def lower_through(primitive: Primitive, function: Callable[..., jax.Array]) -> None:
+def lower_through(primitive: Primitive, function: Callable[..., Any]) -> None:
     """Lowers `primitive` by tracing `function(*operands, site=..., **params)`."""
 
     def rule(platform: str, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         at_site = functools.partial(function, site=Site.of(context, platform), **params)
-        return mlir.lower_fun(at_site, multiple_results=False)(context, *operands)
+        return mlir.lower_fun(at_site, multiple_results=primitive.multiple_results)(context, *operands)
 
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in ("cpu", "cuda"):

@@ -17,6 +17,7 @@ from jgather._base.canonical import Plan, Shape
 from jgather._jaxpr import walking
 from jgather._jaxpr.access import access_of
 from jgather._primitives import edges, pair
+from jgather._primitives.together import together_p
 from jgather.sparse import _control_flow, _lookups
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
 
@@ -60,6 +61,8 @@ class Interpreter:
 
     def _step(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results:
         name = eqn.primitive.name
+        if eqn.primitive is together_p:
+            return args, notes
         makes_table = any(getattr(var.aval, "shape", None) in self._shapes for var in eqn.outvars)
         if makes_table and (body := walking.callee(eqn)):
             if eqn.params.get("prevent_cse"):

@@ -116,6 +116,7 @@ class RandomCall {
     const bool sums = p_.operation == Operation::kSum;
     p_.has_mask = (sums || p_.operation == Operation::kDot) && random_() % 4 == 0;
     p_.poison = p_.reduces() && p_.source_indexing == Indexing::kIds && random_() % 4 == 0;
+    p_.mean = sums && !p_.has_mask && p_.target_indexing != Indexing::kIds && flip();
     p_.marks_padding = flip();
     p_.start =
         sums && p_.target_indexing == Indexing::kIds && random_() % 3 == 0 ? Start::kInPlace : Start::kEmpty;
@@ -178,9 +179,11 @@ class RandomCall {
         p_.reduces() ? p_.target_rows * width : p_.edges * (operation == Operation::kDot ? p_.heads : width),
         identity);
     if (p_.start == Start::kInPlace) result = target;
+    Numbers counts(p_.target_rows);
     for (int64_t edge = 0; edge < p_.edges; ++edge) {
       const bool poisons = p_.poison && (sources_[edge] == -1 || (sources_[edge] == -2 && !p_.marks_padding));
       if (targets_[edge] < 0 || (sources_[edge] < 0 && !poisons)) continue;
+      ++counts[targets_[edge]];
       for (int64_t column = 0; column < width; ++column) {
         const int64_t head = edge * p_.heads + column / p_.head_width % p_.heads,
                       to = targets_[edge] * width + column;
@@ -194,6 +197,7 @@ class RandomCall {
         if (operation == Operation::kWinners) result[edge * width + column] = term == target[to];
       }
     }
+    for (size_t at = 0; p_.mean && at < result.size(); ++at) result[at] /= std::max(counts[at / width], 1.0);
     return result;
   }
 

@@ -107,6 +107,7 @@ def _call(call: EdgeCall, start: str) -> jax.Array:
         **_end_fields("target", edges.target, call),
         "has_weights": weights is not None,
         "has_mask": edges.mask is not None,
+        "mean": call.mean,
         "poison": call.poison,
         "marks_padding": edges.source.marks_padding,
         "start": calling.STARTS.index(start),

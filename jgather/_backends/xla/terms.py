@@ -6,7 +6,8 @@ from jax import lax
 
 from jgather._backends.xla import indexing
 from jgather._base.dtypes import identity
-from jgather._base.edges import EdgeCall, End, Role, pack_mask, unpack_mask
+from jgather._base.edges import EdgeCall, End, Role
+from jgather._base.masks import pack_mask, unpack_mask
 
 
 def is_kept(call: EdgeCall) -> jax.Array:

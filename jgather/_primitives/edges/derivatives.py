@@ -11,9 +11,12 @@ import numpy as np
 from jax.interpreters import ad
 
 from jgather._base import sharding
-from jgather._base.edges import ArrayType, EdgeCall, End, mask_bytes
+from jgather._base.edge_counts import divided_by_counts
+from jgather._base.edges import ArrayType, EdgeCall, End
+from jgather._base.masks import mask_bytes
 from jgather._primitives.edges import primitives
 from jgather._primitives.edges.primitives import bind, call_of, edge_dot, edge_sum
+from jgather._primitives.together import together
 
 _ROLES = ("source", "weights", "target")
 
@@ -40,6 +43,7 @@ def _product_rule(call: EdgeCall, dots: dict[str, jax.Array]) -> jax.Array:
         linear, start = replace(linear, target=None), dots.pop("target", None)
     if len(dots) > 1:
         linear = linear.returning(call.wide)
+        dots = dict(zip(dots, together(*dots.values()), strict=True))
     terms = [replace(linear, **{role: dot}) for role, dot in dots.items()]  # type: ignore[arg-type]
     if len(terms) == 1 and start is not None:
         return bind(replace(terms[0], target=start))
@@ -78,11 +82,18 @@ def _transpose(cotangent: Any, *operands: Any, tree: Any) -> list[Any]:
             f"{call.plan.operator}: only a sum or a mean is linear, and in one factor at a time, so this "
             "call has no transpose. Use jax.vjp."
         )
-    known = replace(call, **{call.result_role: cotangent})
+    scaled = divided_by_counts(cotangent, _with_types(call), bind) if call.mean else cotangent
+    known = replace(call, **{call.result_role: scaled})
     cotangents = {id(linear[role]): _cotangent_of(role, linear[role].aval, known) for role in factors}
     if call.result_role in linear:
         cotangents[id(call.target)] = cotangent
     return [cotangents.get(id(x)) for x in operands]
+
+
+def _with_types(call: EdgeCall) -> EdgeCall:
+    """The call with each unknown operand's type in its place."""
+    is_unknown = ad.is_undefined_primal
+    return jax.tree.map(lambda x: x.aval if is_unknown(x) else x, call, is_leaf=is_unknown)
 
 
 def _cotangent_of(role: str, aval: Any, known: EdgeCall) -> jax.Array:

@@ -9,7 +9,8 @@ from jax.sharding import NamedSharding
 
 from jgather._base import sharding
 from jgather._base.canonical import Plan
-from jgather._base.edges import ArrayType, EdgeCall, Edges, Role, mask_bytes
+from jgather._base.edges import ArrayType, EdgeCall, Edges, Role
+from jgather._base.masks import mask_bytes
 from jgather._primitives.compiling import compiled_primitive
 
 edge_sum_p = compiled_primitive("jgather_edge_sum")

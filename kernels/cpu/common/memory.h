@@ -54,14 +54,15 @@ static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
                      2);
 }
 
-// A large buffer is usually unmapped, and faulting it in by small pages takes longer than filling it.
+// A large buffer is usually unmapped, and faulting it in by small pages takes longer than filling it. The
+// advice covers the huge pages at its ends too, which it mostly shares with the program's other temporaries.
 inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1),
-                  end = (address + bytes) & ~(kHugePage - 1);
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t begin = address & ~(kHugePage - 1),
+                  end = (address + bytes + kHugePage - 1) & ~(kHugePage - 1);
+  if (bytes >= int64_t{2 * kHugePage}) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 

@@ -184,6 +184,24 @@ JGATHER_INLINE inline void store(T* to, Vector<Wide<T>, N> vector) {
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(Wide<T>);
 
+// Writes a lane of each vector in turn.
+JGATHER_INLINE inline void store_interleaved(float* to, Vector<float, kLanes<float>> even,
+                                             Vector<float, kLanes<float>> odd) {
+  constexpr int N = kLanes<float>;
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  store<N>(to, _mm512_permutex2var_ps(even, low, odd));
+  store<N>(to + N, _mm512_permutex2var_ps(even, _mm512_add_epi32(low, _mm512_set1_epi32(8)), odd));
+#elif defined(__AVX2__)
+  const __m256 low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
+  store<N>(to, _mm256_permute2f128_ps(low, high, 0x20));
+  store<N>(to + N, _mm256_permute2f128_ps(low, high, 0x31));
+#else
+  store<N>(to, Vector<float, N>{even[0], odd[0], even[1], odd[1]});
+  store<N>(to + N, Vector<float, N>{even[2], odd[2], even[3], odd[3]});
+#endif
+}
+
 template <int N, typename Step>
 JGATHER_INLINE inline void for_each_leftover(int64_t at, int64_t count, Step step) {
   if constexpr (N > 0) {

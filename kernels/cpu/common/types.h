@@ -40,6 +40,9 @@ struct Range {
 
 constexpr int64_t kCacheLine = 64;
 
+// A tile of this size stays in a core's own cache while values stream past it.
+constexpr int64_t kTileBytes = 64 << 10;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Of a positive number.

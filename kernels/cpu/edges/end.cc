@@ -55,6 +55,12 @@ Entries End::decode(Decode decode_ids, Range edges, Entry* entries) const {
   return {entries, edges.size()};
 }
 
+int64_t End::count_with_rows(Range edges) const {
+  return std::count_if(
+      index_ + edges.begin, index_ + edges.end,
+      [rows = uint32_t(rows_), wrap = wrap_](int32_t id) { return count_from_start(id, wrap) < rows; });
+}
+
 bool End::has_bad_id(bool marks_padding) const {
   const uint32_t rows = rows_;
   const int32_t excused = marks_padding ? INT32_MIN : 0;

@@ -31,6 +31,9 @@ class End {
   // Writes an entry for each of `edges` that has a row.
   Entries decode(Decode decode_ids, Range edges, Entry* entries) const;
 
+  // For an end with ids.
+  int64_t count_with_rows(Range edges) const;
+
   // Whether an id names no row, and is not the mark of padding either.
   bool has_bad_id(bool marks_padding) const;
 

@@ -120,6 +120,15 @@ class InOrder {
     for (; chunk * chunk_size_ < edges.end; ++chunk) scatter_.merge(row, chunk_rows_[chunk], width_);
   }
 
+  // After the lists have been reduced, when it is known whether any of their edges may be missing.
+  void divide_by_counts(Range lists, char* tile) const {
+    for (int64_t list = lists.begin; list < lists.end; ++list, tile += row_bytes_) {
+      const int64_t kept =
+          job_.misses_a_source ? job_.source.count_with_rows(edges_of(list)) : edges_of(list).size();
+      if (kept > 1) loops_.divide(tile, width_, kept);
+    }
+  }
+
   // Writes a block of short lists, or one long one, from the front of `lists`. Returns the next list.
   int64_t write_block(Range lists, int64_t thread) const {
     const int64_t begin = start(lists.begin), most = std::min(lists_per_block_, lists.size());
@@ -129,11 +138,12 @@ class InOrder {
       ends[count] = start(lists.begin + count + 1);
       if (ends[count] - previous > kSumBlock || ends[count] - begin > kBlock) break;
     }
-    const Range elements = Range{lists.begin, lists.begin + std::max<int64_t>(count, 1)} * width_;
+    const Range written{lists.begin, lists.begin + std::max<int64_t>(count, 1)}, elements = written * width_;
     char* tile = scatter_.home(elements.begin, unrounded_[thread]);
     count ? reduce(begin, ends, count, tile) : reduce_long_list(edges_of(lists.begin), tile, thread);
+    if (job_.problem.mean) divide_by_counts(written, tile);
     scatter_.close(tile, elements);
-    return lists.begin + std::max<int64_t>(count, 1);
+    return written.end;
   }
 
   const EdgeJob& job_;

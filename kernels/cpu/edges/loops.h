@@ -50,6 +50,7 @@ struct ReducingLoops {
   void (*combine)(const Terms& terms, Links links, Range columns, void* tile);
   // Writes a row for each list, which it reduces in registers. Null for the rarer kinds of terms.
   void (*reduce)(const Terms& terms, Lists lists, void* tile);
+  void (*divide)(void* row, int64_t width, int64_t count);  // For a mean.
 };
 
 // Writes each link's part of a result that has one for each edge.

@@ -47,14 +47,14 @@ JGATHER_INLINE inline W fold(const Vector<W, N>* lanes, int64_t at, int64_t end,
 
 // The products are summed in one cache line's worth of lanes, which are then folded in halves. The order is
 // therefore the same for every instruction set.
-template <typename W, typename Products>
+template <typename W, bool kHasWholeLines = false, typename Products>
 JGATHER_INLINE inline W sum_of(int64_t at, int64_t end, Products products) {
   constexpr int N = kLanes<W>, kCount = kCacheLine / sizeof(W);
   Vector<W, N> lanes[kCount / N] = {};
   for (; at + kCount <= end; at += kCount) {
     for (int k = 0; k < kCount / N; ++k) lanes[k] += products(std::integral_constant<int, N>{}, at + k * N);
   }
-  return fold<W, N, kCount>(lanes, at, end, products);
+  return fold<W, N, kCount>(lanes, at, kHasWholeLines ? at : end, products);
 }
 
 template <typename T, typename Target, typename Weighting, bool kMasked>
@@ -71,6 +71,11 @@ void dots(const Terms& given, Links links, void* result) {
     };
     if constexpr (std::is_same_v<Weighting, ByEdge>) {
       static_cast<W*>(result)[link.edge] = sum_of<W>(0, width, products);
+    } else if constexpr (std::is_same_v<Weighting, ByWholeHead>) {
+      W* totals = static_cast<W*>(result) + link.edge * heads;
+      for (int64_t at = 0; at < width; at += terms.head_width) {
+        *totals++ = sum_of<W, true>(at, at + terms.head_width, products);
+      }
     } else if constexpr (std::is_same_v<Weighting, ByHead>) {
       for (int64_t head = 0; head < heads; ++head) {
         W total = 0;
@@ -125,15 +130,13 @@ void winners(const Terms& given, Links links, void* result) {
   });
 }
 
-template <typename T, typename Weighting>
-PairingLoop find_loop(const EdgeProblem& problem) {
-  if (problem.operation == Operation::kWinners) return winners<T, Weighting>;
-  if constexpr (kIsHalf<T>) {
-    if (problem.target_dtype == problem.source_dtype) {
-      return problem.has_mask ? dots<T, T, Weighting, true> : dots<T, T, Weighting, false>;
-    }
-  }
-  return problem.has_mask ? dots<T, Wide<T>, Weighting, true> : dots<T, Wide<T>, Weighting, false>;
+template <typename T, typename Target>
+PairingLoop find_dots(const EdgeProblem& problem) {
+  if (has_whole_heads<T>(problem)) return dots<T, Target, ByWholeHead, false>;
+  return for_weighting<T>(problem, [&](auto weighting) {
+    using Weighting = decltype(weighting);
+    return problem.has_mask ? dots<T, Target, Weighting, true> : dots<T, Target, Weighting, false>;
+  });
 }
 
 }  // namespace
@@ -142,8 +145,13 @@ template <>
 PairingLoop pairing_loop<ThisInstructionSet>(const EdgeProblem& problem) {
   return for_source_type(problem.source_dtype, [&](auto type) {
     using T = typename decltype(type)::Is;
-    return for_weighting<T>(problem,
-                            [&](auto weighting) { return find_loop<T, decltype(weighting)>(problem); });
+    if (problem.operation == Operation::kWinners) {
+      return for_weighting<T>(problem, [](auto weighting) { return &winners<T, decltype(weighting)>; });
+    }
+    if constexpr (kIsHalf<T>) {
+      if (problem.target_dtype == problem.source_dtype) return find_dots<T, T>(problem);
+    }
+    return find_dots<T, Wide<T>>(problem);
   });
 }
 

@@ -13,21 +13,16 @@ void combine(const Terms& given, Links links, Range any_columns, void* any_tile)
   if (kWidth) terms.width = kWidth;
   const Range columns = kWidth ? Range{0, kWidth} : any_columns;
   const int64_t width = columns.size(), ahead = lookahead(width * sizeof(W));
-  const T* source = static_cast<const T*>(terms.source) + columns.begin;
   W* tile = static_cast<W*>(any_tile);
-  const int64_t fetched = width < 256 ? width : 256;
-  const auto fetch = [&](Link link) JGATHER_INLINE {
-    prefetch_row(source, link.source, terms.width * sizeof(T), fetched * sizeof(T));
-    prefetch_row(tile, link.target, width * sizeof(W), fetched * sizeof(W));
-    if (kMasked) prefetch_row(terms.mask, link.edge, terms.mask_bytes, 1);
-  };
-  for (int64_t i = 0; i < ahead && i < links.count; ++i) fetch(links.data[i]);
   for (int64_t i = 0; i < links.count; ++i) {
-    const Link link = links.data[i];
-    fetch(links.data[i + ahead]);
-    W* row = tile + link.target * width;
+    const Link link = links.data[i], coming = links.data[i + ahead];
+    const T* coming_source = static_cast<const T*>(terms.source) + coming.source * terms.width;
+    W *row = tile + link.target * width, *coming_row = tile + coming.target * width;
     const uint8_t* mask = kMasked ? terms.mask + link.edge * terms.mask_bytes : nullptr;
+    if (kMasked) prefetch(terms.mask + coming.edge * terms.mask_bytes);
     for_each_term<T, Weighting>(terms, link, columns, [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
+      prefetch(coming_source + at);
+      prefetch(coming_row + (at - columns.begin));
       combine_into<Op, lanes()>(row + (at - columns.begin),
                                 kMasked ? under_mask<lanes()>(mask, at, term) : term);
     });
@@ -37,11 +32,40 @@ void combine(const Terms& given, Links links, Range any_columns, void* any_tile)
 // Short lists would otherwise wait for the lines that they write.
 constexpr int64_t kResultLookaheadBytes = 2048;
 
-// A list's row is reduced a strip of K vectors of N elements at a time. Where the width is no multiple of
-// these, the last vector and the last strip overlap the ones before them. With heads, it is a multiple of N.
-template <typename Op, typename T, bool kHasHeads, int N, int K>
+// What a list's loop reads at once: a vector of N elements.
+template <typename T, int N>
+struct Single {
+  static constexpr int kElements = N, kVectors = 1;
+  using V = Vector<Wide<T>, N>;
+
+  JGATHER_INLINE static void read(const T* from, V* vectors) { vectors[0] = load<N>(from); }
+  JGATHER_INLINE static void write(Wide<T>* to, const V* vectors) { store<N>(to, vectors[0]); }
+};
+
+// Or a register full of bfloat16. Parting its even and odd elements takes half the work of widening them.
+struct EvenAndOdd {
+  static constexpr int kElements = 2 * kLanes<float>, kVectors = 2;
+  using V = Vector<float, kLanes<float>>;
+
+  JGATHER_INLINE static void read(const Bfloat16* from, V* vectors) {
+    const auto pairs = load_bits<uint32_t, kLanes<float>>(from);
+    vectors[0] = (V)(pairs << 16);
+    vectors[1] = (V)(pairs & 0xffff0000);
+  }
+  JGATHER_INLINE static void write(float* to, const V* vectors) {
+    store_interleaved(to, vectors[0], vectors[1]);
+  }
+};
+
+struct Unweighted {};
+
+// A list's row is reduced a strip of K units at a time. Where the width is no multiple of these, the last
+// unit and the last strip overlap the ones before them.
+template <typename Op, typename T, typename Weighting, typename Unit, int K>
 void reduce(const Terms& terms, Lists lists, void* tile) {
   using W = Wide<T>;
+  using V = typename Unit::V;
+  constexpr int N = Unit::kElements, kVectors = Unit::kVectors;
   const int64_t width = terms.width, strip = width < K * N ? width : K * N, step = terms.weights_step;
   const int64_t ahead = lookahead(width * sizeof(T));
   const auto offset = [strip](int k) JGATHER_INLINE { return k + 1 < K ? k * N : strip - N; };
@@ -52,13 +76,14 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
     for (int64_t column = 0;; column = column + 2 * strip < width ? column + strip : width - strip) {
       const T* source = static_cast<const T*>(terms.source) + column;
       W* results = static_cast<W*>(tile) + list * width + column;
-      Vector<W, N> totals[K];
+      V totals[K][kVectors];
       const W* weights[K];
 #pragma GCC unroll 8
       for (int k = 0; k < K; ++k) {
-        totals[k] = Vector<W, N>{} + static_cast<W>(Op::kIdentity);  // For a sum, that makes +0.
+        for (V& total : totals[k]) total = V{} + static_cast<W>(Op::kIdentity);  // For a sum, that makes +0.
         weights[k] = static_cast<const W*>(terms.weights);
-        if (kHasHeads) weights[k] += terms.by_head_width.divide(column + offset(k));
+        if (std::is_same_v<Weighting, ByWholeHead>)
+          weights[k] += terms.by_head_width.divide(column + offset(k));
         prefetch(results + offset(k), kResultLookaheadBytes);
       }
       for (entry = first; entry->lookup < end; ++entry) {
@@ -66,12 +91,20 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
         const T* row = source + entry->row * width;
 #pragma GCC unroll 8
         for (int k = 0; k < K; ++k) {
-          const W weight = weights[k][entry->lookup * step];
-          totals[k] = Op::combine(totals[k], Op::admit(load<N>(row + offset(k)) * weight));
+          V vectors[kVectors];
+          Unit::read(row + offset(k), vectors);
+          for (int v = 0; v < kVectors; ++v) {
+            if (!std::is_same_v<Weighting, Unweighted>) vectors[v] *= weights[k][entry->lookup * step];
+            totals[k][v] = Op::combine(totals[k][v], vectors[v]);
+          }
         }
       }
 #pragma GCC unroll 8
-      for (int k = 0; k < K; ++k) store<N>(results + offset(k), totals[k]);
+      for (int k = 0; k < K; ++k) {
+        // Admitting keeps the order of terms, so it can wait for their extreme.
+        for (V& total : totals[k]) total = Op::admit(total);
+        Unit::write(results + offset(k), totals[k]);
+      }
       if (column + strip == width) break;
     }
   }
@@ -79,48 +112,62 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
 
 using Reduce = decltype(ReducingLoops::reduce);
 
-template <typename Op, typename T, bool kHasHeads, int K>
-Reduce reduce_by_vectors(int64_t vectors) {
-  if constexpr (K > 1) {
-    if (vectors < K) return reduce_by_vectors<Op, T, kHasHeads, K - 1>(vectors);
-  }
-  return reduce<Op, T, kHasHeads, kLanes<T>, K>;
-}
-
-// In equal strips of at most `kMost` vectors. Each number up to that costs a compiled loop.
-template <typename Op, typename T, bool kHasHeads, int kMost>
+// In equal strips of at most K units. Each number up to that costs a compiled loop.
+template <typename Op, typename T, typename Weighting, typename Unit, int K>
 Reduce reduce_wide(int64_t width) {
-  const int64_t vectors = ceil_div(width, kLanes<T>);
-  return reduce_by_vectors<Op, T, kHasHeads, kMost>(ceil_div(vectors, ceil_div(vectors, kMost)));
+  if constexpr (K > 1) {
+    const int64_t units = ceil_div(width, Unit::kElements);
+    if (ceil_div(units, ceil_div(units, K)) < K) return reduce_wide<Op, T, Weighting, Unit, K - 1>(width);
+  }
+  return reduce<Op, T, Weighting, Unit, K>;
 }
 
-template <typename Op, typename T, int N = kLanes<T> / 2>
+template <typename Op, typename T, int N>
 Reduce reduce_narrow(int64_t width) {
   if constexpr (N > 1) {
     if (width < N) return reduce_narrow<Op, T, N / 2>(width);
   }
-  return reduce<Op, T, false, N, (N > 1 ? 2 : 1)>;
+  return reduce<Op, T, ByEdge, Single<T, N>, (N > 1 ? 2 : 1)>;
 }
 
 template <typename Op, typename T>
 Reduce find_reduce(const EdgeProblem& problem) {
+  using Full = Single<T, kLanes<T>>;
   constexpr bool kSums = std::is_same_v<Op, Sum>;
   const int64_t width = problem.width();
   if (problem.has_mask) return nullptr;
-  if (problem.heads == 1) {
-    return width < kLanes<T> ? reduce_narrow<Op, T>(width)
-                             : reduce_wide<Op, T, false, (kSums ? 8 : 2)>(width);
+  if (problem.heads > 1) {
+    if constexpr (kSums && !kIsAsFloat<T>) {
+      if (has_whole_heads<T>(problem)) return reduce_wide<Op, T, ByWholeHead, Full, 4>(width);
+    }
+    return nullptr;
   }
-  if constexpr (kSums && !kIsAsFloat<T>) {
-    if (problem.repeats == 1 && problem.head_width % kLanes<T> == 0)
-      return reduce_wide<Op, T, true, 4>(width);
+  if constexpr (std::is_same_v<T, Bfloat16>) {
+    if (width < EvenAndOdd::kElements) return reduce_narrow<Op, T, kLanes<T>>(width);
+    if constexpr (kSums) {
+      if (!problem.has_weights) return reduce_wide<Op, T, Unweighted, EvenAndOdd, 4>(width);
+    }
+    return reduce_wide<Op, T, ByEdge, EvenAndOdd, (kSums ? 4 : 2)>(width);
+  } else {
+    if (width < kLanes<T>) return reduce_narrow<Op, T, kLanes<T> / 2>(width);
+    return reduce_wide<Op, T, ByEdge, Full, (kSums && std::is_same_v<T, float> ? 8 : 4)>(width);
   }
-  return nullptr;
+}
+
+template <typename W>
+void divide(void* row, int64_t width, int64_t count) {
+  for_each_vector<W>(width, [row = static_cast<W*>(row), count](auto lanes, int64_t at) JGATHER_INLINE {
+    store<lanes()>(row + at, load<lanes()>(row + at) / static_cast<W>(count));
+  });
 }
 
 template <typename Op, typename T>
 auto find_combine(const EdgeProblem& problem) {
   if constexpr (std::is_same_v<Op, Sum> && !kIsAsFloat<T>) {
+    // Wider rows than a tile come in strips.
+    if (problem.heads > 1 && has_whole_heads<T>(problem) && problem.width() * sizeof(Wide<T>) <= kTileBytes) {
+      return combine<Op, T, ByWholeHead>;
+    }
     if (problem.heads == 1 && !problem.has_mask) {
       if (problem.width() == 1) return combine<Op, T, ByEdge, false, 1>;
       if (problem.width() == 2) return combine<Op, T, ByEdge, false, 2>;
@@ -143,9 +190,9 @@ ReducingLoops find_loops(const EdgeProblem& problem) {
   return for_source_type(problem.source_dtype, [&](auto type) {
     using T = typename decltype(type)::Is;
     if constexpr (kIsAsFloat<T> && !std::is_same_v<Op, Sum>) {
-      return ReducingLoops{find_combine<Op, T>(problem), nullptr};
+      return ReducingLoops{find_combine<Op, T>(problem), nullptr, nullptr};
     } else {
-      return ReducingLoops{find_combine<Op, T>(problem), find_reduce<Op, T>(problem)};
+      return ReducingLoops{find_combine<Op, T>(problem), find_reduce<Op, T>(problem), divide<Wide<T>>};
     }
   });
 }

@@ -28,10 +28,16 @@ auto for_source_type(Dtype dtype, Visit visit) {
 // A weight for each edge, for each head, or for each column, and then of the type `Weight`.
 struct ByEdge {};
 struct ByHead {};
+struct ByWholeHead {};  // Heads of whole cache lines need no care at their ends.
 template <typename Weight>
 struct ByColumn {
   using Stored = Weight;
 };
+
+template <typename T>
+bool has_whole_heads(const EdgeProblem& problem) {
+  return problem.repeats == 1 && problem.head_width * sizeof(Wide<T>) % kCacheLine == 0 && !problem.has_mask;
+}
 
 template <typename T, typename Visit>
 auto for_weighting(const EdgeProblem& problem, Visit visit) {
@@ -72,6 +78,12 @@ JGATHER_INLINE inline void for_each_term(const Terms& terms, Link link, Range co
   };
   if constexpr (std::is_same_v<Weighting, ByEdge>) {
     scale(columns.begin, columns.end, static_cast<const Wide<T>*>(terms.weights)[first_weight]);
+  } else if constexpr (std::is_same_v<Weighting, ByWholeHead>) {
+    const Wide<T>* weights = static_cast<const Wide<T>*>(terms.weights) + first_weight;
+    for (int64_t at = 0; at < terms.width; at += kLanes<T>) {
+      visit(std::integral_constant<int, kLanes<T>>{}, at,
+            load<kLanes<T>>(row + at) * weights[terms.by_head_width.divide(at)]);
+    }
   } else if constexpr (std::is_same_v<Weighting, ByHead>) {
     const int64_t first = terms.by_head_width.divide(columns.begin);
     int64_t head = first < terms.heads ? first : first % terms.heads, end = (first + 1) * terms.head_width;

@@ -20,9 +20,6 @@ struct Operands {
   void* output;
 };
 
-// A tile of this size stays in a core's own cache while values stream past it.
-constexpr int64_t kTileBytes = 64 << 10;
-
 // A long stream of lookups is cut into at most this many chunks, however many threads there are.
 constexpr int64_t kMaxChunks = 64;
 

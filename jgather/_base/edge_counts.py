@@ -1,0 +1,50 @@
+"""Counting the edges that reach each row, for means. `run` computes an edge call in the caller's layer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgather._base import sharding
+from jgather._base.dtypes import rounded
+from jgather._base.edges import ArrayType, EdgeCall, End
+
+Run = Callable[[EdgeCall], jax.Array]
+
+
+def count_edges(
+    call: EdgeCall, run: Run, dtype: np.dtype, is_counted: jax.Array | None = None, weights: Any = None
+) -> jax.Array:
+    """How many edges reach each target row, or the sum of their weights, shaped to meet the result.
+
+    By default an edge is counted if it has a source row.
+    """
+    target = call.edges.target
+    is_counted = call.edges.source.names_a_row(call.rows_of("source")) if is_counted is None else is_counted
+    heads = (1,) * len(call.row_shape) if weights is None else call.heads_shape
+    shape = (*call.result.shape[: target.rank], *heads)
+    spec = tuple(() if n == 1 else names for n, names in zip(shape, call.result.spec, strict=True))
+    if weights is None and not target.has_index:
+        lacking = [axis for axis in range(is_counted.ndim) if axis not in target.axes]
+        counts = jnp.expand_dims(is_counted.sum(lacking, jnp.int32), range(target.rank, len(shape)))
+        return sharding.reshard(counts.astype(dtype), spec, sharding.mesh_of(counts, is_counted))
+    # A sum over a table that holds one row of ones. It is bookkeeping, so the lack of a kernel is no error.
+    edges = replace(call.edges, source=End(ids=(~is_counted).astype(jnp.int32)))
+    plan = replace(call.plan, backend="xla" if call.plan.backend == "xla" else "auto")
+    return run(
+        EdgeCall("sum", ArrayType(shape, dtype, spec), plan, edges, jnp.ones((1, *heads), dtype), weights)
+    )
+
+
+def divided_by_counts(sums: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
+    """The last step of a mean, and the first of its transpose, in the dtype of the arithmetic."""
+    counts = count_edges(call, run, np.dtype(jnp.finfo(call.wide).dtype))
+    return sums.astype(call.wide) / jnp.maximum(counts, 1).astype(call.wide)
+
+
+def unfused_mean(call: EdgeCall, run: Run) -> jax.Array:
+    sums = run(replace(call, mean=False).returning(call.wide))
+    return rounded(divided_by_counts(sums, call, run), call.result.dtype)
