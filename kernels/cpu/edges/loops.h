@@ -15,7 +15,7 @@ struct Link {
 
 // Loops prefetch this far ahead at most, so as many links or entries must follow their last one. Those may
 // name any row.
-constexpr int64_t kMaxLookahead = 32;
+constexpr int64_t kMaxLookahead = 64;
 
 struct Links {
   const Link* data;

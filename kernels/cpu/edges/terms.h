@@ -55,7 +55,7 @@ auto for_weighting(const EdgeProblem& problem, Visit visit) {
 
 // How many edges ahead rows are prefetched. The hardware cannot guess where they lie.
 JGATHER_INLINE inline int64_t lookahead(int64_t row_bytes) {
-  const int64_t rows = 4096 / row_bytes + 2;
+  const int64_t rows = 12288 / row_bytes + 2;
   return rows < kMaxLookahead ? rows : kMaxLookahead;
 }
 
