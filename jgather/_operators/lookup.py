@@ -67,8 +67,7 @@ def spread(values: jax.Array, shape: Shape) -> jax.Array:
     """`values` broadcast to `shape`. The gradient is a sum, so narrow floats make the trip in float32."""
     if values.shape == shape:
         return values
-    wide = values if is_key(values.dtype) else values.astype(accumulator(values.dtype))
-    return jnp.broadcast_to(wide, shape).astype(values.dtype)
+    return jnp.broadcast_to(values.astype(accumulator(values.dtype)), shape).astype(values.dtype)
 
 
 def to_bits(x: jax.Array) -> jax.Array:

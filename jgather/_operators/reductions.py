@@ -27,12 +27,12 @@ def reduce_into(
     if layout.is_empty or reduce == "set":
         return pair.scatter(table, ids, values, plan, "set")
     if reduce == "mean":
-        mean = _mean_of_named_rows if _has_few_lookups(layout) else _mean
+        mean = _mean_of_named_rows if has_few_lookups(layout) else _mean
         return mean(table, ids, values, plan, include_self)
     takes_part = jnp.asarray(True)
     if not include_self:
         takes_part, neutral = counts(table, ids, plan) == 0, identity(reduce, table.dtype)
-        if _has_few_lookups(layout):
+        if has_few_lookups(layout):
             table = pair.scatter(table, ids, sharding.full_like(values, neutral, table.dtype), plan, "set")
         else:
             table = sharding.select(takes_part, table, neutral)
@@ -52,7 +52,7 @@ def combine_into(
     return _extreme(table, ids, values, takes_part, plan, reduce)
 
 
-def _has_few_lookups(layout: Layout) -> bool:
+def has_few_lookups(layout: Layout) -> bool:
     """Whether a few more passes over the updates cost less than one over the table."""
     lookups, rows = math.prod(layout.lookups_shape), math.prod(layout.sizes)
     return layout.is_static and lookups * _ROWS_PER_RARE_LOOKUP <= rows

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jgather._base import arguments, dtypes, sharding
 from jgather._base.canonical import Backend, Plan
 from jgather._base.sharding import OutSharding
-from jgather._operators import lookup, shape_rules
+from jgather._operators import broadcasts, lookup, shape_rules
 from jgather._operators.indices.parsing import IndexLike, Indices, as_indices, as_tuples
 from jgather._operators.indices.policy import Mode, Policy
-from jgather._operators.reductions import Reduce, reduce_into
+from jgather._operators.reductions import Reduce
 from jgather._operators.shape_rules import Form
 
 
@@ -189,7 +189,6 @@ def _write(
     include_self: bool,
 ) -> jax.Array:
     with sharding.on_one_mesh(data, ids, updates) as (data, ids, updates):
-        updates = lookup.spread(updates, form.result_shape)
         table, ids = lookup.to_table(data, ids, form)
-        table = reduce_into(table, ids, lookup.to_bits(updates), plan, reduce, include_self)
+        table = broadcasts.reduce_into(table, ids, lookup.to_bits(updates), plan, reduce, include_self)
         return lookup.from_table(table, data, form)
