@@ -31,7 +31,7 @@ def together(*arrays: Any) -> list[Any]:
 def _in_program(*arrays: jax.Array, site: Site) -> list[jax.Array]:
     # A gradient with other terms must stay free to be added to them in place.
     updated = site.surroundings.overwritten - site.surroundings.summed
-    if site.devices > 1 or site.for_export or any(0 in x.shape for x in arrays):
+    if site.platform != "cpu" or site.devices > 1 or site.for_export or any(0 in x.shape for x in arrays):
         return list(arrays)
     # No number is both, but XLA finds that out only after it has placed its copies. It drops barriers before.
     firsts = [x[(0,) * x.ndim].real for x in arrays]

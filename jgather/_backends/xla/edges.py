@@ -75,7 +75,9 @@ def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, ont
         return terms.dots(call)
     if call.operation == "winners":
         return terms.winners(call)
-    values, target = terms.terms(call, is_new), call.edges.target
+    target = call.edges.target
+    may_flatten = site.platform != "cpu" and not site.partitioned and not call.edges.source.axes
+    values = _terms_in_one_list(call) if may_flatten and target.ids is None else terms.terms(call, is_new)
     if target.ids is None:
         reduce, combine = _REDUCTIONS[call.operation]
         lacking = tuple(range(len(target.axes), len(call.edges.shape)))
@@ -85,6 +87,18 @@ def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, ont
         return indexing.scatter(totals, ids, values, 0, call.operation)
     plan = replace(call.plan, axis=0, wrap_negative=False)
     return scatters.scatter(totals, ids, values, plan, "sum", onto_zeros, site)
+
+
+def _terms_in_one_list(call: EdgeCall) -> jax.Array:
+    """The terms, given their groups only at the end.
+
+    XLA's GPU compiler wants a long reduced axis last. If any operation lies between the groups and the
+    reduction, it gets there by storing the terms transposed.
+    """
+    shape = call.edges.shape
+    edges, weights = jax.tree.map(lambda x: lax.collapse(x, 0, len(shape)), (call.edges, call.weights))
+    listed = replace(call, edges=replace(edges, shape=(math.prod(shape),)), weights=weights)
+    return terms.terms(listed).reshape(*shape, *call.row_shape)
 
 
 def _chunking(call: EdgeCall, site: Site) -> tuple[int, int]:
