@@ -188,6 +188,23 @@ def test_an_automatic_mesh_moves_no_more_than_jnp_take(table, ids, dtype):
     assert ours <= theirs + indices.size
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
+def test_a_data_parallel_extreme_moves_only_the_small_table(reduce, sign, dtype):
+    # Each column is a segment, and its first and last entries lie on different devices.
+    first, last = [np.nan, 1, -0.0, 0.0, -3, -np.inf, 2], [5, -np.nan, 0.0, -0.0, -2, -np.inf, np.inf]
+    values = np.full((16, 7), -np.inf)
+    values[0], values[-1] = first, last
+    extreme = lambda x, i: getattr(jgather, f"segment_{reduce}")(x, i, 7)
+    with jax.set_mesh(EXPLICIT):
+        operands = (sign * values.ravel()).astype(dtype), np.tile(np.arange(7), 16)
+        operands = [put(EXPLICIT, x, P("x")) for x in operands]
+        result = sign * np.asarray(extreme(*operands), np.float64)
+        assert collective_sizes(extreme, *operands) == [7]
+    assert_array_equal(result, [np.nan, np.nan, 0, 0, -2, -np.inf, np.inf])
+    assert not np.signbit(result[2:4]).any()
+
+
 @pytest.mark.optimized
 def test_data_parallel_sums_are_rounded_once():
     # Each device's 257 would round to 256 in bfloat16, and the last's 259 to 260.

@@ -18,6 +18,7 @@ from jgather._base.edge_counts import unfused_mean
 from jgather._base.edges import ArrayType, EdgeCall, End
 from jgather._base.masks import mask_bytes, pack_mask, unpack_mask
 from jgather._base.sharding import Spec
+from jgather._primitives.collectives import over_devices
 from jgather._primitives.compiling import lower_by_shard, on_shards
 from jgather._primitives.edges.primitives import PRIMITIVES, bind, call_of
 from jgather._primitives.edges.splits import Names, Splits, choose_splits
@@ -46,7 +47,7 @@ def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
         # The parts stay wide until they have met, so that the result is rounded once.
         start = own.target if call.operation == "sum" else None
         part = bind((own if start is None else replace(own, target=None)).returning(call.wide))
-        whole = _combine(call.operation, part, across)
+        whole = over_devices(call.operation, part, across)
         return rounded(whole if start is None else whole + start.astype(whole.dtype), call.result.dtype)
 
     specs = jax.tree.leaves(splits.specs_of_operands(call))
@@ -107,16 +108,6 @@ def _all_columns(mask: jax.Array, own_row: Shape, spec: Spec) -> jax.Array:
         if names:
             bits = lax.all_gather(bits, names, axis=axis, tiled=True)
     return pack_mask(bits, bits.shape[mask.ndim - 1 :])
-
-
-def _combine(operation: str, part: jax.Array, axes: Names) -> jax.Array:
-    if operation in ("sum", "dot"):
-        return lax.psum(part, axes)
-    extreme = (lax.pmax if operation == "max" else lax.pmin)(part, axes)
-    if jnp.issubdtype(part.dtype, jnp.integer):
-        return extreme
-    # A collective extreme need not pass a NaN on.
-    return jnp.where(lax.psum(jnp.isnan(part), axes) > 0, jnp.nan, extreme)
 
 
 for _primitive in PRIMITIVES:

@@ -1,7 +1,7 @@
 """The pair on an explicit mesh: each device runs it on its own shard, so the kernels still apply.
 
 A table never moves. Ids and values travel to it, so traffic follows the batch and not the table. The one
-exception is data parallelism over a small table, where adding up the devices' sums moves less.
+exception is data parallelism over a small table, where combining the devices' results moves less.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range, size_vector
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import Spec, mesh_axes, spec_of
+from jgather._primitives.collectives import over_devices
 from jgather._primitives.compiling import on_shards
 from jgather._primitives.pair import primitives
 
@@ -49,7 +50,8 @@ def scatter(
     mesh: AbstractMesh,
 ) -> jax.Array:
     layout = Layout(table.shape, ids.shape, plan.axis)
-    follow_ids = combine == "sum" and _table_is_cheaper_to_move(table, layout)
+    is_real_extreme = combine in ("max", "min") and not jnp.issubdtype(table.dtype, jnp.complexfloating)
+    follow_ids = (combine == "sum" or is_real_extreme) and _table_is_cheaper_to_move(table, layout)
     table_spec, ids_spec, values_spec = _work_specs(table, ids, layout, follow_ids)
     lookup_axes = mesh_axes(values_spec[axis] for axis in layout.lookup_axes)
 
@@ -57,6 +59,10 @@ def scatter(
         ids, local_plan = _localise(ids, layout, table_spec, plan)
         if not lookup_axes:
             return primitives.scatter(shard, ids, values, local_plan, combine, onto_zeros)
+        if is_real_extreme:
+            return over_devices(
+                combine, primitives.scatter(shard, ids, values, local_plan, combine), lookup_axes
+            )
         # The devices' sums stay wide until they have met, so that the result is rounded once.
         wide = shard.astype(accumulator(shard.dtype))
         sums = lax.psum(primitives.sum_onto_zeros(wide, ids, values, local_plan), lookup_axes)
