@@ -3,22 +3,25 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from jgather import dialects, shapes, sparse, testing
-from jgather._fuse import explain, fuse
-from jgather._operators.bags import gather_reduce
-from jgather._operators.dots import gather_dot
-from jgather._operators.gathers import gather, gather_elements, gather_nd
-from jgather._operators.indices.counting import count_out_of_range
-from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
-from jgather._operators.segments import (
-    segment_logsumexp,
-    segment_max,
-    segment_mean,
-    segment_min,
-    segment_prod,
-    segment_softmax,
-    segment_sum,
-)
+from jgather._base.upgrades import naming_a_newer_jax as _naming_a_newer_jax
+
+with _naming_a_newer_jax():
+    from jgather import dialects, shapes, sparse, testing
+    from jgather._fuse import explain, fuse
+    from jgather._operators.bags import gather_reduce
+    from jgather._operators.dots import gather_dot
+    from jgather._operators.gathers import gather, gather_elements, gather_nd
+    from jgather._operators.indices.counting import count_out_of_range
+    from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
+    from jgather._operators.segments import (
+        segment_logsumexp,
+        segment_max,
+        segment_mean,
+        segment_min,
+        segment_prod,
+        segment_softmax,
+        segment_sum,
+    )
 
 __all__ = [
     "count_out_of_range",

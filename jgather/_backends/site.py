@@ -43,7 +43,16 @@ class Site:
         # Under `compute_on`, the rule is for one platform and the program for another.
         is_offloaded = platform != "other" and platform not in context.module_context.platforms
         ban = "an accelerator's program cannot call a kernel on its host" if is_offloaded else None
-        return cls(platform, for_export, devices, automatic > 1, surroundings_of(context), ban)
+        return cls(platform, for_export, devices, automatic > 1, _surroundings(context), ban)
+
+
+def _surroundings(context: mlir.LoweringRuleContext) -> Surroundings:
+    try:
+        return surroundings_of(context)
+    except (AttributeError, LookupError, TypeError) as error:
+        loss = "may be slower in loops and on shared or donated tables"
+        warn_once(loss, f"it cannot see the program around a call on this JAX ({error})")
+        return Surroundings()
 
 
 def xla_flags_ask_for_determinism() -> bool:

@@ -2,7 +2,7 @@
 
 A kernel that writes a fresh table wins when it stands alone, and loses where XLA would have worked in place.
 JAX tells a lowering rule nothing of its neighbours, so they are read from the lowerings in progress. If a
-JAX release hides them, the sets come out empty and every call counts as standing alone.
+JAX release hides them, `Site` warns and every call counts as standing alone.
 """
 
 import traceback
@@ -55,12 +55,16 @@ def _result_shapes(eqn: JaxprEqn) -> Iterator[Shape]:
     return (var.aval.shape for var in eqn.outvars if hasattr(var.aval, "shape"))
 
 
-def _lowerings_in_progress() -> Iterator[tuple[Jaxpr, JaxprEqn]]:
+def _lowerings_in_progress() -> list[tuple[Jaxpr, JaxprEqn]]:
     """Each program on the call stack, with the equation that it has reached."""
+    lowerings = []
     for frame, _ in traceback.walk_stack(None):
         by_type = {type(value): value for value in frame.f_locals.values()}
         if Jaxpr in by_type and JaxprEqn in by_type:
-            yield by_type[Jaxpr], by_type[JaxprEqn]
+            lowerings.append((by_type[Jaxpr], by_type[JaxprEqn]))
+    if not lowerings:
+        raise LookupError("no program is on the call stack")
+    return lowerings
 
 
 def _donated_shapes(module: Any) -> Iterator[Shape]:

@@ -1,7 +1,9 @@
 """The versions of JAX that jgather knows, and how it says what it had to give up."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 
 import jax
 
@@ -17,6 +19,17 @@ def note_on_newer_jax() -> str:
         f"This jgather was tested with jax {oldest} to {newest}, not {jax.__version__}: "
         "upgrade jgather, or use one of those."
     )
+
+
+@contextlib.contextmanager
+def naming_a_newer_jax() -> Iterator[None]:
+    """Wraps imports, which a JAX that has removed something would break with a bare error."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        if note := note_on_newer_jax():
+            error.add_note(note)
+        raise
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 import tomllib
 import warnings
 from pathlib import Path
@@ -11,9 +13,11 @@ import numpy as np
 import pytest
 
 import jgather
-from jgather._backends import library, site
+from jgather._backends import library, site, surroundings
 from jgather._base import upgrades
 from tests.lowering import kernels_in
+
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -65,9 +69,23 @@ def test_a_jax_that_hides_where_a_program_runs_gets_xla_and_one_warning(monkeypa
         warnings_of_two_sums("native")
 
 
+def test_a_jax_that_hides_the_program_around_a_call_keeps_the_kernels_and_gets_one_warning(monkeypatch):
+    monkeypatch.setattr(surroundings, "JaxprEqn", type("Renamed", (), {}))
+    (message,), uses_kernel = warnings_of_two_sums()
+    assert uses_kernel
+    assert "may be slower in loops" in message
+
+
+def test_an_import_that_a_newer_jax_breaks_says_so():
+    script = "import jax.extend.core as core, jax; jax.__version_info__ = 9, 0, 0\n"
+    script += "del core.Primitive; import jgather"
+    errors = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr
+    assert errors.splitlines()[-1].startswith("This jgather was tested with jax 0.10.2 to")
+
+
 def test_the_oldest_jax_is_the_one_required_and_tested():
-    root, oldest = Path(__file__).parents[2], ".".join(map(str, upgrades.OLDEST_JAX))
-    project = tomllib.loads((root / "pyproject.toml").read_text())
+    oldest = ".".join(map(str, upgrades.OLDEST_JAX))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert f"jax>={oldest}" in project["project"]["dependencies"]
     assert f"jaxlib=={oldest}" in project["build-system"]["requires"]
-    assert set(re.findall(r"jax(?:lib)?==([\d.]+)", (root / ".ci/run").read_text())) == {oldest}
+    assert set(re.findall(r"jax(?:lib)?==([\d.]+)", (ROOT / ".ci/run").read_text())) == {oldest}
