@@ -33,7 +33,9 @@ def emulator():
     compiler = shutil.which("g++")
     if compiler is None or platform.system() != "Linux":
         pytest.skip("the CUDA emulator needs Linux and g++")
-    if subprocess.run([compiler, "-fsyntax-only", KERNELS / "emulator/cuda_fp16.h"], check=False).returncode:
+    if subprocess.run(
+        [compiler, "-fsyntax-only", "-w", KERNELS / "emulator/cuda_fp16.h"], check=False
+    ).returncode:
         pytest.skip("the CUDA emulator needs a g++ that has _Float16")
     library = ctypes.CDLL(str(_built_emulator(compiler)))
     jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(library.jgather_emulator_scatter_add))
