@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 
-.PHONY: demo test lint benchmark notebooks packages sanitize test-gpu clean
+.PHONY: demo test test-h100 lint benchmark notebooks packages sanitize test-gpu clean
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 
@@ -19,6 +19,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed $(VENV)/.extra-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-h100: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.gpu-compiler
+	JGATHER_REQUIRE_GPU_COMPILER=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/h100 $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -60,4 +63,12 @@ endif
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(PIP) --requirement $@.txt $(WITH)
+	touch $@
+
+# JAX's CUDA plugin, for its compiler alone. It stays off the path, where it would look for a GPU.
+# The plugin can come out later than jaxlib, and one that is a release older still compiles.
+$(VENV)/.gpu-compiler: $(VENV)/.extra-test
+	rm -rf $(VENV)/gpu-compiler
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(PIP) --no-deps --target $(VENV)/gpu-compiler "jax-cuda13-plugin<=$$version" "jax-cuda13-pjrt<=$$version"
 	touch $@
