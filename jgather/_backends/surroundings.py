@@ -18,11 +18,13 @@ from jgather._base.canonical import Shape
 class Surroundings(NamedTuple):
     summed: frozenset[Shape] = frozenset()  # Gradients of several terms, and sums with a result of ours.
     overwritten: frozenset[Shape] = frozenset()  # Donated arguments, and the carries of enclosing loops.
+    is_in_loop: bool = False
 
 
 def surroundings_of(context: mlir.LoweringRuleContext) -> Surroundings:
     summed: set[Shape] = set()
     overwritten = set(_donated_shapes(context.module_context.module))
+    is_in_loop = False
     for jaxpr, enclosing in _lowerings_in_progress():
         ours = _results_of_jgather(jaxpr)
         for eqn in jaxpr.eqns:
@@ -31,7 +33,8 @@ def surroundings_of(context: mlir.LoweringRuleContext) -> Surroundings:
                 summed.update(_result_shapes(eqn))
         if enclosing.primitive is primitives.while_p:
             overwritten.update(_result_shapes(enclosing))
-    return Surroundings(frozenset(summed), frozenset(overwritten))
+            is_in_loop = True
+    return Surroundings(frozenset(summed), frozenset(overwritten), is_in_loop)
 
 
 def _results_of_jgather(jaxpr: Jaxpr) -> set[int]:

@@ -18,6 +18,7 @@ from jgather._primitives import pair
 Reduce = Literal["sum", "set", "prod", "max", "min", "mean"]
 
 _ROWS_PER_RARE_LOOKUP = 8
+_ELEMENTS_TO_NUMBER_A_LOOKUP = 64  # Finding its equals costs as much as a pass over this many.
 
 
 def reduce_into(
@@ -27,7 +28,7 @@ def reduce_into(
     if layout.is_empty or reduce == "set":
         return pair.scatter(table, ids, values, plan, "set")
     if reduce == "mean":
-        mean = _mean_of_named_rows if has_few_lookups(layout) else _mean
+        mean = _mean_of_named_rows if has_few_lookups(layout, _ELEMENTS_TO_NUMBER_A_LOOKUP) else _mean
         return mean(table, ids, values, plan, include_self)
     takes_part = jnp.asarray(True)
     if not include_self:
@@ -52,10 +53,11 @@ def combine_into(
     return _extreme(table, ids, values, takes_part, plan, reduce)
 
 
-def has_few_lookups(layout: Layout) -> bool:
-    """Whether a few more passes over the updates cost less than one over the table."""
+def has_few_lookups(layout: Layout, overhead: int = 0) -> bool:
+    """Whether more passes over the updates, and `overhead` elements for each, beat one over the table."""
     lookups, rows = math.prod(layout.lookups_shape), math.prod(layout.sizes)
-    return layout.is_static and lookups * _ROWS_PER_RARE_LOOKUP <= rows
+    width = math.prod(layout.table_shape[axis] for axis, _ in layout.window_axes)
+    return layout.is_static and lookups * (_ROWS_PER_RARE_LOOKUP * width + overhead) <= rows * width
 
 
 def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:

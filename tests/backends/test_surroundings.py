@@ -26,11 +26,11 @@ def surroundings_in(program, **jit_options):
 
 
 def test_a_call_that_stands_alone():
-    assert surroundings_in(lambda probe, x, y: (probe(x), x + x, y)) == (set(), set())
+    assert surroundings_in(lambda probe, x, y: (probe(x), x + x, y)) == (set(), set(), False)
 
 
 def test_a_donated_argument_is_overwritten():
-    assert surroundings_in(lambda probe, x, y: (probe(x), y), donate_argnums=0) == (set(), {X.shape})
+    assert surroundings_in(lambda probe, x, y: (probe(x), y), donate_argnums=0) == (set(), {X.shape}, False)
 
 
 def test_only_an_enclosing_loop_overwrites():
@@ -40,8 +40,10 @@ def test_only_an_enclosing_loop_overwrites():
     def beside(probe, x, y):
         return probe(jax.lax.fori_loop(0, 3, lambda _, x: x * x, x))
 
-    assert X.shape in surroundings_in(inside).overwritten
-    assert surroundings_in(beside).overwritten == set()
+    _, overwritten, is_in_loop = surroundings_in(inside)
+    assert X.shape in overwritten
+    assert is_in_loop
+    assert surroundings_in(beside) == (set(), set(), False)
 
 
 def test_a_gradient_of_several_terms_is_summed():
@@ -65,7 +67,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("lookups", [2000, 20_000])
+@pytest.mark.parametrize("lookups", [6000, 20_000])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_kernel_writes_a_term_of_a_gradient_only_if_the_lookups_repay_it(name, lookups):
     table, ids = jnp.ones((2000, 16)), np.arange(3 * lookups).reshape(3, -1) % 2000
@@ -83,3 +85,10 @@ def test_many_updates_overwrite_a_donated_table(dtype, reduce):
     operands = table, np.zeros(25_000, int), updates
     assert kernels_in(write, *operands)
     assert temporary_bytes(write, *operands, donate_argnums=0) < 1_000_000
+
+
+def test_a_loop_leaves_somewhat_larger_calls_to_xla():
+    peaks = lambda x, i: jgather.segment_max(x, i, 100)
+    data, ids = jnp.ones((3, 200, 300)), np.zeros((3, 200), int)
+    assert kernels_in(peaks, data[0], ids[0])
+    assert not kernels_in(lambda *steps: jax.lax.map(lambda step: peaks(*step), steps), data, ids)

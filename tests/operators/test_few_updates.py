@@ -14,11 +14,11 @@ from tests.primitives.test_meshes import AUTOMATIC, EXPLICIT, check_scatter
 IDS = np.array([[1, -1, 1, 2**20], [7, 1, -2, -2]], np.int32)
 FILL = {"mode": "fill"}
 CASES = {
-    "rows": reference.Case("axis", (64, 2), IDS, policy=FILL),
+    "rows": reference.Case("axis", (320, 2), IDS, policy=FILL),
     "rows enough to sort": reference.Case("axis", (9000,), IDS, policy=FILL),
-    "batches": reference.Case("axis", (2, 2, 40), IDS, 2, 1, FILL | {"wrap_negative": False}),
-    "elements": reference.Case("elements", (40, 2), IDS.T, policy=FILL),
-    "tuples": reference.Case("nd", (8, 8, 2), np.array([[1, -1], [1, 7], [0, 9], [1, 1]]), policy=FILL),
+    "batches": reference.Case("axis", (2, 2, 160), IDS, 2, 1, FILL | {"wrap_negative": False}),
+    "elements": reference.Case("elements", (288, 2), IDS.T, policy=FILL),
+    "tuples": reference.Case("nd", (20, 8, 2), np.array([[1, -1], [1, 7], [0, 9], [1, 1]]), policy=FILL),
 }
 REDUCTIONS = [("mean", True), ("mean", False), ("sum", False), ("max", False), ("prod", False)]
 
@@ -65,7 +65,7 @@ def test_meshes(mesh, name, specs, reduce):
         check_scatter(CASES[name], mesh, specs, reduce, include_self=False)
 
 
-@pytest.mark.parametrize("rows", [64, 5000])
+@pytest.mark.parametrize("rows", [288, 5000])
 def test_mapped_integer_means(rows):
     mean = lambda ids: jgather.scatter(np.zeros(rows, "int32"), ids, 2**31 - 2, reduce="mean", mode="drop")
     expected = np.zeros((2, rows), "int32")
