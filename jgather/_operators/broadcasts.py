@@ -69,12 +69,12 @@ def _sum_along_edges(
     batch, row = table.shape[: layout.axis], table.shape[layout.indexed_axes.stop :]
     shape = ids.shape[: layout.lookup_axes.stop]
     target = End(tuple(range(layout.axis)), flat.row_numbers(ids, layout, plan, -1).reshape(shape))
-    if updates.shape[: len(shape)] == shape:  # Only the row broadcasts.
-        axes, source, weights = (), jnp.ones(row, table.dtype), updates
-    else:
+    if updates.shape[: len(shape)] != shape:
         axes, weights = tuple(axis for axis in range(len(shape)) if updates.shape[axis] != 1), None
         own = tuple(shape[axis] for axis in axes)
         source = lookup.spread(updates.reshape(*own, *updates.shape[len(shape) :]), (*own, *row))
+    else:  # Only the row broadcasts.
+        axes, source, weights = (), jnp.ones(row, table.dtype), updates
     start = table.reshape(*batch, -1, *row)
     return edges.edge_sum(source, weights, Edges(shape, End(axes), target), start, plan, start).reshape(
         table.shape

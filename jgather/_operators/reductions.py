@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -27,9 +28,12 @@ def reduce_into(
     layout = Layout(table.shape, ids.shape, plan.axis)
     if layout.is_empty or reduce == "set":
         return pair.scatter(table, ids, values, plan, "set")
+    if reduce == "mean" and _NamedRows.pay(table, ids, plan):
+        named = _NamedRows(table, ids, plan)
+        means = _mean(named.read(table), named.ids, named.in_one_axis(values), named.plan, include_self)
+        return named.write(table, means)
     if reduce == "mean":
-        mean = _mean_of_named_rows if has_few_lookups(layout, _ELEMENTS_TO_NUMBER_A_LOOKUP) else _mean
-        return mean(table, ids, values, plan, include_self)
+        return _mean(table, ids, values, plan, include_self)
     takes_part = jnp.asarray(True)
     if not include_self:
         takes_part, neutral = counts(table, ids, plan) == 0, identity(reduce, table.dtype)
@@ -90,18 +94,31 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
     return sharding.select(hits == 0, table, means.astype(table.dtype))
 
 
-def _mean_of_named_rows(
-    table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, include_self: bool
-) -> jax.Array:
-    """Works in a table with a row for each lookup, so that time and memory follow the updates."""
-    layout = Layout(table.shape, ids.shape, plan.axis)
-    ids, values = (merge_lookup_axes(sharding.unshard(x, layout.lookup_axes), layout) for x in (ids, values))
-    # Lookups that name one place meet in the row of the last, which is the one that "set" keeps.
-    last = sharding.reshard_like(pair.last_of_equals(table, ids, plan), ids[..., 0])
-    slots = sharding.select(in_range(ids, layout.sizes, plan), last, -1)[..., None]
-    slots_plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
-    means = _mean(pair.gather(table, ids, plan), slots, values, slots_plan, include_self)
-    return pair.scatter(table, ids, means, plan, "set")
+class _NamedRows:
+    """A small table with a row for each lookup, in which time and memory follow the updates.
+
+    Lookups that name one place meet in the row of the last, which is the one that `write` keeps.
+    """
+
+    def __init__(self, table: jax.Array, ids: jax.Array, plan: Plan) -> None:
+        self._layout, self._plan = Layout(table.shape, ids.shape, plan.axis), plan
+        self._ids = ids = self.in_one_axis(ids)
+        last = sharding.reshard_like(pair.last_of_equals(table, ids, plan), ids[..., 0])
+        self.ids = sharding.select(in_range(ids, self._layout.sizes, plan), last, -1)[..., None]
+        self.plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
+
+    @staticmethod
+    def pay(table: jax.Array, ids: jax.Array, plan: Plan) -> bool:
+        return has_few_lookups(Layout(table.shape, ids.shape, plan.axis), _ELEMENTS_TO_NUMBER_A_LOOKUP)
+
+    def in_one_axis(self, values: jax.Array) -> jax.Array:
+        return merge_lookup_axes(sharding.unshard(values, self._layout.lookup_axes), self._layout)
+
+    def read(self, table: jax.Array) -> jax.Array:
+        return pair.gather(table, self._ids, self._plan)
+
+    def write(self, table: jax.Array, rows: jax.Array) -> jax.Array:
+        return pair.scatter(table, self._ids, rows, self._plan, "set")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))
@@ -113,9 +130,27 @@ def _extreme(
 
 @_extreme.defjvp
 def _extreme_jvp(plan: Plan, reduce: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The mean tangent of all that tie for the extreme. A NaN is the extreme wherever it occurs."""
     (table, ids, values, takes_part), (table_dot, _, values_dot, _) = primals, tangents
     result = _extreme(table, ids, values, takes_part, plan, reduce)
+    if not _NamedRows.pay(table, ids, plan):
+        return result, _mean_of_ties(result, (table, table_dot), (values, values_dot), ids, takes_part, plan)
+    named = _NamedRows(table, ids, plan)
+    rows, updates = map(named.read, (table, table_dot)), map(named.in_one_axis, (values, values_dot))
+    takes_part = jnp.asarray(False) if takes_part.ndim else takes_part  # A mask excludes the named rows.
+    rows_dot = _mean_of_ties(named.read(result), rows, updates, named.ids, takes_part, named.plan)
+    return result, named.write(table_dot, rows_dot)
+
+
+def _mean_of_ties(
+    result: jax.Array,
+    table_and_tangent: Iterable[jax.Array],
+    values_and_tangent: Iterable[jax.Array],
+    ids: jax.Array,
+    takes_part: jax.Array,
+    plan: Plan,
+) -> jax.Array:
+    """The mean tangent of all that tie for the extreme. A NaN is the extreme wherever it occurs."""
+    (table, table_dot), (values, values_dot) = table_and_tangent, values_and_tangent
     extremes = sharding.reshard_like(pair.gather(result, ids, plan), values)
     table_ties = ((table == result) | jnp.isnan(table)) & takes_part
     value_ties = (values == extremes) | jnp.isnan(values)
@@ -123,7 +158,7 @@ def _extreme_jvp(plan: Plan, reduce: Any, primals: Any, tangents: Any) -> tuple[
     ties = pair.scatter(table_ties.astype(wide), ids, value_ties.astype(values.dtype), plan)
     table_dot = jnp.where(table_ties, table_dot.astype(wide), 0)
     sums = pair.scatter(table_dot, ids, jnp.where(value_ties, values_dot, 0), plan)
-    return result, (sums / jnp.maximum(ties, 1)).astype(table.dtype)
+    return (sums / jnp.maximum(ties, 1)).astype(table.dtype)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))

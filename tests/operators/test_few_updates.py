@@ -1,4 +1,4 @@
-"""A mean, or `include_self=False`, with far fewer updates than rows: only the named rows are touched."""
+"""Means, ties and `include_self=False` with far fewer updates than rows, which touch only the named rows."""
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ CASES = {
     "elements": reference.Case("elements", (288, 2), IDS.T, policy=FILL),
     "tuples": reference.Case("nd", (20, 8, 2), np.array([[1, -1], [1, 7], [0, 9], [1, 1]]), policy=FILL),
 }
-REDUCTIONS = [("mean", True), ("mean", False), ("sum", False), ("max", False), ("prod", False)]
+REDUCTIONS = [("mean", True), ("mean", False), ("sum", False), ("max", False), ("max", True), ("prod", False)]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,7 @@ REDUCTIONS = [("mean", True), ("mean", False), ("sum", False), ("max", False), (
     [
         *(("rows", *reduction) for reduction in REDUCTIONS),
         *((name, "mean", False) for name in list(CASES)[1:]),
+        *((name, "min", True) for name in list(CASES)[1:]),
     ],
 )
 def test_values_and_gradients_match_the_loops(name, reduce, include_self, backend):
@@ -85,3 +86,10 @@ def test_a_loop_holds_nothing_as_long_as_the_table(reduce, include_self, dtype):
 
     table = jax.ShapeDtypeStruct((100_000, 32), dtype)
     assert temporary_bytes(steps, table, np.zeros((100, 8), int), donate_argnums=0) < 100_000
+
+
+def test_the_derivatives_of_a_maximum_over_mostly_empty_segments():
+    data, ids = np.float32([3, 3, 1, 5, np.nan]), [7, 7, 7, 900, -1]
+    squares = lambda x: (jgather.segment_max(x, ids, 1000)[np.array([7, 900])] ** 2).sum()
+    assert jax.jit(jax.grad(squares))(data).tolist() == [3, 3, 0, 10, 0]
+    assert jax.jit(jax.hessian(squares))(data).sum(0).tolist() == [1, 1, 0, 2, 0]
