@@ -89,9 +89,22 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
         wide = accumulator(table.dtype)
         sums = add_up(table.astype(wide), values)
         means = sums / divisors.astype(wide)
-        if include_self and wide == table.dtype:
-            table = sums  # Equal where nothing was added, and now XLA can overwrite the original.
+        if include_self:
+            # The sums equal the table where nothing was added, and using them lets XLA overwrite it.
+            return _restore_bits(hits == 0, sums if wide == table.dtype else table, means.astype(table.dtype))
     return sharding.select(hits == 0, table, means.astype(table.dtype))
+
+
+@jax.custom_jvp
+def _restore_bits(is_untouched: jax.Array, original: jax.Array, result: jax.Array) -> jax.Array:
+    """Undoes what a division by 1 does to a subnormal number. The derivative has no need of the mask."""
+    return sharding.select(is_untouched, original, result)
+
+
+@_restore_bits.defjvp
+def _restore_bits_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = _restore_bits(*primals)
+    return result, sharding.reshard_like(tangents[2], result)
 
 
 class _NamedRows:

@@ -149,3 +149,11 @@ def test_a_donated_table_is_updated_in_place(dtype, reduce):
     table = jax.ShapeDtypeStruct((1_000_000, 8), dtype)
     write = lambda x, i: jgather.scatter(x, i, 1, reduce=reduce)
     assert temporary_bytes(write, table, np.zeros(4096, int), donate_argnums=0) < 1_000_000
+
+
+def test_a_mean_is_linear_and_leaves_the_bits_of_other_rows(backend):
+    mean = lambda x, u: jgather.scatter(x, [0, 0, 0], u, reduce="mean", backend=backend)
+    data, updates = np.float32([4, 1e-40]), np.float32([1, 1, 2])
+    assert_array_equal(mean(data, updates), np.float32([2, 1e-40]))
+    data_bar, updates_bar = jax.linear_transpose(mean, data, updates)(np.float32([4, 3]))
+    assert (data_bar.tolist(), updates_bar.tolist()) == ([1, 3], [1, 1, 1])
