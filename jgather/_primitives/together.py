@@ -48,7 +48,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any) -> list[Any]:
     )
 
 
-def _drop_unused(is_used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # jax 0.12 passes the live inputs before it.
     invars, outvars = (
         [x for x, used in zip(xs, is_used, strict=True) if used] for xs in (eqn.invars, eqn.outvars)
     )
