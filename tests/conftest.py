@@ -54,6 +54,12 @@ def on_cpu():
 
 
 @pytest.fixture
+def small_inputs_loop(monkeypatch):
+    """Makes the XLA form of edges take its loop over chunks, on inputs that are quick to check."""
+    monkeypatch.setattr("jgather._backends.xla.edges._STORED_ELEMENTS", 0)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

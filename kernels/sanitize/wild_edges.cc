@@ -98,7 +98,7 @@ class RandomCall {
     p_.heads = has_heads ? pick({2, 3, 4, 21}) : 1;
     p_.repeats = has_heads ? pick({1, 1, 2}) : 1;
     p_.head_width =
-        has_heads ? pick({1, 1, 2, 5, 16, 32}) : pick({1, 2, 3, 4, 7, 8, 16, 19, 47, 80, 128, 300});
+        has_heads ? pick({1, 1, 2, 3, 5, 8, 16, 32}) : pick({1, 2, 3, 4, 7, 8, 16, 19, 47, 80, 128, 300});
     // A few calls have rows that are cut into strips, or tables too large for the cache.
     const bool is_large = seed_ % 16 == 0;
     if (seed_ % 64 == 0) (p_.head_width == 1 && has_heads ? p_.heads : p_.head_width) += 17000 / p_.heads;
@@ -126,13 +126,17 @@ class RandomCall {
   void choose_types() {
     p_.source_dtype = pick({Dtype::kFloat32, Dtype::kFloat32, Dtype::kFloat64, Dtype::kBfloat16,
                             Dtype::kFloat16, pick({Dtype::kInt32, Dtype::kInt8, Dtype::kUint8})});
-    const Dtype wide = wide_dtype(p_.source_dtype),
+    const Dtype wide = p_.source_dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32,
                 own = bytes_of(p_.source_dtype) == 2 ? p_.source_dtype : wide;
     const Dtype half = p_.source_dtype == Dtype::kFloat32 ? pick({Dtype::kBfloat16, Dtype::kFloat16}) : own;
     p_.weights_dtype = p_.heads > 1 && p_.head_width == 1 && flip() ? half : wide;
     p_.target_dtype = p_.operation == Operation::kDot && flip() ? own : wide;
     if (p_.operation == Operation::kSum && wide == Dtype::kFloat32) {
       p_.target_dtype = pick({wide, wide, Dtype::kBfloat16, Dtype::kFloat16});
+    }
+    if (p_.operation == Operation::kSum && p_.source_dtype == Dtype::kInt32 && !p_.has_mask && flip()) {
+      p_.weights_dtype = p_.target_dtype = Dtype::kInt32;
+      p_.poison = p_.mean = false;
     }
   }
 

@@ -41,7 +41,7 @@ def test_random_bags_match_the_reference(grouping, reduce, backend, strict_promo
 @pytest.mark.parametrize(
     ("grouping", "bags", "size"), [("last axis", 37, 5), ("last axis", 3, 61), ("segment_ids", 9, 21)]
 )
-def test_inputs_of_several_chunks(grouping, bags, size, reduce, backend):
+def test_inputs_of_several_chunks(grouping, bags, size, reduce, backend, small_inputs_loop):
     case = make_bags(np.random.default_rng(0), grouping, reduce, bags=bags, size=size, width=(1031,))
     assert_matches_reference(case, backend=backend)
 
@@ -305,7 +305,7 @@ def test_neither_direction_holds_the_rows_looked_up(grouping, reduce, backend):
 
 @pytest.mark.parametrize("backend", ["auto", "xla", "native"])
 def test_which_back_end_runs(backend):
-    case = make_bags(np.random.default_rng(0), "offsets", "max")
+    case = make_bags(np.random.default_rng(0), "offsets", "max", size=400)
     kernels = kernels_in(with_gradients(case, backend=backend), cotangent_for(case), *case.operands)
     assert kernels == (set() if backend == "xla" else {"jgather_cpu_edges"})
 
@@ -349,7 +349,7 @@ def test_on_a_gpu_deterministic_sums_are_sorted_and_native_is_refused():
         ({"dtype": "large"}, TypeError, "dtype must be a dtype"),
         ({"reduce": "mean", "data": [True, False]}, TypeError, "Pass dtype="),
         ({"reduce": "max", "data": [1j, 2]}, TypeError, "has no reduce='max'"),
-        ({"backend": "native", "data": [1, 2]}, ValueError, "no kernel .* int32 in int32"),
+        ({"backend": "native", "data": np.int16([1, 2])}, ValueError, "no kernel .* int16 in int16"),
     ],
 )
 def test_refusals(arguments, error, message):

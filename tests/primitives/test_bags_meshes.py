@@ -107,7 +107,7 @@ def test_vmap_over_a_split_axis(grouping):
 def test_a_row_sharded_table_keeps_the_kernels_and_moves_only_batch_sized_data(grouping, reduce, ids_spec):
     case = make_bags(np.random.default_rng(0), grouping, reduce, rows=4096, size=16, width=(32,))
     operands = placed(make_mesh(AxisType.Explicit), case, P("y"), ids_spec)
-    assert "jgather_cpu_edges" in kernels_in(training_step(case), *operands)
+    assert "jgather_cpu_edges" in kernels_in(training_step(case, backend="native"), *operands)
     assert 0 < max(collective_sizes(training_step(case), *operands)) <= 3 * np.prod(case.shape)
 
 
@@ -134,7 +134,7 @@ def test_the_tables_sparse_gradient(grouping, reduce, layout):
 
 
 @pytest.mark.parametrize("grouping", ["last axis", "segment_ids"])
-def test_an_automatic_mesh_moves_nothing_inside_the_loop_over_chunks(grouping):
+def test_an_automatic_mesh_moves_nothing_inside_the_loop_over_chunks(grouping, small_inputs_loop):
     case = make_bags(np.random.default_rng(0), grouping, "max", rows=64, bags=16, size=24, width=(512,))
     operands = placed(make_mesh(AxisType.Auto), case, *LAYOUTS["data parallel"])
     compiled = jax.jit(training_step(case)).lower(*operands).compile()

@@ -90,7 +90,7 @@ def test_meshes(kind, a_spec, b_spec):
 def test_tables_that_are_split_by_rows_never_move(b_spec):
     operands = make_dots(np.random.default_rng(0), row=(32,), rows=(4096, 8192))
     _, *arrays = placed(AxisType.Explicit, operands, P("y"), b_spec)
-    step = lambda *xs: training_step(operands[0], *xs, mode=None)
+    step = lambda *xs: training_step(operands[0], *xs, mode=None, backend="native")
     assert "jgather_cpu_edges" in kernels_in(step, *arrays)
     assert 0 < max(collective_sizes(step, *arrays)) <= 4 * 6 * 32
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jgather._backends import library
+from jgather._backends.site import Site
 
 _INTERFACE = 2
 PAIR, EDGES = HANDLERS = ("jgather_cpu", "jgather_cpu_edges")
@@ -19,6 +20,10 @@ PAIR, EDGES = HANDLERS = ("jgather_cpu", "jgather_cpu_edges")
 OPERATIONS = ("gather", "set", "sum", "prod", "max", "min", "dot", "winners")
 DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32", "int8", "uint8")
 STARTS = ("zeros", "table", "in place")
+
+# Lookups and elements. The lookups are so few that XLA's plain sum cannot drift.
+_TINY = (1024, 2**14)
+_TINY_IN_A_LOOP = (4096, 2**18)  # Where XLA can also keep the data in one core's cache from step to step.
 
 Fields = dict[str, int]  # A handler's static arguments, by their names in its C++ problem.
 
@@ -30,6 +35,12 @@ _LIBRARY.preload()
 def load() -> ctypes.CDLL | str:
     """The kernel library, or why there is none."""
     return _LIBRARY.load_or_warn()
+
+
+def is_tiny(lookups: int, elements: int, site: Site) -> bool:
+    """Whether a call would cost less than the fusion that a kernel prevents."""
+    most_lookups, most_elements = _TINY_IN_A_LOOP if site.surroundings.is_in_loop else _TINY
+    return lookups <= most_lookups and elements <= most_elements
 
 
 def usable_cores() -> int:

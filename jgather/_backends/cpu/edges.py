@@ -18,10 +18,14 @@ from jgather._base.limits import MAX_COUNT
 
 _INDEXINGS = ("ids", "offsets", "runs")  # In the order of the enum in kernels/cpu/edges/problem.h.
 _HALVES = ("bfloat16", "float16")
-_SOURCES = {"float32": ("float32", *_HALVES, "int32", "int8", "uint8"), "float64": ("float64",)}
+_SOURCES = {
+    "float32": ("float32", *_HALVES, "int32", "int8", "uint8"),
+    "float64": ("float64",),
+    "int32": ("int32",),
+}
 
-_TINY_ELEMENTS = 2**11
 _ROWS_PER_RARE_EDGE = 3
+_WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
 
 def refusal(problem: EdgeProblem) -> str | None:
@@ -29,8 +33,11 @@ def refusal(problem: EdgeProblem) -> str | None:
     if isinstance(reason := calling.load(), str):
         return reason
     call = _narrow_end_first(problem.call)
-    if call.source.dtype.name not in _SOURCES.get(call.wide.name, ()):
-        return f"there is no CPU kernel for edges that reduces {call.source.dtype} in {call.wide}"
+    is_plain_sum = call.operation == "sum" and call.digit is None
+    if call.source.dtype.name not in _SOURCES.get(call.wide.name, ()) or (
+        call.wide == np.int32 and not is_plain_sum
+    ):
+        return f"there is no CPU kernel for this {call.operation} of {call.source.dtype} in {call.wide}"
     if max(math.prod(call.edges.shape), math.prod(call.row_shape)) >= MAX_COUNT:
         return "the CPU kernels take fewer than 2**31 - 1 edges, and elements in a row"
     return None
@@ -42,6 +49,12 @@ def drawback(problem: EdgeProblem, site: Site) -> str | None:
     is_scatter = call.operation == "sum" and call.edges.target.ids is not None
     if is_scatter and call.result.dtype == jnp.bfloat16:
         return None  # XLA widens the whole table for any scatter into it.
+    # XLA needs extra passes for half precision.
+    takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
+        is_scatter and call.result.dtype == np.float16
+    )
+    if takes_one_pass and calling.is_tiny(edges, _WORK_PER_ELEMENT * edges * math.prod(call.row_shape), site):
+        return "so few edges cost less than the fusion that a kernel would prevent"
     is_summed = is_scatter and call.target is None and problem.given_shape in site.surroundings.summed
     if is_summed and edges * _ROWS_PER_RARE_EDGE <= problem.rows_at("target"):
         return "with few edges beside the rows, XLA adds in place to the other terms of a gradient"

@@ -13,9 +13,6 @@ from jgather._backends.site import Site
 from jgather._backends.xla import gathers
 from jgather._base.limits import MAX_COUNT
 
-# Lookups and elements. The lookups are so few that XLA's plain sum cannot drift.
-_TINY = (1024, 2**14)
-_TINY_IN_A_LOOP = (4096, 2**18)  # Where XLA can also keep the data in one core's cache from step to step.
 _LOOKUPS_TO_REPAY_A_ROW = 4  # A fresh row is cleared, written, and read again for the sum.
 _ROWS_PER_RARE_LOOKUP = 4
 _ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
@@ -43,7 +40,7 @@ def drawback(problem: Problem, site: Site) -> str | None:
         return "XLA adds in place to the other terms of a sum, where a kernel would write a table for each"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
-    if takes_one_pass and _is_tiny(problem, site):
+    if takes_one_pass and calling.is_tiny(problem.lookups, math.prod(problem.values_shape), site):
         return "so few updates cost less than the fusion that a kernel would prevent"
     return None
 
@@ -60,11 +57,6 @@ def _xla_masks_slowly(problem: Problem) -> bool:
     """Only in half precision does the mask cost more than storing the rows would."""
     has_half_rows = problem.table_dtype in (jnp.bfloat16, np.float16) and problem.width > 1
     return has_half_rows and gathers.mask_is_slow(problem) and not gathers.affords_spare_row(problem)
-
-
-def _is_tiny(problem: Problem, site: Site) -> bool:
-    lookups, elements = _TINY_IN_A_LOOP if site.surroundings.is_in_loop else _TINY
-    return problem.lookups <= lookups and math.prod(problem.values_shape) <= elements
 
 
 def _has_rare_lookups(problem: Problem) -> bool:

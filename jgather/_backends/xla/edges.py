@@ -18,11 +18,12 @@ from jgather._backends.site import Site
 from jgather._backends.xla import indexing, scatters, terms
 from jgather._base.canonical import is_static
 from jgather._base.dtypes import identity, rounded
-from jgather._base.edges import EdgeCall
+from jgather._base.edges import EdgeCall, End
 from jgather._base.limits import id_dtype
 from jgather._base.sharding import mesh_of
 
 _CHUNK_ELEMENTS = 2**16  # A chunk should stay in a core's cache.
+_STORED_ELEMENTS = 2**20
 _GUESS_AT_SYMBOLIC_LENGTH = 64
 
 _REDUCTIONS: dict[str, Any] = {
@@ -38,7 +39,7 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
     call = replace(call, edges=replace(edges, source=source, target=target))
     axis, size = _chunking(call, site)
     length = edges.shape[axis]
-    if site.platform != "cpu" or _has_few_edges(call) or (is_static((length,)) and length <= size):
+    if site.platform != "cpu" or _has_small_terms(call) or (is_static((length,)) and length <= size):
         # A sum into rows by id widens no more of a half-precision result than it must.
         is_scatter = call.operation == "sum" and target.ids is not None
         stays_narrow = (
@@ -61,12 +62,10 @@ def without_edges(call: EdgeCall) -> jax.Array:
     return jnp.full(shape, identity(call.operation, dtype) if call.result_role == "target" else 0, dtype)
 
 
-def _has_few_edges(call: EdgeCall) -> bool:
-    """Whether the terms are no larger than the result. Outside a loop, XLA can then add them in place."""
-    if call.result_role != "target":
-        return False
-    rows, edges = math.prod(call.result.shape[: call.edges.target.rank]), math.prod(call.edges.shape)
-    return is_static((rows, edges)) and edges <= rows
+def _has_small_terms(call: EdgeCall) -> bool:
+    """Whether storing them is cheap. Outside a loop, XLA uses all cores and can add them in place."""
+    elements, result = math.prod((*call.edges.shape, *call.row_shape)), math.prod(call.result.shape)
+    return is_static((elements, result)) and elements <= max(result, _STORED_ELEMENTS)
 
 
 def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, onto_zeros: bool = False) -> Any:
@@ -75,14 +74,16 @@ def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, ont
         return terms.dots(call)
     if call.operation == "winners":
         return terms.winners(call)
-    target = call.edges.target
-    may_flatten = site.platform != "cpu" and not site.partitioned and not call.edges.source.axes
-    values = _terms_in_one_list(call) if may_flatten and target.ids is None else terms.terms(call, is_new)
+    target, is_kept = call.edges.target, terms.takes_part(call)
+    is_kept = is_kept if is_new is None else is_kept & is_new
     if target.ids is None:
+        may_flatten = site.platform != "cpu" and not site.partitioned and not call.edges.source.axes
+        values = _terms_in_one_list(call) if may_flatten else terms.terms(call, is_kept)
         reduce, combine = _REDUCTIONS[call.operation]
         lacking = tuple(range(len(target.axes), len(call.edges.shape)))
         return combine(totals, reduce(values, lacking).astype(totals.dtype))
-    ids = terms.as_tuples(target, totals.shape[0], totals.ndim)
+    kept = End(ids=jnp.where(is_kept, target.from_start(totals.shape[0]), -1))
+    ids, values = terms.as_tuples(kept, totals.shape[0], totals.ndim), terms.terms(call)
     if call.operation != "sum":
         return indexing.scatter(totals, ids, values, 0, call.operation)
     plan = replace(call.plan, axis=0, wrap_negative=False)
@@ -98,7 +99,7 @@ def _terms_in_one_list(call: EdgeCall) -> jax.Array:
     shape = call.edges.shape
     edges, weights = jax.tree.map(lambda x: lax.collapse(x, 0, len(shape)), (call.edges, call.weights))
     listed = replace(call, edges=replace(edges, shape=(math.prod(shape),)), weights=weights)
-    return terms.terms(listed).reshape(*shape, *call.row_shape)
+    return terms.terms(listed, terms.takes_part(listed)).reshape(*shape, *call.row_shape)
 
 
 def _chunking(call: EdgeCall, site: Site) -> tuple[int, int]:

@@ -10,22 +10,31 @@ from jgather._base.edges import EdgeCall, End, Role
 from jgather._base.masks import pack_mask, unpack_mask
 
 
-def is_kept(call: EdgeCall) -> jax.Array:
+def has_both_rows(call: EdgeCall) -> jax.Array:
     """Which edges have a row at both ends. Neither end may have offsets, here or below."""
     return _has_row(call, "source") & _has_row(call, "target")
 
 
-def terms(call: EdgeCall, is_new: jax.Array | None = None) -> jax.Array:
-    """`[*edges, *row]` for a sum or an extreme. What is left out, or is not new, holds the identity.
+def takes_part(call: EdgeCall) -> jax.Array:
+    """Which edges have a term for a sum or an extreme. Their target id may still be bad."""
+    return ~call.edges.source.is_padding() if call.poison else _has_row(call, "source")
 
-    An edge whose only fault is its target id may hold anything, since a scatter drops it.
+
+def terms(call: EdgeCall, is_kept: jax.Array | None = None) -> jax.Array:
+    """`[*edges, *row]`. An edge that takes no part holds anything, or the identity if `is_kept` says so.
+
+    A scatter should drop such edges by their ids: on a CPU, masking narrow rows is several times slower.
     """
     values, nothing = _weighted_source(call), identity(call.operation, call.wide)
-    values = _keep(call, _has_row(call, "source"), values, nothing)
     if call.poison:
-        is_bad = ~_has_row(call, "source") & ~call.edges.source.is_padding()
-        values = jnp.where(_across_row(call, is_bad), jnp.asarray(jnp.nan, call.wide), values)
-    return values if is_new is None else jnp.where(_across_row(call, is_new), values, nothing)
+        is_good, nan = _across_row(call, _has_row(call, "source")), jnp.asarray(jnp.nan, call.wide)
+        # A product is quicker than a mask, but would spoil a complex infinity.
+        values = (
+            jnp.where(is_good, values, nan) if nan.dtype.kind == "c" else values * jnp.where(is_good, 1, nan)
+        )
+    if call.edges.mask is not None:
+        values = jnp.where(unpack_mask(call.edges.mask, call.row_shape), values, nothing)
+    return values if is_kept is None else jnp.where(_across_row(call, is_kept), values, nothing)
 
 
 def dots(call: EdgeCall) -> jax.Array:
@@ -34,14 +43,14 @@ def dots(call: EdgeCall) -> jax.Array:
     if call.edges.mask is not None:
         products = jnp.where(unpack_mask(call.edges.mask, call.row_shape), products, 0)
     sums = products.sum(summed, call.wide, keepdims=True)
-    return jnp.where(_across_row(call, is_kept(call)), sums, 0).reshape(call.result.shape)
+    return jnp.where(_across_row(call, has_both_rows(call)), sums, 0).reshape(call.result.shape)
 
 
 def winners(call: EdgeCall) -> jax.Array:
     """A NaN always wins."""
     values = _weighted_source(call)
     wins = (values == _read(call, "target")) | jnp.isnan(values)
-    return pack_mask(wins & _across_row(call, is_kept(call)), call.row_shape)
+    return pack_mask(wins & _across_row(call, has_both_rows(call)), call.row_shape)
 
 
 def as_tuples(end: End, rows: int, array_rank: int) -> jax.Array:
@@ -57,15 +66,6 @@ def _has_row(call: EdgeCall, role: Role) -> jax.Array:
 
 def _across_row(call: EdgeCall, x: jax.Array) -> jax.Array:
     return lax.expand_dims(x, range(x.ndim, len(call.edges.shape) + len(call.row_shape)))
-
-
-def _keep(
-    call: EdgeCall, is_kept: jax.Array, values: jax.Array, otherwise: jax.typing.ArrayLike
-) -> jax.Array:
-    is_kept = _across_row(call, is_kept)
-    if call.edges.mask is not None:
-        is_kept &= unpack_mask(call.edges.mask, call.row_shape)
-    return jnp.where(is_kept, values, otherwise)
 
 
 def _read(call: EdgeCall, role: Role) -> jax.Array:

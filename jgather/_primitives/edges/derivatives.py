@@ -83,7 +83,7 @@ def _transpose(cotangent: Any, *operands: Any, tree: Any) -> list[Any]:
             "call has no transpose. Use jax.vjp."
         )
     scaled = divided_by_counts(cotangent, _with_types(call), bind) if call.mean else cotangent
-    known = replace(call, **{call.result_role: scaled})
+    known = replace(call, weights=scaled) if call.operation == "dot" else replace(call, target=scaled)
     cotangents = {id(linear[role]): _cotangent_of(role, linear[role].aval, known) for role in factors}
     if call.result_role in linear:
         cotangents[id(call.target)] = cotangent

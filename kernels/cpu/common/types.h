@@ -23,9 +23,6 @@ constexpr int64_t bytes_of(Dtype dtype) {
   return kBytes[static_cast<int64_t>(dtype)];
 }
 
-// The type in which floating-point arithmetic on `dtype` is done.
-constexpr Dtype wide_dtype(Dtype dtype) { return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32; }
-
 struct Range {
   int64_t begin;
   int64_t end;

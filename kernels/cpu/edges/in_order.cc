@@ -18,10 +18,9 @@ constexpr int64_t kMaxListChunks = 512;
 
 class InOrder {
  public:
-  InOrder(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch)
+  InOrder(const EdgeJob& job, const Job& scatter, Scratch& scratch)
       : job_(job),
         scatter_(scatter),
-        loops_(loops),
         lists_(job.target.rows()),
         edges_(job.problem.edges),
         run_(job.target.run()),
@@ -80,14 +79,14 @@ class InOrder {
     const Entries entries = job_.source.decode(scatter_.loops.decode, edges, block);
     if (entries.count < edges.size()) job_.note_missing_source();
     std::fill_n(block + entries.count, kMaxLookahead, Entry{0, UINT32_MAX});
-    if (loops_.reduce) return loops_.reduce(job_.terms, {block, ends, count}, tile);
+    if (job_.loops.reduce) return job_.loops.reduce(job_.terms, {block, ends, count}, tile);
     LinkBlock links;
     const Entry* entry = block;
     for (uint32_t list = 0; list < count; ++list) {
       for (; entry->lookup < ends[list]; ++entry) links.add_if(true, {entry->row, list, entry->lookup});
     }
     scatter_.clear(tile, count * width_);
-    loops_.combine(job_.terms, links.finish(), {0, width_}, tile);
+    combine_terms(job_, scatter_, links.finish(), {0, width_}, tile);
   }
 
   void reduce_in_blocks(Range edges, char* row, int64_t thread) const {
@@ -125,7 +124,7 @@ class InOrder {
     for (int64_t list = lists.begin; list < lists.end; ++list, tile += row_bytes_) {
       const int64_t kept =
           job_.misses_a_source ? job_.source.count_with_rows(edges_of(list)) : edges_of(list).size();
-      if (kept > 1) loops_.divide(tile, width_, kept);
+      if (kept > 1) job_.block_loops.divide(tile, width_, kept);
     }
   }
 
@@ -148,7 +147,6 @@ class InOrder {
 
   const EdgeJob& job_;
   const Job& scatter_;
-  const ReducingLoops& loops_;
   const int64_t lists_;
   const int64_t edges_;
   const int64_t run_;
@@ -167,8 +165,8 @@ class InOrder {
 
 }  // namespace
 
-void reduce_in_order(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch) {
-  const InOrder method(job, scatter, loops, scratch);
+void reduce_in_order(const EdgeJob& job, const Job& scatter, Scratch& scratch) {
+  const InOrder method(job, scatter, scratch);
   if (!scratch.measuring()) method.run();
 }
 

@@ -12,14 +12,18 @@ namespace {
 // With fewer edges for each row, finding where the rows start costs more than registers save.
 constexpr int64_t kEdgesPerOrderedRow = 2;
 
+const void* one_of(Dtype wide) {
+  static constexpr float kFloat = 1;
+  static constexpr double kDouble = 1;
+  static constexpr int32_t kInteger = 1;
+  if (wide == Dtype::kInt32) return &kInteger;
+  return wide == Dtype::kFloat64 ? static_cast<const void*>(&kDouble) : &kFloat;
+}
+
 Terms terms_of(const EdgeProblem& problem, const Buffers& buffers) {
-  static constexpr float kFloatOne = 1;
-  static constexpr double kDoubleOne = 1;
-  const void* one =
-      problem.source_dtype == Dtype::kFloat64 ? static_cast<const void*>(&kDoubleOne) : &kFloatOne;
   return {buffers.inputs[kSource],
           buffers.inputs[kTarget],
-          problem.has_weights ? buffers.inputs[kWeights] : one,
+          problem.has_weights ? buffers.inputs[kWeights] : one_of(problem.wide_dtype()),
           problem.has_weights ? problem.heads : 0,
           static_cast<const uint8_t*>(buffers.inputs[kMask]),
           problem.mask_bytes(),
@@ -39,8 +43,6 @@ void pair_ends(const EdgeJob& job, Scratch& scratch) {
   const EdgeProblem& problem = job.problem;
   const End target = job.target.without_offsets(job.machine.threads, scratch);
   if (scratch.measuring()) return;
-  const PairingLoop loop = for_instruction_set(
-      job.machine.instructions, [&](auto set) { return pairing_loop<decltype(set)>(problem); });
   const int64_t per_task = ceil_div(2 * kTaskBytes, std::max(job.row_bytes(), kCacheLine / 4));
   job.machine.threads.for_each(ceil_div(problem.edges, per_task), [&](int64_t task, int64_t) {
     const int64_t end = std::min((task + 1) * per_task, problem.edges);
@@ -58,14 +60,13 @@ void pair_ends(const EdgeJob& job, Scratch& scratch) {
       const Links links = block.finish();
       const Range bytes = edges * result_bytes_per_edge(problem);
       if (links.count < edges.size()) std::memset(job.output + bytes.begin, 0, bytes.size());
-      loop(job.terms, links, job.output);
+      pair_rows(job, links);
     }
   });
 }
 
 // Stands in for a scatter's values: each entry is a row of the tile and an edge.
-void combine_terms(const EdgeJob& job, const ReducingLoops& loops, char* tile, Range columns,
-                   Entries entries) {
+void combine_entries(const EdgeJob& job, const Job& scatter, char* tile, Range columns, Entries entries) {
   const int64_t weight_bytes = job.terms.weights_step * bytes_of(job.problem.weights_dtype);
   for (int64_t at = 0; at < entries.count; at += kBlock) {
     const Entry *first = entries.data + at, *end = entries.data + std::min(at + kBlock, entries.count);
@@ -83,7 +84,7 @@ void combine_terms(const EdgeJob& job, const ReducingLoops& loops, char* tile, R
     });
     const Links links = block.finish();
     if (links.count < end - first) job.note_missing_source();
-    loops.combine(job.terms, links, columns, tile);
+    combine_terms(job, scatter, links, columns, tile);
   }
 }
 
@@ -121,11 +122,9 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
   as_scatter.max_threads = problem.max_threads;
   Job scatter(as_scatter, {nullptr, job.target.ids(), nullptr, job.output}, threads,
               job.machine.instructions);
-  const ReducingLoops loops = for_instruction_set(
-      job.machine.instructions, [&](auto set) { return reducing_loops<decltype(set)>(problem); });
   scatter.lookups_per_private_row *= 4;  // Terms cost less than values, which come from memory.
   scatter.combine = [&](char* tile, int64_t column, Entries entries, const Strides& strides) {
-    combine_terms(job, loops, tile, {column, column + strides.width}, entries);
+    combine_entries(job, scatter, tile, {column, column + strides.width}, entries);
   };
 
   // Only one of these three uses its scratch at a time.
@@ -134,7 +133,7 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
       !job.target.has_ids() ||
       (problem.start == Start::kEmpty && problem.edges >= kEdgesPerOrderedRow * problem.target_rows);
   const bool is_in_order = may_be_in_order && (scratch.measuring() || job.target.is_in_order(threads));
-  if (is_in_order) reduce_in_order(job, scatter, loops, ordered);
+  if (is_in_order) reduce_in_order(job, scatter, ordered);
   if (scratch.measuring() ? job.target.has_ids() : !is_in_order) run(scatter, unordered);
   if (problem.poison &&
       (scratch.measuring() || (job.misses_a_source && job.source.has_bad_id(problem.marks_padding)))) {
@@ -156,6 +155,14 @@ EdgeJob::EdgeJob(const EdgeProblem& problem, const Buffers& buffers, const Machi
       target(problem.target_indexing, buffers.inputs[kTargetIndex], problem.target_rows, problem.target_wraps,
              problem.edges),
       terms(terms_of(problem, buffers)),
+      loops(for_instruction_set(machine.instructions,
+                                [&](auto set) {
+                                  using Set = decltype(set);
+                                  return problem.operation == Operation::kDot ? dot_loops<Set>(problem)
+                                                                              : term_loops<Set>(problem);
+                                })),
+      block_loops(for_instruction_set(
+          machine.instructions, [&](auto set) { return jgather::block_loops<decltype(set)>(problem); })),
       output(static_cast<char*>(buffers.output)) {}
 
 std::vector<int64_t> EdgeFamily::buffer_bytes(const EdgeProblem& problem) {

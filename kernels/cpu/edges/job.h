@@ -13,7 +13,7 @@ struct EdgeJob {
   EdgeJob(const EdgeProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
 
   // Of a row in the type of the arithmetic.
-  int64_t row_bytes() const { return problem.width() * bytes_of(wide_dtype(problem.source_dtype)); }
+  int64_t row_bytes() const { return problem.width() * bytes_of(problem.wide_dtype()); }
 
   // Methods call this when a source id turns out to name no row.
   void note_missing_source() const {
@@ -25,6 +25,8 @@ struct EdgeJob {
   const End source;  // Never has offsets.
   const End target;
   const Terms terms;
+  const SourceLoops loops;
+  const BlockLoops block_loops;
   char* const output;
   mutable std::atomic<bool> misses_a_source = false;
 };
@@ -48,7 +50,13 @@ class LinkBlock {
   int64_t count_ = 0;
 };
 
+// Writes the links' parts of a dot, or of winners.
+void pair_rows(const EdgeJob& job, Links links);
+
+// Combines the links' terms into their rows of a tile that has only these columns.
+void combine_terms(const EdgeJob& job, const Job& scatter, Links links, Range columns, char* tile);
+
 // A sum or an extreme is a scatter whose values are computed, so `scatter` lends its types and its methods.
-void reduce_in_order(const EdgeJob& job, const Job& scatter, const ReducingLoops& loops, Scratch& scratch);
+void reduce_in_order(const EdgeJob& job, const Job& scatter, Scratch& scratch);
 
 }  // namespace jgather

@@ -44,22 +44,39 @@ struct Lists {
   int64_t count;
 };
 
-// A tile has the type of the arithmetic.
-struct ReducingLoops {
-  // Combines the links' terms into their rows of a tile that has only these `columns`.
-  void (*combine)(const Terms& terms, Links links, Range columns, void* tile);
-  // Writes a row for each list, which it reduces in registers. Null for the rarer kinds of terms.
+// Common kinds of terms have loops that go straight from the source to the result. The rest take steps,
+// through a block of terms that stays in the cache: a row of `columns.size()` elements for each link.
+// Blocks and tiles have the type of the arithmetic.
+using Step = void (*)(const Terms& terms, Links links, Range columns, void* out);
+
+constexpr int64_t kBlockOfTermsBytes = 16 << 10;
+
+// Rows up to this wide are cheaper in steps, each of which has loops for small fixed widths.
+constexpr int64_t kNarrowWidth = 32;
+
+struct SourceLoops {
+  Step read;  // Writes a block of terms, or for a narrow dot of products. It ignores the mask.
+  Step add;   // Adds the terms to their rows of a tile that has only these columns. Null for rarer kinds.
+  // Writes a row for each list, which it reduces in registers. Null for rarer kinds.
   void (*reduce)(const Terms& terms, Lists lists, void* tile);
+  void (*dot)(const Terms& terms, Links links, void* result);  // Null if the dot takes steps.
+};
+
+// The steps that follow `read`.
+struct BlockLoops {
+  Step mask;
+  void (*find_winners)(const Terms& terms, Links links, Range columns, const void* block, void* result);
+  void (*sum_heads)(const Terms& terms, Links links, const void* block, void* result);
   void (*divide)(void* row, int64_t width, int64_t count);  // For a mean.
 };
 
-// Writes each link's part of a result that has one for each edge.
-using PairingLoop = void (*)(const Terms& terms, Links links, void* result);
+template <typename Instructions>
+SourceLoops term_loops(const EdgeProblem& problem);
 
 template <typename Instructions>
-ReducingLoops reducing_loops(const EdgeProblem& problem);
+SourceLoops dot_loops(const EdgeProblem& problem);
 
 template <typename Instructions>
-PairingLoop pairing_loop(const EdgeProblem& problem);
+BlockLoops block_loops(const EdgeProblem& problem);
 
 }  // namespace jgather

@@ -15,7 +15,7 @@ struct EdgeProblem {
   // clang-format off
   JGATHER_FIELDS(
     Operation operation;
-    Dtype source_dtype;   // It sets the type of the arithmetic, `wide_dtype`.
+    Dtype source_dtype;   // float64 if the target is, and int32 if that is, which is only for sums.
     Dtype weights_dtype;  // Wide, or if `head_width` is 1 also half: the source's, or any beside float32.
     Dtype target_dtype;   // Wide, or also: for a sum any half precision, and for a dot the source's.
     int64_t edges;
@@ -40,6 +40,10 @@ struct EdgeProblem {
 
   int64_t width() const { return repeats * heads * head_width; }
   int64_t mask_bytes() const { return ceil_div(width(), 8); }
+  // The type of the arithmetic.
+  Dtype wide_dtype() const {
+    return target_dtype == Dtype::kFloat64 || target_dtype == Dtype::kInt32 ? target_dtype : Dtype::kFloat32;
+  }
   bool reduces() const { return operation != Operation::kDot && operation != Operation::kWinners; }
 };
 

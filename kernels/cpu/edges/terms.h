@@ -53,6 +53,17 @@ auto for_weighting(const EdgeProblem& problem, Visit visit) {
   return visit(ByColumn<Wide<T>>{});
 }
 
+// Calls `visit(width)` with a compile-time constant: `width` if it is a small and common one, or else 0.
+template <typename Visit>
+auto for_fixed_width(int64_t width, Visit visit) {
+  if (width == 1) return visit(std::integral_constant<int, 1>{});
+  if (width == 2) return visit(std::integral_constant<int, 2>{});
+  if (width == 3) return visit(std::integral_constant<int, 3>{});
+  if (width == 4) return visit(std::integral_constant<int, 4>{});
+  if (width == 8) return visit(std::integral_constant<int, 8>{});
+  return visit(std::integral_constant<int, 0>{});
+}
+
 // How many edges ahead rows are prefetched. The hardware cannot guess where they lie.
 JGATHER_INLINE inline int64_t lookahead(int64_t row_bytes) {
   const int64_t rows = 12288 / row_bytes + 2;

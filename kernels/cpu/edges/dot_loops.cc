@@ -1,5 +1,4 @@
-// The loops that compare an edge's two rows, for dots and winners, compiled once for each instruction set.
-#include "common/reducers.h"
+// The loops that multiply an edge's two rows, compiled once for each instruction set.
 #include "terms.h"
 
 namespace jgather {
@@ -57,7 +56,7 @@ JGATHER_INLINE inline W sum_of(int64_t at, int64_t end, Products products) {
   return fold<W, N, kCount>(lanes, at, kHasWholeLines ? at : end, products);
 }
 
-template <typename T, typename Target, typename Weighting, bool kMasked>
+template <typename T, typename Target, typename Weighting>
 void dots(const Terms& given, Links links, void* result) {
   using W = Wide<T>;
   const Terms terms = given;
@@ -67,7 +66,9 @@ void dots(const Terms& given, Links links, void* result) {
     const Target* target = static_cast<const Target*>(terms.target) + link.target * width;
     const auto products = [&](auto lanes, int64_t at) JGATHER_INLINE {
       const auto product = load<lanes()>(source + at) * load<lanes()>(target + at);
-      return kMasked ? under_mask<lanes()>(terms.mask + link.edge * terms.mask_bytes, at, product) : product;
+      const bool is_masked = !std::is_same_v<Weighting, ByWholeHead> && terms.mask;
+      return is_masked ? under_mask<lanes()>(terms.mask + link.edge * terms.mask_bytes, at, product)
+                       : product;
     };
     if constexpr (std::is_same_v<Weighting, ByEdge>) {
       static_cast<W*>(result)[link.edge] = sum_of<W>(0, width, products);
@@ -94,64 +95,50 @@ void dots(const Terms& given, Links links, void* result) {
   });
 }
 
-// A bit for each of the first N lanes that a comparison has set.
-template <int N, typename Lanes>
-JGATHER_INLINE inline uint32_t bits_of(Lanes lanes) {
-  uint32_t bits = 0;
-#ifdef __AVX2__
-  if constexpr (sizeof(lanes[0]) == 4 && N > 1) {
-    if constexpr (N <= 4) bits = _mm_movemask_ps((__m128)lanes) & ((1 << N) - 1);
-    if constexpr (N == 8) bits = _mm256_movemask_ps((__m256)lanes);
-    if constexpr (N == 16) bits = _mm512_movepi32_mask((__m512i)lanes);
-    return bits;
+// The first step of a narrow dot. A `kWidth` of 0 stands for any width.
+template <typename T, typename Target, int kWidth>
+void read_products(const Terms& terms, Links links, Range, void* block) {
+  const int64_t width = kWidth ? kWidth : terms.width;
+  const T* source = static_cast<const T*>(terms.source);
+  const Target* target = static_cast<const Target*>(terms.target);
+  for (int64_t i = 0; i < links.count; ++i) {
+    const Link link = links.data[i], coming = links.data[i + kMaxLookahead];
+    prefetch(source + coming.source * width);
+    prefetch(target + coming.target * width);
+    for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
+      store<lanes()>(static_cast<Wide<T>*>(block) + i * width + at,
+                     load<lanes()>(source + link.source * width + at) *
+                         load<lanes()>(target + link.target * width + at));
+    });
   }
-#endif
-  for (int lane = 0; lane < N; ++lane) bits |= lanes[lane] & 1 << lane;
-  return bits;
-}
-
-// Sets the bits of the terms that equal their target's extreme. A NaN always does.
-template <typename T, typename Weighting>
-void winners(const Terms& given, Links links, void* result) {
-  using W = Wide<T>;
-  const Terms terms = given;
-  for_each_link<T, W>(terms, links, [&](Link link) JGATHER_INLINE {
-    const W* extremes = static_cast<const W*>(terms.target) + link.target * terms.width;
-    uint8_t* mask = static_cast<uint8_t*>(result) + link.edge * terms.mask_bytes;
-    uint32_t pending = 0;
-    int filled = 0;
-    for_each_term<T, Weighting>(
-        terms, link, {0, terms.width}, [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
-          const auto wins = (Extreme::admit(term) == load<lanes()>(extremes + at)) | (term != term);
-          pending |= bits_of<lanes()>(wins) << filled;
-          for (filled += lanes(); filled >= 8; filled -= 8, pending >>= 8) *mask++ = pending;
-        });
-    if (filled) *mask = pending;
-  });
 }
 
 template <typename T, typename Target>
-PairingLoop find_dots(const EdgeProblem& problem) {
-  if (has_whole_heads<T>(problem)) return dots<T, Target, ByWholeHead, false>;
-  return for_weighting<T>(problem, [&](auto weighting) {
-    using Weighting = decltype(weighting);
-    return problem.has_mask ? dots<T, Target, Weighting, true> : dots<T, Target, Weighting, false>;
-  });
+SourceLoops typed_loops(const EdgeProblem& problem) {
+  SourceLoops loops{};
+  const bool has_wide_result = bytes_of(problem.weights_dtype) == sizeof(Wide<T>);
+  if (problem.width() <= kNarrowWidth && problem.head_width <= 8 && has_wide_result) {
+    loops.read =
+        for_fixed_width(problem.width(), [](auto width) { return &read_products<T, Target, width()>; });
+  } else if (has_whole_heads<T>(problem)) {
+    loops.dot = dots<T, Target, ByWholeHead>;
+  } else {
+    loops.dot =
+        for_weighting<T>(problem, [](auto weighting) { return &dots<T, Target, decltype(weighting)>; });
+  }
+  return loops;
 }
 
 }  // namespace
 
 template <>
-PairingLoop pairing_loop<ThisInstructionSet>(const EdgeProblem& problem) {
+SourceLoops dot_loops<ThisInstructionSet>(const EdgeProblem& problem) {
   return for_source_type(problem.source_dtype, [&](auto type) {
     using T = typename decltype(type)::Is;
-    if (problem.operation == Operation::kWinners) {
-      return for_weighting<T>(problem, [](auto weighting) { return &winners<T, decltype(weighting)>; });
-    }
     if constexpr (kIsHalf<T>) {
-      if (problem.target_dtype == problem.source_dtype) return find_dots<T, T>(problem);
+      if (problem.target_dtype == problem.source_dtype) return typed_loops<T, T>(problem);
     }
-    return find_dots<T, Wide<T>>(problem);
+    return typed_loops<T, Wide<T>>(problem);
   });
 }
 

@@ -1,13 +1,50 @@
-// The loops of sums and extremes, compiled once for each instruction set.
+// The loops that read an edge's term, for sums, extremes and winners, compiled once for each instruction set.
 #include "common/reducers.h"
 #include "terms.h"
 
 namespace jgather {
 namespace {
 
+template <typename T, typename Weighting>
+void read(const Terms& given, Links links, Range columns, void* block) {
+  const Terms terms = given;
+  const int64_t ahead = lookahead(columns.size() * sizeof(Wide<T>));
+  for (int64_t i = 0; i < links.count; ++i) {
+    const T* coming = static_cast<const T*>(terms.source) + links.data[i + ahead].source * terms.width;
+    Wide<T>* row = static_cast<Wide<T>*>(block) + i * columns.size();
+    for_each_term<T, Weighting>(terms, links.data[i], columns,
+                                [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
+                                  prefetch(coming + at);
+                                  store<lanes()>(row + (at - columns.begin), term);
+                                });
+  }
+}
+
+// Takes whole narrow rows a piece at a time: a head, or with `kByColumn` all the heads of one repeat.
+template <typename T, int kPiece, bool kByColumn>
+void read_narrow(const Terms& terms, Links links, Range, void* block) {
+  using W = Wide<T>;
+  const int64_t width = terms.width, step = terms.weights_step;
+  for (int64_t column = 0, head = 0; column < width;
+       column += kPiece, head = head + 1 < terms.heads ? head + 1 : 0) {
+    const T* source = static_cast<const T*>(terms.source) + column;
+    const W* weights = static_cast<const W*>(terms.weights) + (kByColumn ? 0 : head);
+    W* piece = static_cast<W*>(block) + column;
+    for (int64_t i = 0; i < links.count; ++i, piece += width) {
+      const Link link = links.data[i];
+      if (column == 0) prefetch(source + links.data[i + kMaxLookahead].source * width);
+      for_each_vector<T>(kPiece, [&](auto lanes, int64_t at) JGATHER_INLINE {
+        const auto values = load<lanes()>(source + link.source * width + at);
+        const W* own = weights + link.edge * step;
+        store<lanes()>(piece + at, kByColumn ? values * load<lanes()>(own + at) : values * *own);
+      });
+    }
+  }
+}
+
 // A `kWidth` of 0 stands for any columns. Any other is a whole row.
-template <typename Op, typename T, typename Weighting, bool kMasked = false, int kWidth = 0>
-void combine(const Terms& given, Links links, Range any_columns, void* any_tile) {
+template <typename T, typename Weighting, bool kMasked = false, int kWidth = 0>
+void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
   using W = Wide<T>;
   Terms terms = given;
   if (kWidth) terms.width = kWidth;
@@ -23,8 +60,8 @@ void combine(const Terms& given, Links links, Range any_columns, void* any_tile)
     for_each_term<T, Weighting>(terms, link, columns, [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
       prefetch(coming_source + at);
       prefetch(coming_row + (at - columns.begin));
-      combine_into<Op, lanes()>(row + (at - columns.begin),
-                                kMasked ? under_mask<lanes()>(mask, at, term) : term);
+      combine_into<Sum, lanes()>(row + (at - columns.begin),
+                                 kMasked ? under_mask<lanes()>(mask, at, term) : term);
     });
   }
 }
@@ -110,7 +147,7 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
   }
 }
 
-using Reduce = decltype(ReducingLoops::reduce);
+using Reduce = decltype(SourceLoops::reduce);
 
 // In equal strips of at most K units. Each number up to that costs a compiled loop.
 template <typename Op, typename T, typename Weighting, typename Unit, int K>
@@ -154,56 +191,61 @@ Reduce find_reduce(const EdgeProblem& problem) {
   }
 }
 
-template <typename W>
-void divide(void* row, int64_t width, int64_t count) {
-  for_each_vector<W>(width, [row = static_cast<W*>(row), count](auto lanes, int64_t at) JGATHER_INLINE {
-    store<lanes()>(row + at, load<lanes()>(row + at) / static_cast<W>(count));
-  });
-}
-
-template <typename Op, typename T>
-auto find_combine(const EdgeProblem& problem) {
-  if constexpr (std::is_same_v<Op, Sum> && !kIsAsFloat<T>) {
-    // Wider rows than a tile come in strips.
-    if (problem.heads > 1 && has_whole_heads<T>(problem) && problem.width() * sizeof(Wide<T>) <= kTileBytes) {
-      return combine<Op, T, ByWholeHead>;
-    }
-    if (problem.heads == 1 && !problem.has_mask) {
-      if (problem.width() == 1) return combine<Op, T, ByEdge, false, 1>;
-      if (problem.width() == 2) return combine<Op, T, ByEdge, false, 2>;
-      if (problem.width() == 3) return combine<Op, T, ByEdge, false, 3>;
-      if (problem.width() == 4) return combine<Op, T, ByEdge, false, 4>;
-      if (problem.width() == 8) return combine<Op, T, ByEdge, false, 8>;
-      if (problem.width() == 16) return combine<Op, T, ByEdge, false, 16>;
-    }
+template <typename T>
+Step find_read(const EdgeProblem& problem) {
+  const bool by_column = problem.heads > 1 && problem.head_width == 1;
+  Step narrow = nullptr;
+  if (problem.width() <= kNarrowWidth && bytes_of(problem.weights_dtype) == sizeof(Wide<T>)) {
+    narrow = for_fixed_width(by_column ? problem.heads : problem.head_width, [&](auto piece) -> Step {
+      if constexpr (piece() == 0)
+        return nullptr;
+      else
+        return by_column ? read_narrow<T, piece(), true> : read_narrow<T, piece(), false>;
+    });
   }
-  return for_weighting<T>(problem, [&](auto weighting) {
-    if constexpr (std::is_same_v<Op, Sum>) {
-      if (problem.has_mask) return combine<Op, T, decltype(weighting), true>;
-    }
-    return combine<Op, T, decltype(weighting)>;
-  });
+  return narrow ? narrow
+                : for_weighting<T>(problem, [](auto weighting) { return &read<T, decltype(weighting)>; });
 }
 
-template <typename Op>
-ReducingLoops find_loops(const EdgeProblem& problem) {
-  return for_source_type(problem.source_dtype, [&](auto type) {
-    using T = typename decltype(type)::Is;
-    if constexpr (kIsAsFloat<T> && !std::is_same_v<Op, Sum>) {
-      return ReducingLoops{find_combine<Op, T>(problem), nullptr, nullptr};
-    } else {
-      return ReducingLoops{find_combine<Op, T>(problem), find_reduce<Op, T>(problem), divide<Wide<T>>};
-    }
-  });
+template <typename T>
+Step find_add(const EdgeProblem& problem) {
+  const int64_t width = problem.width();
+  if (problem.heads == 1 && !problem.has_mask) {
+    if (width == 16) return add<T, ByEdge, false, 16>;
+    return for_fixed_width(width, [](auto fixed) { return &add<T, ByEdge, false, fixed()>; });
+  }
+  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Bfloat16>) {
+    if (problem.heads == 1) return width > 8 ? add<T, ByEdge, true> : nullptr;
+    // Wider rows than a tile come in strips.
+    if (has_whole_heads<T>(problem) && width * sizeof(Wide<T>) <= kTileBytes) return add<T, ByWholeHead>;
+    const bool has_own_weights = problem.head_width == 1 && problem.weights_dtype == problem.source_dtype;
+    if (has_own_weights && !problem.has_mask && width > kNarrowWidth) return add<T, ByColumn<T>>;
+  }
+  return nullptr;
+}
+
+template <typename T>
+SourceLoops typed_loops(const EdgeProblem& problem) {
+  SourceLoops loops{find_read<T>(problem), nullptr, nullptr, nullptr};
+  if (problem.operation == Operation::kSum) {
+    loops.add = find_add<T>(problem);
+    loops.reduce = find_reduce<Sum, T>(problem);
+  }
+  if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
+    if (problem.operation == Operation::kMax) loops.reduce = find_reduce<Max, T>(problem);
+    if (problem.operation == Operation::kMin) loops.reduce = find_reduce<Min, T>(problem);
+  }
+  return loops;
 }
 
 }  // namespace
 
 template <>
-ReducingLoops reducing_loops<ThisInstructionSet>(const EdgeProblem& problem) {
-  if (problem.operation == Operation::kMax) return find_loops<Max>(problem);
-  if (problem.operation == Operation::kMin) return find_loops<Min>(problem);
-  return find_loops<Sum>(problem);
+SourceLoops term_loops<ThisInstructionSet>(const EdgeProblem& problem) {
+  // Unsigned, so that overflow wraps as it does in XLA.
+  if (problem.wide_dtype() == Dtype::kInt32) return typed_loops<uint32_t>(problem);
+  return for_source_type(problem.source_dtype,
+                         [&](auto type) { return typed_loops<typename decltype(type)::Is>(problem); });
 }
 
 }  // namespace jgather
