@@ -40,9 +40,10 @@ class Site:
         else:
             devices = axes.mesh.size
             automatic = math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-        # Under `compute_on`, the rule is for one platform and the program for another.
-        is_offloaded = platform != "other" and platform not in context.module_context.platforms
-        ban = "an accelerator's program cannot call a kernel on its host" if is_offloaded else None
+        ban = None
+        if platform != "other" and platform not in context.module_context.platforms:
+            # Offloaded by `compute_on`. It gets the plain forms, like the program around it.
+            platform, ban = "other", "an accelerator's program cannot call a kernel on its host"
         return cls(platform, for_export, devices, automatic > 1, _surroundings(context), ban)
 
 

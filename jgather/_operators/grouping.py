@@ -9,7 +9,7 @@ from jgather._base.canonical import Shape, is_static
 from jgather._base.edges import End
 from jgather._operators.indices.parsing import Indices, as_indices
 from jgather._operators.indices.policy import Policy
-from jgather._operators.indices.resolving import resolve
+from jgather._operators.indices.resolving import resolve_single
 from jgather._operators.shape_rules import length
 
 
@@ -51,7 +51,7 @@ def parse(
 
 def _narrow(operator: str, given: Indices, size: Any) -> jax.Array:
     """Integers of any width as ids into an axis of `size`. What is out of range stays so."""
-    return resolve(Policy(operator, "fill"), given[:, None], (size,), 0, False, "auto")[0][:, 0]
+    return resolve_single(Policy(operator, "fill"), given, size, False, "auto")[0]
 
 
 def _check_known_offsets(operator: str, offsets: Indices, lookups: Any) -> None:

@@ -12,7 +12,7 @@ from jgather._base.dtypes import accumulator, is_key
 from jgather._base.edges import End
 from jgather._operators.indices.parsing import Indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
-from jgather._operators.indices.resolving import resolve
+from jgather._operators.indices.resolving import resolve, resolve_single
 from jgather._operators.shape_rules import Form
 
 
@@ -36,9 +36,9 @@ def resolve_rows(
     data: jax.Array, indices: Indices, policy: Policy, deterministic: bool, backend: Backend
 ) -> tuple[End, Plan]:
     """The end of edges that look up these rows of `data`."""
-    ids, plan = resolve(policy, as_single_tuples(indices), data.shape[:1], 0, deterministic, backend)
+    ids, plan = resolve_single(policy, indices, data.shape[0], deterministic, backend)
     return End(
-        (), ids[..., 0], wrap_negative=plan.wrap_negative, marks_padding=policy.padding_index is not None
+        (), ids, wrap_negative=plan.wrap_negative, marks_padding=policy.padding_index is not None
     ), plan
 
 

@@ -102,6 +102,18 @@ def ids(*shape, **placement):
     return array(*shape, dtype="int32", **placement)
 
 
+def arguments_of(family, mesh=None, dtype="float32"):
+    return [
+        array(
+            *argument.shape,
+            dtype=dtype if argument.below is None else "int32",
+            on=mesh,
+            split=("data",) * argument.per_lookup,
+        )
+        for argument in family.arguments
+    ]
+
+
 def compiled(function, *args, donate=(), **compiler_options):
     return finish(jax.jit(function, donate_argnums=donate).lower(*args), **compiler_options)
 

@@ -13,24 +13,12 @@ import jgather
 from tests.families import Sizes, families
 from tests.gpu.devices import HANDLER
 from tests.h100 import compiler
-from tests.h100.compiler import array, compiled, ids
+from tests.h100.compiler import arguments_of, array, compiled, ids
 
 SIZES = Sizes(rows=50_000, lookups=2**19, width=64, bag=32)
 FAMILIES = families(SIZES)
 ONE_OF_EACH_KIND = ["gather", "scatter", "segment_softmax", "bag sum", "message pass", "gather_dot"]
 ON_EDGES = [name for name in FAMILIES if name.startswith(("bag", "message", "gather_dot"))]
-
-
-def arguments_of(family, mesh=None, dtype="float32"):
-    return [
-        array(
-            *argument.shape,
-            dtype=dtype if argument.below is None else "int32",
-            on=mesh,
-            split=("data",) * argument.per_lookup,
-        )
-        for argument in family.arguments
-    ]
 
 
 def assert_does_no_harm(ours, plain, id_count):

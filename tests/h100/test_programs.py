@@ -3,12 +3,12 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import pytest
 from jax.experimental import compute_on
 
 import jgather
 from jgather import optim, sparse
+from tests.families import Sizes, families
 from tests.gpu.devices import HANDLER
 from tests.h100 import compiler
 from tests.h100.compiler import array, compiled, ids
@@ -74,17 +74,18 @@ def on_the_host(function):
         yield compute_on.compute_on("device_host")(jax.jit(function))
 
 
-@pytest.mark.parametrize("read", [jgather.gather, jgather.gather_reduce])
-def test_a_lookup_that_is_offloaded_to_the_host(read):
-    arguments = array(1000, 64), ids(512, 8)
-    for offloaded in on_the_host(read):
-        gradient = jax.jit(jax.grad(lambda t, i, read=offloaded: jnp.sum(read(t, i) ** 2)))
+@pytest.mark.parametrize("name", ["gather", "bag sum", "message pass"])
+def test_a_lookup_that_is_offloaded_to_the_host(name):
+    family = families(Sizes(rows=1000, lookups=4096, width=64, bag=8))[name]
+    arguments = compiler.arguments_of(family)
+    for offloaded in on_the_host(family.ours):
+        step = jax.jit(family.step(offloaded))
         # Checked first, since a kernel here would abort the compiler.
         for platform in ("cuda", "tpu"):
-            text = gradient.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+            text = step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
             assert '_xla_compute_type = "host"' in text
             assert "@jgather" not in text
-        assert "HostExecute" in compiled(gradient, *arguments).text
+        assert "HostExecute" in compiled(step, *arguments).text
 
 
 @pytest.mark.usefixtures("cuda_library")

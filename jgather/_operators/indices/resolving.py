@@ -9,7 +9,7 @@ import numpy as np
 from jgather._base import arguments, sharding
 from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._operators.indices.checking import Check
-from jgather._operators.indices.parsing import Indices
+from jgather._operators.indices.parsing import Indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
 
 _traced_to_ids = jax.jit(Policy.to_ids, static_argnums=(0, 2), inline=True)
@@ -44,6 +44,16 @@ def resolve(
         backend=backend,
     )
     return sharding.unshard(_to_ids(policy, tuples, sizes), [tuples.ndim - 1]), plan
+
+
+def resolve_single(
+    policy: Policy, indices: Indices, size: Any, deterministic: bool, backend: Backend
+) -> tuple[jax.Array, Plan]:
+    """`resolve` for indices into a first axis, which give ids of their own shape."""
+    tuples = as_single_tuples(indices)
+    ids, plan = resolve(policy, tuples, (size,), 0, deterministic, backend)
+    # XLA aborts if a function under `compute_on` returns its argument after a round trip through tuples.
+    return (jnp.asarray(indices) if ids is tuples else ids[..., 0]), plan
 
 
 def _to_ids(policy: Policy, tuples: Any, sizes: Shape) -> jax.Array:
