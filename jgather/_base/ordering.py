@@ -23,7 +23,7 @@ def after(ids: Sequence[jax.Array], results: Any) -> list[jax.Array]:
     awaited = [lax.stop_gradient(x) for x in traced if not is_key(x.dtype) and varying_axes(x) <= shared]
     if not awaited:
         return list(ids)
-    some = min(ids, key=lambda x: len(varying_axes(x)))
+    some = min(ids, key=lambda x: len(varying_axes(x))).ravel()[:1]
     never = (some * some == 2).any()  # No square is 2, even after an overflow, but XLA does not know that.
     zero = lax.platform_dependent(never, awaited, cpu=_through_dead_branch, default=_through_barrier)
     return [x + zero.astype(x.dtype) for x in ids]

@@ -4,12 +4,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
 
 from jgather._backends.choice import why_no_edge_kernels
 from jgather._backends.site import Site
 from jgather._base import ordering
-from jgather._fuse.matching import Read, cover
+from jgather._fuse.matching import Blend, Read, Total, cover
 from jgather._fuse.region import Region, region_p
 from jgather._fuse.totals import compute_total
 from jgather._fuse.values import Values
@@ -48,11 +47,12 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> jax.Array:
         if not reason and region.jaxpr.outvars[0].aval.shape in site.surroundings.overwritten:  # type: ignore[attr-defined]
             _await_unused_inputs(region, graph, values)
         for step in cover(graph, for_speed=not reason):
-            if isinstance(step, JaxprEqn):
-                values.run(step)
+            if isinstance(step, Total):
+                values.store(step.root.outvars[0], compute_total(step, values))
+            elif isinstance(step, Read):
+                values.store(step.root.outvars[0], _read(step, values))
             else:
-                result = _read(step, values) if isinstance(step, Read) else compute_total(step, values)
-                values.store(step.root.outvars[0], result)
+                values.run(step.root if isinstance(step, Blend) else step)
         return values[region.jaxpr.outvars[0]]
 
     function.__name__ = function.__qualname__ = region.name  # So that `explain` can find it.

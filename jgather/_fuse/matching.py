@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
-from jgather._fuse.reductions import Combine, Reduction, route_of
+from jgather._fuse.reductions import Combine, Reduction, is_filler, route_of
 from jgather._fuse.updates import Addend, Updates
 from jgather._jaxpr import axes
 from jgather._jaxpr.known import doubt, is_float
-from jgather._jaxpr.reading import Reader, dot_dims, fill_of, place_of, uncast
+from jgather._jaxpr.reading import Reader, dot_dims, fill_of, known_maker, place_of, uncast
 from jgather._jaxpr.terms import Factor, Product, Term, has_lookup, times
 from jgather._jaxpr.walking import Atom, Graph, variables
 
@@ -21,6 +21,7 @@ _SCATTERS: dict[str, Combine] = {
     "scatter-min": "min",
 }
 _REDUCTIONS: dict[str, Combine] = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
+_MOST_BLENDED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,19 @@ class Total:
                 yield from product.atoms()
 
 
-Match = Read | Total
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """A sum of weighted lookups, as in interpolation. XLA runs it well, but JAX saves its rows."""
+
+    root: JaxprEqn
+    term: Term
+
+    def atoms(self) -> Iterator[Atom]:
+        for product in self.term:
+            yield from product.atoms()
+
+
+Match = Read | Total | Blend
 
 
 def cover(graph: Graph, for_speed: bool = True) -> list[JaxprEqn | Match]:
@@ -100,7 +113,29 @@ class _Matcher:
             return Total(eqn, (Addend(eqn.invars[0]),), ((Addend(eqn.outvars[0]), self._scatter(eqn)),))
         if (name in _REDUCTIONS or name == "dot_general") and (reduction := self._reduction(eqn)):
             return Total(eqn, (), ((Addend(eqn.outvars[0]), reduction),))
-        return None
+        return self._blend(eqn) if name == "add" else None
+
+    def _blend(self, root: JaxprEqn) -> Blend | None:
+        result: Atom = root.outvars[0]
+        if doubt(root) or not is_float(result):
+            return None
+        dims, whole = axes.name(result.aval.shape), result.aval.size
+        term: Term = ()
+        waiting = [result]
+        while waiting and len(term) + len(waiting) <= _MOST_BLENDED:
+            atom = waiting.pop()
+            eqn = known_maker(self._graph, atom)
+            if eqn is None or atom.aval.size != whole:
+                return None
+            if eqn.primitive.name == "add" and (atom is result or self._graph.is_used_once(atom)):
+                waiting += eqn.invars
+                continue
+            part = Reader(self._graph, whole, splits_sums=False).read(atom, dims)
+            if not has_lookup(part) or any(f.atom.aval.size == whole for p in part for f in p.factors):
+                return None
+            term += part
+        is_weighted = any(product.factors for product in term)
+        return Blend(root, term) if is_weighted and not waiting else None
 
     def _read(self, gather: JaxprEqn) -> Read:
         fill = fill_of(gather)
@@ -147,7 +182,8 @@ class _Matcher:
     def _can_take(self, reduction: Reduction, values: Atom) -> bool:
         """Whether a kernel takes every product that reads rows, and at least one."""
         routes = [route_of(product, reduction) for product in reduction.term]
-        if not any(routes) or any(p.lookups and not r for p, r in zip(reduction.term, routes, strict=True)):
+        pairs = list(zip(reduction.term, routes, strict=True))
+        if any(p.lookups and not r for p, r in pairs) or not any(r and not is_filler(p) for p, r in pairs):
             return False
         if reduction.combine == "sum":
             return True

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather._base import sharding
 from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
 from jgather._fuse.reductions import Reduction, is_filler
-from jgather._fuse.values import Values, only_if
+from jgather._fuse.values import Values
 from jgather._jaxpr.axes import Axes, among, arrange, flat, size, without
 from jgather._jaxpr.terms import Place, Product
 from jgather._primitives import pair
@@ -29,26 +28,14 @@ def reduce(
 ) -> jax.Array:
     """`total`, or the reduction's identity, combined with the product."""
     wide = accumulator(dtype)
-
-    def onto(total: jax.Array | None) -> jax.Array:
-        if reduction.target is None:
-            part = _over_axes(product, reduction, values, wide)
-        elif is_filler(product):
-            kept = among(reduction.axes, (*product.axes, *reduction.target.axes))
-            part = _scatter(product, kept, reduction, reduction.target, None, values, wide)
-        else:
-            return _scatter(product, reduction.axes, reduction, reduction.target, total, values, dtype)
-        return part.astype(dtype) if total is None else COMBINE[reduction.combine](total, part).astype(dtype)
-
-    if not is_filler(product):
-        return onto(total)
-    is_needed = values.passes(product.masks, reduction.axes)
-    if not product.factors or without(reduction.axes, product.axes):
-        terms = values.product(product.constant, product.factors, reduction.axes, wide)
-        is_needed &= terms != IDENTITY[reduction.combine]
-    used = [*product.atoms(), *([reduction.target.indices] if reduction.target else [])]
-    total = nothing(reduction, dtype) if total is None else total
-    return only_if(is_needed.any(), onto, sharding.vary_together(total, *(values[atom] for atom in used))[0])
+    if reduction.target is None:
+        part = _over_axes(product, reduction, values, wide)
+    elif is_filler(product):
+        kept = among(reduction.axes, (*product.axes, *reduction.target.axes))
+        part = _scatter(product, kept, reduction, reduction.target, None, values, wide)
+    else:
+        return _scatter(product, reduction.axes, reduction, reduction.target, total, values, dtype)
+    return (part if total is None else COMBINE[reduction.combine](total, part)).astype(dtype)
 
 
 def _over_axes(product: Product, reduction: Reduction, values: Values, dtype: np.dtype) -> jax.Array:

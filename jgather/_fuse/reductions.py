@@ -10,6 +10,8 @@ from jgather._jaxpr.terms import Factor, Lookup, Place, Product, Term
 
 Combine = Literal["sum", "max", "min"]
 
+_NARROWEST_LOOKED_UP_ROW, _NARROWEST_STORED_ROW = 3, 8
+
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
@@ -57,8 +59,10 @@ def route_of(product: Product, reduction: Reduction) -> Route | None:
 
 def is_filler(product: Product) -> bool:
     """Whether the product only stands in where a mask fails, so that it often changes nothing."""
-    is_constant = not product.factors or product.constant == 0 or not math.isfinite(product.constant)
-    return bool(product.masks) and is_constant and not product.lookups
+    is_only_constant = not product.factors and not product.lookups
+    return bool(product.masks) and (
+        is_only_constant or product.constant == 0 or not math.isfinite(product.constant)
+    )
 
 
 def _scales_stored_rows(product: Product, reduction: Reduction) -> bool:
@@ -66,6 +70,16 @@ def _scales_stored_rows(product: Product, reduction: Reduction) -> bool:
     is_plain_scatter = is_stored_whole and product.constant == 1 and not product.masks
     is_narrow_filler = is_filler(product) and bool(without(reduction.axes, product.axes))
     return reduction.target is not None and not is_narrow_filler and not is_plain_scatter
+
+
+def _is_worth_a_scatter(
+    factors: tuple[Factor, ...], lookups: tuple[Lookup, ...], width: int, whole: int
+) -> bool:
+    """XLA makes the updates in one pass, and a plain scatter of narrow rows is faster than an edge sum."""
+    stored = sum(size(factor.axes) == whole for factor in factors)
+    if stored:
+        return stored == 1 and width >= _NARROWEST_STORED_ROW
+    return not lookups or width >= _NARROWEST_LOOKED_UP_ROW
 
 
 def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) -> Route | None:
@@ -86,6 +100,8 @@ def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) 
     factors = tuple(factor for factor in factors if factor not in channels)
     spans_the_dot = any(among(factor.axes, among(row, reduction.reduced)) for factor in factors)
     if len(lookups) == 2 and (not is_dot or spans_the_dot):
+        return None
+    if reduction.target and not _is_worth_a_scatter(factors, lookups, size(row), size(reduction.axes)):
         return None
     if is_dot:
         row = (*without(row, reduction.reduced), *among(row, reduction.reduced))

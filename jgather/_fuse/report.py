@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jgather._fuse.calling import check_callable, on_packed, pack
 from jgather._fuse.lowering import REASONS
-from jgather._fuse.matching import Match, Read, why_left
+from jgather._fuse.matching import Blend, Match, Read, why_left
 from jgather._fuse.outlining import BODIES, Outliner
 from jgather._fuse.reductions import route_of
 from jgather._fuse.region import Region, region_p
@@ -114,6 +114,11 @@ class _Reporter:
             users = [user for user in graph.users[call.outvars[0]] if user.primitive is not region_p]
             cause = next(filter(None, map(doubt, users)), "no sum takes them as whole rows")
             yield _entry(match.root, became, reason=f"its rows are stored, because {cause}")
+            return
+        if isinstance(match, Blend):
+            reason = "XLA fuses them, and their derivative stores no rows"
+            for eqn in filter(is_indexing, region.jaxpr.eqns):
+                yield _entry(eqn, "sum of weighted lookups", reason=reason)
             return
         is_native = region.name in self._with_kernels
         reason = self._reasons.get(region) or "no kernel is faster here"

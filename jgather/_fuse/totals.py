@@ -2,11 +2,13 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jgather._base import sharding
 from jgather._base.dtypes import accumulator
@@ -14,8 +16,11 @@ from jgather._fuse import kernels, plain
 from jgather._fuse.matching import Total
 from jgather._fuse.reductions import Reduction, is_filler, route_of
 from jgather._fuse.updates import Addend
-from jgather._fuse.values import Values, only_if
+from jgather._fuse.values import Values
+from jgather._jaxpr.axes import size
 from jgather._jaxpr.terms import Product
+
+_LOOKS_PER_WRITE = 4
 
 
 def compute_total(match: Total, values: Values) -> jax.Array:
@@ -31,9 +36,9 @@ def compute_total(match: Total, values: Values) -> jax.Array:
     if scales:
         # A scale that is not finite also spoils the rows that no update touches.
         nothing = sum(values.product(0.0, factors, (), accumulator(result.dtype)) for factors in scales)
-        total = only_if(jnp.isnan(nothing), lambda x: jnp.full_like(x, np.nan), total)
+        total = _only_if(jnp.isnan(nothing), lambda x: jnp.full_like(x, np.nan), total)
     missing = result.manual_axis_type.varying - sharding.varying_axes(total)
-    return jax.lax.pcast(total, tuple(sorted(missing, key=str)), to="varying")
+    return lax.pcast(total, tuple(sorted(missing, key=str)), to="varying")
 
 
 def _start(start: Addend, values: Values, dtype: np.dtype) -> jax.Array:
@@ -49,9 +54,45 @@ def _reduce(
     for product in sorted(reduction.term, key=is_filler):
         if product.is_zero and reduction.combine == "sum":
             continue
-        product = product * scale
-        if route := route_of(product, reduction):
-            total = kernels.reduce(product, route, reduction, total, values, dtype)
+        onto = functools.partial(_onto, product * scale, reduction, dtype)
+        if is_filler(product):
+            total = plain.nothing(reduction, dtype) if total is None else total
+            total = _vary_as(total, product * scale, reduction, values)
+            is_needed = _is_needed(product * scale, reduction, values, dtype)
+            total = _only_if(is_needed, functools.partial(onto, values.apart()), total)
         else:
-            total = plain.reduce(product, reduction, total, values, dtype)
+            total = onto(values, total)
     return plain.nothing(reduction, dtype) if total is None else total
+
+
+def _onto(
+    product: Product, reduction: Reduction, dtype: np.dtype, values: Values, total: jax.Array | None
+) -> jax.Array:
+    if route := route_of(product, reduction):
+        return kernels.reduce(product, route, reduction, total, values, dtype)
+    return plain.reduce(product, reduction, total, values, dtype)
+
+
+def _is_needed(filler: Product, reduction: Reduction, values: Values, dtype: np.dtype) -> jax.Array:
+    """False only if the filler changes nothing. Its values are tested where that is cheap."""
+    is_needed = values.passes(filler.masks, reduction.axes)
+    is_cheap = size(set(filler.axes)) * _LOOKS_PER_WRITE < size(reduction.result_axes)
+    if not filler.lookups and (is_cheap or not filler.factors):
+        terms = values.product(filler.constant, filler.factors, reduction.axes, accumulator(dtype))
+        is_needed &= terms != plain.IDENTITY[reduction.combine]
+    return is_needed.any()
+
+
+def _vary_as(total: jax.Array, product: Product, reduction: Reduction, values: Values) -> jax.Array:
+    """Inside `shard_map`, a loop's carry must start with the type that it ends with."""
+    used = [*product.atoms(), *([reduction.target.indices] if reduction.target else [])]
+    return sharding.vary_together(total, *(values[atom] for atom in used))[0]
+
+
+def _only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """`change(array)` or `array`. XLA may copy for a bare `cond`, and hoists work out of a bare loop."""
+
+    def turn(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return ~state[0], lax.cond(state[0], change, lambda x: x, state[1])
+
+    return lax.while_loop(lambda state: state[0], turn, tuple(sharding.vary_together(is_needed, array)))[1]

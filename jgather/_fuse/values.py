@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +12,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jgather._base import sharding
 from jgather._jaxpr.axes import Axes, align
 from jgather._jaxpr.terms import Factor, Mask, Place
 from jgather._jaxpr.walking import Atom, Graph, bind
 
 
 class Values:
-    def __init__(self, graph: Graph, known: dict[Var, Any]) -> None:
+    def __init__(self, graph: Graph, known: MutableMapping[Var, Any]) -> None:
         self._graph, self._known = graph, known
 
     def __getitem__(self, atom: Atom) -> jax.Array:
@@ -27,6 +27,10 @@ class Values:
         if atom not in self._known and (maker := self._graph.maker(atom)):
             self.run(maker)
         return self._known[atom]
+
+    def apart(self) -> "Values":
+        """For a loop's body, whose own arrays must not leak out."""
+        return Values(self._graph, ChainMap({}, self._known))
 
     def run(self, eqn: JaxprEqn) -> None:
         operands = [self[atom] for atom in eqn.invars]
@@ -70,9 +74,3 @@ class Values:
             return align(self[test.atom], test.axes, axes)
         rows = self.rows(test, axes)
         return (rows >= 0) & (rows < test.access.row_count)
-
-
-def only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
-    """`change(array)` or `array`. A loop of at most one turn works in place, where `cond` would copy."""
-    state = tuple(sharding.vary_together(is_needed, array))
-    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], change(state[1])), state)[1]

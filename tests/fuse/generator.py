@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-ROWS, GROUPS, RUN, HEADS, WIDTH, SEGMENTS = 9, 4, 3, 2, 6, 5
+ROWS, GROUPS, RUN, HEADS, WIDTH, SEGMENTS = 9, 4, 3, 2, 8, 5
 EDGES, FULL = GROUPS * RUN, (GROUPS, RUN, HEADS, WIDTH)
 
 
@@ -24,7 +24,12 @@ class Draw:
     floats: list = field(default_factory=list)
     others: list = field(default_factory=list)
     words: list = field(default_factory=list)
-    fuses: bool = True  # Whether the lookup must end in an edge operation.
+
+    @property
+    def must_fuse(self):
+        """Whether a lookup must end in an edge operation. Two stored factors leave nothing to gain."""
+        stored = sum(word in ("lookup", "element") for word in self.words)
+        return not {"sin", "reshape across"} & set(self.words) and stored <= 1
 
     def pick(self, choices):
         name = list(choices)[self.rng.integers(len(choices))]
@@ -120,7 +125,6 @@ def factor(d):
         return lambda a, y: y * other(a)
 
     def unknown(operation):
-        d.fuses = False
         return lambda a, y: operation(y)
 
     return d.pick(

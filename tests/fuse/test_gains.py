@@ -38,6 +38,17 @@ def test_no_array_of_edges_by_width_is_stored(name):
         assert temporary_bytes(function, *args) < EDGES * WIDTH * 4 / 3
 
 
+def test_the_derivative_of_weighted_lookups_saves_no_rows():
+    def blend(x, w, senders, _):
+        return sum(jnp.take(x, senders + n, axis=0, fill_value=0) * (w + n)[:, None] for n in range(4))
+
+    gradient, args = lambda f: jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1)), graph(NODES, 2000, WIDTH)
+    assert fates(blend, *args) == ["sum of weighted lookups"] * 4
+    assert_same(jax.jit(gradient(jgather.fuse(blend)))(*args), jax.jit(gradient(blend))(*args))
+    _, pullback = jax.vjp(lambda x, w: jgather.fuse(blend)(x, w, *args[2:]), *args[:2])
+    assert max(saved.size for saved in jax.tree.leaves(pullback)) < 2000 * WIDTH
+
+
 def test_a_step_updates_its_donated_table_in_place():
     def step(table, ids, rate):
         loss = lambda table: sum(jnp.sin(table[bags].sum(1)).sum() for bags in ids)

@@ -34,6 +34,6 @@ def test_values_and_gradients_are_jaxs(seed, any_size):
     for function in fused if seed % 8 < 2 else [fused[seed // 4 % 2]]:
         assert_same(jax.jit(function)(*args)[:compared], wanted[:compared], note=note)
 
-    if draw.fuses:
+    if draw.must_fuse:
         entries = [e for e in jgather.explain(f, args).entries if e.operation.startswith("gather")]
         assert any(e.became.startswith("edge") and e.backend == "native" for e in entries), note
