@@ -1,14 +1,17 @@
 """Prints plain JAX beside jgather: the whole step's time and memory, the gradient's error, and training."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 
+import jgather
 from jgather._demo import measuring, model
 from jgather._demo.model import Score
 
-SCORES: dict[str, Score] = {"plain JAX": model.plain_scores, "jgather": model.jgather_scores}
+SCORES: dict[str, Score] = {"plain JAX": model.plain_scores, "jgather": model.fused_scores}
 BATCH = 65536  # Lookups in a step, two for each pair.
 
 _PROGRESS_MARKS = 5
@@ -19,6 +22,9 @@ def compare(ids: np.ndarray, rows: int, width: int, dtype: str, steps: int) -> N
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}\n")
     table = model.initial_table(rows, width, dtype)
     pairs = jnp.asarray(model.sample_pairs(np.random.default_rng(1), ids, BATCH // 2))
+
+    print("jgather runs the same plain JAX code, under jgather.fuse. jgather.explain says of its gradient:")
+    print(jgather.explain(jax.grad(partial(model.loss, model.plain_scores)), table, pairs), end="\n\n")
 
     _print_row("", list(SCORES))
     tested = dict.fromkeys([dtype, "float32", "bfloat16"])

@@ -30,8 +30,7 @@ def plain_scores(table: jax.Array, pairs: jax.Array) -> jax.Array:
     return jnp.einsum("nd,nd->n", table[pairs[0]], table[pairs[1]])
 
 
-def jgather_scores(table: jax.Array, pairs: jax.Array) -> jax.Array:
-    return jgather.gather_dot(table, pairs[0], table, pairs[1])
+fused_scores = jgather.fuse(plain_scores)
 
 
 def loss(score: Score, table: jax.Array, pairs: jax.Array) -> jax.Array:

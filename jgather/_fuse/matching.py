@@ -124,8 +124,10 @@ class _Matcher:
         waiting = [result]
         while waiting and len(term) + len(waiting) <= _MOST_BLENDED:
             atom = waiting.pop()
-            eqn = known_maker(self._graph, atom)
-            if eqn is None or atom.aval.size != whole:
+            if atom.aval.size < whole:
+                term += (Product(factors=(Factor(atom, ()),)),)
+                continue
+            if (eqn := known_maker(self._graph, atom)) is None:
                 return None
             if eqn.primitive.name == "add" and (atom is result or self._graph.is_used_once(atom)):
                 waiting += eqn.invars
@@ -134,8 +136,8 @@ class _Matcher:
             if not has_lookup(part) or any(f.atom.aval.size == whole for p in part for f in p.factors):
                 return None
             term += part
-        is_weighted = any(product.factors for product in term)
-        return Blend(root, term) if is_weighted and not waiting else None
+        weighted = sum(bool(product.factors and product.lookups) for product in term)
+        return Blend(root, term) if weighted > 1 and not waiting else None
 
     def _read(self, gather: JaxprEqn) -> Read:
         fill = fill_of(gather)

@@ -29,7 +29,13 @@ class Draw:
     def must_fuse(self):
         """Whether a lookup must end in an edge operation. Two stored factors leave nothing to gain."""
         stored = sum(word in ("lookup", "element") for word in self.words)
-        return not {"sin", "reshape across"} & set(self.words) and stored <= 1
+        words = set(self.words)
+        reads_a_large_table_in_an_update = "descend" in words and words & {"pairs", "along", "stacked"}
+        return not (words & {"sin", "reshape across"} or stored > 1 or reads_a_large_table_in_an_update)
+
+    @property
+    def is_extreme(self):
+        return any("max" in word or "min" in word for word in self.words)
 
     def pick(self, choices):
         name = list(choices)[self.rng.integers(len(choices))]
