@@ -47,7 +47,7 @@ def draw_bars(panels):
     """For each title, one bar for each named number."""
     figure, all_axes = plt.subplots(1, len(panels), figsize=(4 * len(panels), 1.6), squeeze=False)
     for axes, (title, numbers) in zip(all_axes[0], panels.items(), strict=True):
-        bars = axes.barh(list(numbers), list(numbers.values()), color=["tab:blue", "tab:orange"])
+        bars = axes.barh(list(numbers), list(numbers.values()), color=["tab:blue", "tab:orange", "tab:green"])
         axes.bar_label(bars, fmt="%.3g", padding=3)
         axes.set(title=title, xmargin=0.2, xticks=[], frame_on=False)
         axes.invert_yaxis()

@@ -19,6 +19,7 @@ from jgather._jaxpr.walking import Atom, Graph
 _SCATTERS = ("scatter-add", "scatter-sub")
 _SUMS = ("add", "add_any", "sub")
 _MOST_LOOKUPS_PER_ROW = 4  # With more, a pass over the table is a small part of the work.
+_COST_OF_A_WEIGHT = 4  # In elements of the table. A scale becomes a weight for each lookup.
 _MOST_SCALES = 8
 
 
@@ -91,8 +92,11 @@ class Updates:
             return False
         table: Atom = eqn.outvars[0]
         values: Atom = eqn.invars[2]
+        indices: Atom = eqn.invars[1]
+        lookups = math.prod(indices.aval.shape[:-1])
+        is_sparse = values.aval.size <= _MOST_LOOKUPS_PER_ROW * table.aval.size
         return is_half(table) or (
-            self._for_speed and values.aval.size <= _MOST_LOOKUPS_PER_ROW * table.aval.size
+            self._for_speed and is_sparse and lookups * _COST_OF_A_WEIGHT <= table.aval.size
         )
 
     def _operands(self, eqn: JaxprEqn, addend: Addend) -> list[Addend]:

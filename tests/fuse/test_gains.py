@@ -74,8 +74,8 @@ def test_tables_that_read_each_other_are_both_updated_in_place():
 @pytest.mark.parametrize("rate", [np.nan, np.inf])
 def test_a_rate_that_is_not_finite_spoils_untouched_rows_too(rate, any_size):
     f = lambda x, rate: x - rate * jnp.zeros_like(x).at[jnp.array([0, 1])].add(1.0)
-    assert fates(f, jnp.ones((4, 3)), rate) == ["edge sum onto an array"]
-    assert not np.isfinite(jgather.fuse(f)(jnp.ones((4, 3)), rate)).any()
+    assert fates(f, jnp.ones((4, 8)), rate) == ["edge sum onto an array"]
+    assert not np.isfinite(jgather.fuse(f)(jnp.ones((4, 8)), rate)).any()
 
 
 def test_a_nan_weight_shows_through_a_mask_or_a_fill(any_size):
