@@ -62,15 +62,24 @@ void find_winners(const Terms& given, Links links, Range columns, const void* bl
 template <typename W, int kWidth>
 void sum_heads(const Terms& terms, Links links, const void* block, void* result) {
   const int64_t head_width = kWidth ? kWidth : terms.head_width, heads = terms.heads, width = terms.width;
+  const auto total_of = [head_width](W sum, const W* products) JGATHER_INLINE {
+    for (int64_t at = 0; at < head_width; ++at) sum += products[at];
+    return sum;
+  };
+  if (heads * head_width == width && links.data[links.count - 1].edge - links.data->edge == links.count - 1) {
+    // With no edge left out, the totals lie end to end like the products.
+    W* __restrict totals = static_cast<W*>(result) + links.data->edge * heads;
+    for (int64_t i = 0; i < links.count * heads; ++i)
+      totals[i] = total_of(0, static_cast<const W*>(block) + i * head_width);
+    return;
+  }
   for (int64_t column = 0, head = 0; column < width;
        column += head_width, head = head + 1 < heads ? head + 1 : 0) {
     const bool is_first = column < heads * head_width;
     const W* products = static_cast<const W*>(block) + column;
     for (int64_t i = 0; i < links.count; ++i, products += width) {
       W* total = static_cast<W*>(result) + links.data[i].edge * heads + head;
-      W sum = is_first ? 0 : *total;
-      for (int64_t at = 0; at < head_width; ++at) sum += products[at];
-      *total = sum;
+      *total = total_of(is_first ? 0 : *total, products);
     }
   }
 }

@@ -80,13 +80,21 @@ class InOrder {
     if (entries.count < edges.size()) job_.note_missing_source();
     std::fill_n(block + entries.count, kMaxLookahead, Entry{0, UINT32_MAX});
     if (job_.loops.reduce) return job_.loops.reduce(job_.terms, {block, ends, count}, tile);
+    // Each edge's list is found from the last end before it, which takes no branch for each list.
+    uint16_t lists[kBlock + 1];
+    const int64_t length = ends[count - 1] - begin;
+    std::fill_n(lists, length + 1, 0);
+    for (int64_t list = 0; list < count; ++list) lists[ends[list] - begin] = list + 1;
+    for (uint16_t at = 0, list = 0; at < length; ++at) lists[at] = list = std::max(list, lists[at]);
+    const int64_t own = std::partition_point(block, block + entries.count,
+                                             [&](Entry entry) { return entry.lookup < ends[count - 1]; }) -
+                        block;
     LinkBlock links;
-    const Entry* entry = block;
-    for (uint32_t list = 0; list < count; ++list) {
-      for (; entry->lookup < ends[list]; ++entry) links.add_if(true, {entry->row, list, entry->lookup});
-    }
     scatter_.clear(tile, count * width_);
-    combine_terms(job_, scatter_, links.finish(), {0, width_}, tile);
+    const auto link_of = [&](int64_t i) {
+      return Link{block[i].row, lists[block[i].lookup - begin], block[i].lookup};
+    };
+    combine_terms(job_, scatter_, links.fill(own, UINT32_MAX, UINT32_MAX, link_of), {0, width_}, tile);
   }
 
   void reduce_in_blocks(Range edges, char* row, int64_t thread) const {

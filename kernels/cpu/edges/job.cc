@@ -49,15 +49,14 @@ void pair_ends(const EdgeJob& job, Scratch& scratch) {
     for (int64_t at = task * per_task; at < end; at += kBlock) {
       const Range edges{at, std::min(at + kBlock, end)};
       LinkBlock block;
-      job.source.with_rows([&](auto source_of) {
-        target.with_rows([&, sources = problem.source_rows, targets = problem.target_rows](auto target_of) {
-          for (uint32_t edge = edges.begin; edge < edges.end; ++edge) {
-            const Link link{source_of(edge), target_of(edge), edge};
-            block.add_if((link.source < sources) & (link.target < targets), link);
-          }
+      const Links links = job.source.with_rows([&](auto source_of) {
+        return target.with_rows([&](auto target_of) {
+          return block.fill(edges.size(), problem.source_rows, problem.target_rows, [=](uint32_t i) {
+            const uint32_t edge = at + i;
+            return Link{source_of(edge), target_of(edge), edge};
+          });
         });
       });
-      const Links links = block.finish();
       const Range bytes = edges * result_bytes_per_edge(problem);
       if (links.count < edges.size()) std::memset(job.output + bytes.begin, 0, bytes.size());
       pair_rows(job, links);
@@ -76,13 +75,11 @@ void combine_entries(const EdgeJob& job, const Job& scatter, char* tile, Range c
         prefetch(job.terms.weights, entry->lookup * weight_bytes);
     }
     LinkBlock block;
-    job.source.with_rows([&, sources = job.source.rows()](auto source_of) {
-      for (const Entry* entry = first; entry < end; ++entry) {
-        const Link link{source_of(entry->lookup), entry->row, entry->lookup};
-        block.add_if(link.source < sources, link);
-      }
+    const Links links = job.source.with_rows([&](auto source_of) {
+      return block.fill(end - first, job.source.rows(), UINT32_MAX, [=](int64_t i) {
+        return Link{source_of(first[i].lookup), first[i].row, first[i].lookup};
+      });
     });
-    const Links links = block.finish();
     if (links.count < end - first) job.note_missing_source();
     combine_terms(job, scatter, links, columns, tile);
   }

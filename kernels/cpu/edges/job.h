@@ -34,20 +34,28 @@ struct EdgeJob {
 // Room for a block of links, and for what loops may read beyond them.
 class LinkBlock {
  public:
-  // Has no branch, since padding may come at random.
-  void add_if(bool is_kept, Link link) {
-    links_[count_] = link;
-    count_ += is_kept;
-  }
-
-  Links finish() {
-    std::fill_n(links_ + count_, kMaxLookahead, count_ ? links_[count_ - 1] : Link{});
-    return {links_, count_};
+  // The first `count` of `link_of(i)`, less those that lack a row below the given numbers.
+  //
+  // No store's address depends on an id. On processors that keep loads behind stores of unknown address,
+  // as many in the cloud do, that would make each link wait for the one before it.
+  template <typename LinkOf>
+  Links fill(int64_t count, uint32_t sources, uint32_t targets, LinkOf link_of) {
+    const auto is_kept = [=](Link link) { return (link.source < sources) & (link.target < targets); };
+    bool keeps_all = true;
+    for (int64_t i = 0; i < count; ++i) keeps_all &= is_kept(links_[i] = link_of(i));
+    int64_t kept = keeps_all ? count : 0;
+    for (int64_t first = 0; !keeps_all && first < count; first += 64) {
+      uint64_t bits = 0;
+      for (int64_t i = std::min<int64_t>(count - first, 64); i--;)
+        bits = 2 * bits + is_kept(links_[first + i]);
+      for (; bits; bits &= bits - 1) links_[kept++] = links_[first + __builtin_ctzll(bits)];
+    }
+    std::fill_n(links_ + kept, kMaxLookahead, kept ? links_[kept - 1] : Link{});
+    return {links_, kept};
   }
 
  private:
   Link links_[kBlock + kMaxLookahead];
-  int64_t count_ = 0;
 };
 
 // Writes the links' parts of a dot, or of winners.

@@ -51,8 +51,7 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
   const Range columns = kWidth ? Range{0, kWidth} : any_columns;
   const int64_t width = columns.size(), ahead = lookahead(width * sizeof(W));
   W* tile = static_cast<W*>(any_tile);
-  for (int64_t i = 0; i < links.count; ++i) {
-    const Link link = links.data[i], coming = links.data[i + ahead];
+  const auto add_link = [&](Link link, Link coming) JGATHER_INLINE {
     const T* coming_source = static_cast<const T*>(terms.source) + coming.source * terms.width;
     W *row = tile + link.target * width, *coming_row = tile + coming.target * width;
     const uint8_t* mask = kMasked ? terms.mask + link.edge * terms.mask_bytes : nullptr;
@@ -63,7 +62,16 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
       combine_into<Sum, lanes()>(row + (at - columns.begin),
                                  kMasked ? under_mask<lanes()>(mask, at, term) : term);
     });
+  };
+  int64_t i = 0;
+  if constexpr (kWidth > 0 && kWidth <= 4) {
+    // Reading links ahead of the stores lets their additions overlap.
+    for (; i + 4 <= links.count; i += 4) {
+      const Link four[] = {links.data[i], links.data[i + 1], links.data[i + 2], links.data[i + 3]};
+      for (int k = 0; k < 4; ++k) add_link(four[k], links.data[i + k + ahead]);
+    }
   }
+  for (; i < links.count; ++i) add_link(links.data[i], links.data[i + ahead]);
 }
 
 // Short lists would otherwise wait for the lines that they write.
@@ -164,7 +172,7 @@ Reduce reduce_narrow(int64_t width) {
   if constexpr (N > 1) {
     if (width < N) return reduce_narrow<Op, T, N / 2>(width);
   }
-  return reduce<Op, T, ByEdge, Single<T, N>, (N > 1 ? 2 : 1)>;
+  return reduce_wide<Op, T, ByEdge, Single<T, N>, (N > 1 ? 2 : 1)>(width);
 }
 
 template <typename Op, typename T>
