@@ -11,7 +11,7 @@ from jgather._backends.choice import choose
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
 from jgather._backends.xla import edges as xla
 from jgather._base.canonical import is_static
-from jgather._base.edge_counts import unfused_mean
+from jgather._base.edge_counts import needs_counts, unfused
 from jgather._base.edges import EdgeCall
 
 
@@ -24,13 +24,14 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
         call = replace(call, plan=replace(call.plan, deterministic=True))
     flat = flat_edges.flatten(call)
     has_static_shapes = all(map(is_static, (call.edges.shape, call.source.shape, call.shape_of("target"))))
-    problem = flat_edges.EdgeProblem(flat, call.result.shape) if has_static_shapes else None
+    is_summed = call.result.shape in site.surroundings.summed
+    problem = flat_edges.EdgeProblem(flat, is_summed) if has_static_shapes else None
     choice = choose("edges", problem, site, call.plan.backend)
     if call.operation in ("sum", "dot"):
         choice.insist(call.plan, f"this {call.operation}")
-    # The kernels count as they go only where the edges come in order.
-    if call.mean and (choice.kernels is None or flat.edges.target.ids is not None):
-        return unfused_mean(call, partial(run, site=site))
+    # The kernels count for a mean only where the edges come in order.
+    if needs_counts(call) and (choice.kernels is None or (call.mean and flat.edges.target.ids is not None)):
+        return unfused(call, partial(run, site=site))
     result = choice.kernels.run(problem) if choice.kernels else xla.run(flat, site)
     return result.reshape(call.result.shape)
 

@@ -21,7 +21,7 @@ class EdgeProblem(NamedTuple):
     """What edge kernels are asked to do."""
 
     call: EdgeCall  # Flat, not empty, and with static shapes.
-    given_shape: Shape  # The result's in the program around the call.
+    is_summed: bool  # Whether the program adds the result to other arrays.
 
     def rows_at(self, role: Any) -> int:
         return math.prod(self.call.shape_of(role)[: getattr(self.call.edges, role).rank])

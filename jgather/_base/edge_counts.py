@@ -1,4 +1,4 @@
-"""Counting the edges that reach each row, for means. `run` computes an edge call in the caller's layer."""
+"""Counting the edges that reach each row, for means and poison. `run` computes an edge call."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgather._base import sharding
-from jgather._base.dtypes import rounded
+from jgather._base.dtypes import poison, rounded
 from jgather._base.edges import ArrayType, EdgeCall, End
 
 Run = Callable[[EdgeCall], jax.Array]
@@ -45,6 +45,23 @@ def divided_by_counts(sums: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
     return sums.astype(call.wide) / jnp.maximum(counts, 1).astype(call.wide)
 
 
-def unfused_mean(call: EdgeCall, run: Run) -> jax.Array:
+def with_integer_poison(result: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
+    """`result`, with its dtype's poison in each row that a bad id reaches. Integers have no NaN to add."""
+    source = call.edges.source
+    is_bad = ~source.names_a_row(call.rows_of("source")) & ~source.is_padding()
+    return sharding.select(
+        count_edges(call, run, np.dtype(np.int32), is_bad) == 0, result, poison(result.dtype)
+    )
+
+
+def needs_counts(call: EdgeCall) -> bool:
+    """Whether the call ends in a step that only a kernel which sees all of a row's edges can fuse."""
+    return call.mean or (call.poison and not jnp.issubdtype(call.wide, jnp.inexact))
+
+
+def unfused(call: EdgeCall, run: Run) -> jax.Array:
+    """A call that `needs_counts`, from calls that do not."""
+    if not call.mean:
+        return with_integer_poison(run(replace(call, poison=False)), call, run)
     sums = run(replace(call, mean=False).returning(call.wide))
     return rounded(divided_by_counts(sums, call, run), call.result.dtype)

@@ -115,7 +115,7 @@ class EdgeCall:
     source: Any
     weights: Any = None  # Ones if absent.
     target: Any = None
-    # Whether an edge whose source id is bad, and not padding, has the term NaN.
+    # Whether an edge whose source id is bad, and not padding, makes its target NaN, or its dtype's poison.
     poison: bool = field(default=False, metadata=_STATIC)
     # Whether a sum of floats, from ids and without a mask or a start, is divided by the edges that it keeps.
     mean: bool = field(default=False, metadata=_STATIC)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgather._base import sharding
-from jgather._base.dtypes import accumulator, poison, rounded
-from jgather._base.edge_counts import count_edges
+from jgather._base.dtypes import accumulator, rounded
+from jgather._base.edge_counts import count_edges, with_integer_poison
 from jgather._operators.means import digits_dtype, floored_mean
 from jgather._primitives.edges import EdgeCall, bind
 
@@ -20,7 +20,7 @@ Reduce = Literal["sum", "mean", "weighted_mean", "max", "min"]
 def reduce_bags(sums: EdgeCall, reduce: Reduce) -> jax.Array:
     """The bags that `sums` would add up, reduced by `reduce` instead. An empty one gives 0."""
     dtype = sums.result.dtype
-    if jnp.issubdtype(dtype, jnp.inexact):
+    if jnp.issubdtype(dtype, jnp.inexact) or (reduce == "sum" and dtype != np.bool_):
         return _reduce_numbers(sums, reduce)
     exact = replace(sums, poison=False)
     if dtype == np.bool_:
@@ -28,10 +28,7 @@ def reduce_bags(sums: EdgeCall, reduce: Reduce) -> jax.Array:
         result = _reduce_numbers(exact.returning(np.uint8), "min" if reduce == "min" else "max").astype(dtype)
     else:
         result = _reduce_numbers(exact, reduce)
-    if not sums.poison:
-        return result
-    is_bad = ~sums.edges.source.names_a_row(sums.rows_of("source")) & ~sums.edges.source.is_padding()
-    return sharding.select(count_edges(sums, bind, np.dtype(np.int32), is_bad) == 0, result, poison(dtype))
+    return with_integer_poison(result, sums, bind) if sums.poison else result
 
 
 def _reduce_numbers(sums: EdgeCall, reduce: Reduce) -> jax.Array:

@@ -164,6 +164,12 @@ def test_zeros_and_subnormals_have_one_extreme_and_tie(reduce, pair, expected, b
         assert jgather.sparse.grad(extreme, sparse=True)(data).values.tolist() == [0.5, 0.5]
 
 
+@pytest.mark.parametrize("options", [{"backend": "native"}, {"backend": "xla"}, {"reduce": "max"}], ids=str)
+def test_a_traced_bad_index_poisons_its_bag_of_integers(options):
+    bags = lambda ids: gather_reduce(np.int32([5, 7]), ids, padding_index=-9, **options)
+    assert jax.jit(bags)(np.array([[1, -9], [1, 2]])).tolist() == [7, -(2**31)]
+
+
 def test_traced_ids_into_an_empty_table_are_bad():
     bags = jax.jit(lambda ids: gather_reduce(np.ones((0, 2)), ids, padding_index=-1))(np.array([[-1], [0]]))
     np.testing.assert_array_equal(bags, [[0, 0], [np.nan, np.nan]])
@@ -178,6 +184,16 @@ def test_few_lookups_add_to_a_shared_gradient_in_place(surroundings):
         "scan": lambda table, ids: jax.lax.scan(lambda c, part: (c + energy(table, part), None), 0.0, ids)[0],
     }
     assert temporary_bytes(jax.grad(losses[surroundings]), table, ids) < 2**20
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_a_shared_gradient_is_right_where_xla_adds_the_kernels_terms(reduce):
+    case = make_bags(
+        np.random.default_rng(0), "offsets", reduce, rows=5000, bags=50, size=30, width=(2, 3), heads=(2,)
+    )
+    loss = lambda data, *rest: sum((case.run(data * n, *rest) * cotangent_for(case)).sum() for n in (1, 2))
+    assert "stablehlo.scatter" in jax.jit(jax.grad(loss)).lower(*case.operands).as_text()
+    assert_close(jax.jit(jax.grad(loss))(*case.operands), case.expected_gradients(3 * cotangent_for(case))[0])
 
 
 @pytest.mark.parametrize("width", [1, 3, 8, 16, 31, 100, 300])

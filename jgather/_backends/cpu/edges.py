@@ -12,6 +12,7 @@ from jgather._backends.cpu import calling
 from jgather._backends.cpu.calling import DTYPES
 from jgather._backends.flat_edges import EdgeProblem
 from jgather._backends.site import Site
+from jgather._backends.xla import indexing, terms
 from jgather._base.dtypes import accumulator
 from jgather._base.edges import EdgeCall, End
 from jgather._base.limits import MAX_COUNT
@@ -55,20 +56,43 @@ def drawback(problem: EdgeProblem, site: Site) -> str | None:
     )
     if takes_one_pass and calling.is_tiny(edges, _WORK_PER_ELEMENT * edges * math.prod(call.row_shape), site):
         return "so few edges cost less than the fusion that a kernel would prevent"
-    is_summed = is_scatter and call.target is None and problem.given_shape in site.surroundings.summed
-    if is_summed and edges * _ROWS_PER_RARE_EDGE <= problem.rows_at("target"):
+    if _xla_adds_in_place(problem) and call.result.dtype != call.wide:
         return "with few edges beside the rows, XLA adds in place to the other terms of a gradient"
     return None
 
 
 def run(problem: EdgeProblem) -> jax.Array:
     call = _narrow_end_first(problem.call)
+    if call.plan.backend == "auto" and _xla_adds_in_place(problem) and call.result.dtype == call.wide:
+        return _scatter_terms_with_xla(call)
     if call.operation == "sum" and call.target is not None:
         if call.edges.target.ids is not None and _stored_dtype(call) == call.result.dtype:
             return _call(call, "in place")
         sums = _call(replace(call, target=None).returning(call.wide), "zeros")
         return (call.target.astype(call.wide) + sums).astype(call.result.dtype)
     return _call(call, "zeros").astype(call.result.dtype)
+
+
+def _xla_adds_in_place(problem: EdgeProblem) -> bool:
+    """Whether that, for few edges beside the rows, beats writing a table for each term of a sum."""
+    call, edges = problem.call, math.prod(problem.call.edges.shape)
+    is_fresh_scatter = call.operation == "sum" and call.edges.target.ids is not None and call.target is None
+    return (
+        is_fresh_scatter
+        and problem.is_summed
+        and not call.poison
+        and edges * _ROWS_PER_RARE_EDGE <= problem.rows_at("target")
+    )
+
+
+def _scatter_terms_with_xla(call: EdgeCall) -> jax.Array:
+    """XLA joins the scatters of one sum, and would compute their terms far more slowly inside the join."""
+    shape, (rows, *row) = call.edges.shape, call.result.shape
+    own_rows = replace(call.edges, target=End(tuple(range(len(shape)))))
+    like = call.result._replace(shape=(*shape, *row))
+    values = _call(replace(call, edges=own_rows, result=like), "zeros")
+    ids = terms.as_tuples(call.edges.target, rows, 1 + len(row))
+    return indexing.scatter(jnp.zeros(call.result.shape, call.wide), ids, values, 0, "sum")
 
 
 def _narrow_end_first(call: EdgeCall) -> EdgeCall:
@@ -145,9 +169,9 @@ def _index(end: End) -> jax.Array | None:
 
 
 def _end_fields(role: Any, end: End, call: EdgeCall) -> calling.Fields:
-    indexing = "ids" if end.ids is not None else "runs" if end.offsets is None else "offsets"
+    kind = "ids" if end.ids is not None else "runs" if end.offsets is None else "offsets"
     return {
-        f"{role}_indexing": _INDEXINGS.index(indexing),
+        f"{role}_indexing": _INDEXINGS.index(kind),
         f"{role}_rows": math.prod(call.shape_of(role)[: end.rank]),
         f"{role}_wraps": end.wrap_negative,
     }

@@ -14,7 +14,7 @@ from jgather._backends.site import Site
 from jgather._base import sharding
 from jgather._base.canonical import Shape
 from jgather._base.dtypes import padding_mark, rounded
-from jgather._base.edge_counts import unfused_mean
+from jgather._base.edge_counts import needs_counts, unfused
 from jgather._base.edges import ArrayType, EdgeCall, End
 from jgather._base.masks import mask_bytes, pack_mask, unpack_mask
 from jgather._base.sharding import Spec
@@ -30,8 +30,8 @@ def _directly(*operands: jax.Array, tree: Any, site: Site) -> jax.Array:
 
 def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
     call = call_of(operands, tree)
-    if call.mean:
-        return unfused_mean(call, bind)
+    if needs_counts(call):
+        return unfused(call, bind)
     splits = choose_splits(call)
     spec = splits.spec_of(call.result_role, call)
     # Along these mesh axes, each device has only a part of the same elements of the result.

@@ -12,18 +12,26 @@ namespace {
 // With fewer edges for each row, finding where the rows start costs more than registers save.
 constexpr int64_t kEdgesPerOrderedRow = 2;
 
-const void* one_of(Dtype wide) {
-  static constexpr float kFloat = 1;
-  static constexpr double kDouble = 1;
-  static constexpr int32_t kInteger = 1;
-  if (wide == Dtype::kInt32) return &kInteger;
-  return wide == Dtype::kFloat64 ? static_cast<const void*>(&kDouble) : &kFloat;
-}
+// Numbers in the type of the arithmetic.
+struct Constants {
+  template <typename W>
+  static Constants of() {
+    using Limits = std::numeric_limits<W>;
+    static constexpr W kOne = 1, kPoison = Limits::has_quiet_NaN ? Limits::quiet_NaN() : Limits::min();
+    return {&kOne, &kPoison};
+  }
+  static Constants of(Dtype wide) {
+    return wide == Dtype::kInt32 ? of<int32_t>() : wide == Dtype::kFloat64 ? of<double>() : of<float>();
+  }
+
+  const void* one;
+  const void* poison;
+};
 
 Terms terms_of(const EdgeProblem& problem, const Buffers& buffers) {
   return {buffers.inputs[kSource],
           buffers.inputs[kTarget],
-          problem.has_weights ? buffers.inputs[kWeights] : one_of(problem.wide_dtype()),
+          problem.has_weights ? buffers.inputs[kWeights] : Constants::of(problem.wide_dtype()).one,
           problem.has_weights ? problem.heads : 0,
           static_cast<const uint8_t*>(buffers.inputs[kMask]),
           problem.mask_bytes(),
@@ -88,18 +96,15 @@ void combine_entries(const EdgeJob& job, const Job& scatter, char* tile, Range c
 // Bad ids are rare, so the methods only leave them out, and this goes back for them.
 void poison_targets(const EdgeJob& job, const Job& scatter, const End& target) {
   const EdgeProblem& problem = job.problem;
-  char nan[sizeof(double)];
-  const float narrow_nan = std::numeric_limits<float>::quiet_NaN();
-  const double wide_nan = narrow_nan;
-  scatter.loops.narrow(
-      nan, problem.source_dtype == Dtype::kFloat64 ? static_cast<const void*>(&wide_nan) : &narrow_nan, 1);
+  char poison[sizeof(double)];
+  scatter.loops.narrow(poison, Constants::of(problem.wide_dtype()).poison, 1);
   const int64_t bytes = scatter.loops.table_bytes;
   for (int64_t edge = 0; edge < problem.edges; ++edge) {
     if (job.source.row(edge) < problem.source_rows || target.row(edge) >= problem.target_rows) continue;
     if (problem.marks_padding && job.source.ids()[edge] == INT32_MIN) continue;
     char* row = job.output + target.row(edge) * problem.width() * bytes;
     for (int64_t column = 0; column < problem.width(); ++column)
-      std::memcpy(row + column * bytes, nan, bytes);
+      std::memcpy(row + column * bytes, poison, bytes);
   }
 }
 

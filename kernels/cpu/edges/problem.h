@@ -31,7 +31,7 @@ struct EdgeProblem {
     int64_t has_weights;
     int64_t has_mask;
     int64_t mean;           // Of a sum into a target without ids: divides each row by the edges that it keeps.
-    int64_t poison;         // A bad source id makes its target NaN,
+    int64_t poison;         // A bad source id makes its target NaN, or the lowest int32,
     int64_t marks_padding;  // unless this is set and it is the lowest int32.
     Start start;            // kEmpty, or kInPlace for a sum into a target with ids.
     int64_t max_threads;    // The scratch is sized for this many.
