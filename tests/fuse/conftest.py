@@ -1,5 +1,6 @@
 import pytest
 
+from jgather._backends.cpu import edges
 from jgather._fuse import lowering
 
 
@@ -7,3 +8,4 @@ from jgather._fuse import lowering
 def any_size(monkeypatch, on_cpu):
     """Sends even the smallest match to the kernels."""
     monkeypatch.setattr(lowering, "SMALL", 0)
+    monkeypatch.setattr(edges, "drawback", lambda problem, site: None)
