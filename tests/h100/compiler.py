@@ -18,7 +18,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 # Where `make test-h100` puts JAX's CUDA plugin. On the path, it would complain of the missing GPU.
 _PLUGIN = Path(sys.prefix, "gpu-compiler")
@@ -41,6 +41,10 @@ gpu_device_info {
   dnn_version: "9.10.0" cub_version: "3.1.2"
 }
 """
+
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^.*? = .*? ([a-z][\w-]*)\((.*)", re.M)
@@ -94,7 +98,7 @@ def mesh(axis_type=AxisType.Explicit, **sizes):
 
 def array(*shape, dtype="float32", on=None, split=()):
     """An argument, on one device or split over the mesh `on`."""
-    sharding = NamedSharding(on, PartitionSpec(*split)) if on else SingleDeviceSharding(devices(1)[0])
+    sharding = NamedSharding(on, PartitionSpec(*split)) if on else _on_one_device(devices(1)[0])
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
