@@ -14,7 +14,9 @@ def accumulator(*dtypes: DTypeLike) -> np.dtype:
     if inexact:
         return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in inexact))
     # Integers wrap, so of two with one width either gives the same bits.
-    return max((np.dtype(dtype) for dtype in dtypes), key=lambda dtype: (dtype.itemsize, dtype != np.bool_))
+    widest = max((np.dtype(dtype) for dtype in dtypes), key=lambda dtype: (dtype.itemsize, dtype != np.bool_))
+    is_part_of_a_byte = jnp.issubdtype(widest, jnp.integer) and jnp.iinfo(widest).bits < 8
+    return np.dtype(np.int8) if is_part_of_a_byte else widest
 
 
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -129,6 +129,7 @@ def test_dtype_never_converts_the_table(backend):
         (np.int32([7, 2]), {"reduce": "weighted_mean", "weights": [1, -1]}, 0),
         (np.int8([100, 101]), {"reduce": "mean", "dtype": np.float32}, 100.5),
         (np.int8([100, 101]), {"dtype": np.int32}, 201),
+        (np.array([7, 6], jnp.int4), {"dtype": np.int8}, 13),
         (np.array([True, True]), {"dtype": np.int32}, 2),
         (np.array([True, False]), {"reduce": "min"}, False),
     ],
@@ -137,6 +138,11 @@ def test_integers(data, options, expected):
     result = gather_reduce(data, [0, 1], offsets=[0], **options)
     assert result.dtype == options.get("dtype", data.dtype)
     assert result.tolist() == [expected]
+
+
+def test_a_bag_of_four_bit_integers():
+    result = gather_reduce(np.array([7, -3], jnp.int4), [0, 1])
+    assert (result.dtype, int(result)) == (jnp.int4, 4)
 
 
 @pytest.mark.optimized

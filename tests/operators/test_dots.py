@@ -51,6 +51,8 @@ def test_half_precision_is_rounded_once(a_dtype, b_dtype, dtype, expected, backe
 def test_other_dtypes_and_spellings():
     assert gather_dot([[1, 2], [3, 4]], 1, np.int8([[5, 6]]), [0, -1]).tolist() == [39, 39]
     assert gather_dot(np.int8([[100, 100]]), [0], np.int8([[100, 1]]), [0], dtype=int).tolist() == [10100]
+    nibbles = np.array([[7, 6]], jnp.int4)
+    assert gather_dot(nibbles, 0, nibbles, 0, dtype=np.int8).tolist() == 85
     assert gather_dot([[1j, 2]], np.uint8([0]), [[1j, 1]], np.int64([0])).tolist() == [1]
     assert gather_dot([[True, True]], 0, [[True, True]], 0, dtype=int).tolist() == 2
     assert gather_dot(np.ones((1, 1, 2)), 0, np.arange(6.0).reshape(1, 3, 2), 0).tolist() == [1, 5, 9]
