@@ -16,6 +16,7 @@ from jgather._operators import grouping, lookup, shape_rules
 from jgather._operators.bag_reductions import Reduce, reduce_bags
 from jgather._operators.indices.parsing import IndexLike, as_indices
 from jgather._operators.indices.policy import Mode, Policy
+from jgather._operators.means import digits_dtype
 from jgather._primitives.edges import ArrayType, EdgeCall, Edges
 
 _NAME = "gather_reduce"
@@ -91,7 +92,7 @@ def gather_reduce(
     dtype = arguments.result_dtype(_NAME, dtype, data.dtype)
     _check_reduction(dtype, arguments.one_of(_NAME, "reduce", reduce, get_args(Reduce)))
     target, bags_shape = grouping.parse(_NAME, indices.shape, offsets, segment_ids, num_segments)
-    weights = None if weights is None else _checked_weights(weights, data, dtype, indices.shape)
+    weights = None if weights is None else _checked_weights(weights, data, dtype, reduce, indices.shape)
     source, plan = lookup.resolve_rows(data, indices, policy, deterministic, backend)
     poisons = policy.reports_bad_indices and not plan.in_bounds
     result = _reduce(
@@ -108,9 +109,13 @@ def _check_reduction(dtype: np.dtype, reduce: Reduce) -> None:
         raise TypeError(f"{_NAME}: {dtype} data has no reduce={reduce!r}. Pass dtype=jnp.float32.")
 
 
-def _checked_weights(weights: Any, data: jax.Array, dtype: np.dtype, shape: Shape) -> jax.Array:
+def _checked_weights(
+    weights: Any, data: jax.Array, dtype: np.dtype, reduce: Reduce, shape: Shape
+) -> jax.Array:
     """Weights no wider than the arithmetic. Half-precision data does not round them."""
     wide = dtypes.accumulator(data.dtype, dtype)
+    if reduce.endswith("mean") and jnp.issubdtype(wide, jnp.integer):
+        wide = digits_dtype(wide)
     given = arguments.exact_array(_NAME, "weights", weights)
     if given.size and jnp.issubdtype(given.dtype, jnp.floating) and not jnp.issubdtype(wide, jnp.inexact):
         raise TypeError(
