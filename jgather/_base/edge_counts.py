@@ -45,13 +45,16 @@ def divided_by_counts(sums: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
     return sums.astype(call.wide) / jnp.maximum(counts, 1).astype(call.wide)
 
 
-def with_integer_poison(result: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
-    """`result`, with its dtype's poison in each row that a bad id reaches. Integers have no NaN to add."""
+def has_no_bad_id(call: EdgeCall, run: Run) -> jax.Array:
+    """Which target rows no bad source id reaches, shaped to meet the result."""
     source = call.edges.source
     is_bad = ~source.names_a_row(call.rows_of("source")) & ~source.is_padding()
-    return sharding.select(
-        count_edges(call, run, np.dtype(np.int32), is_bad) == 0, result, poison(result.dtype)
-    )
+    return count_edges(call, run, np.dtype(np.int32), is_bad) == 0
+
+
+def with_integer_poison(result: jax.Array, call: EdgeCall, run: Run) -> jax.Array:
+    """`result`, with its dtype's poison in each row that a bad id reaches. Integers have no NaN to add."""
+    return sharding.select(has_no_bad_id(call, run), result, poison(result.dtype))
 
 
 def needs_counts(call: EdgeCall) -> bool:

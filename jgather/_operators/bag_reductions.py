@@ -10,7 +10,7 @@ import numpy as np
 
 from jgather._base import sharding
 from jgather._base.dtypes import accumulator, rounded
-from jgather._base.edge_counts import count_edges, with_integer_poison
+from jgather._base.edge_counts import count_edges, has_no_bad_id, with_integer_poison
 from jgather._operators.means import digits_dtype, floored_mean
 from jgather._primitives.edges import EdgeCall, bind
 
@@ -46,8 +46,10 @@ def _reduce_numbers(sums: EdgeCall, reduce: Reduce) -> jax.Array:
         return bind(replace(sums, mean=True))
     divisors = count_edges(sums, bind, sums.wide, weights=weights)
     means = bind(sums.returning(sums.wide)) / jnp.where(divisors == 0, 1, divisors)
-    # A product, which keeps a bad index's NaN.
-    return rounded(means * (divisors != 0).astype(means.dtype), sums.result.dtype)
+    is_kept = divisors != 0
+    if sums.poison:  # A bad index's NaN stays, whatever the other weights add up to.
+        is_kept = sharding.select(has_no_bad_id(sums, bind), is_kept, True)
+    return rounded(sharding.select(is_kept, means, 0), sums.result.dtype)
 
 
 def _integer_mean(sums: EdgeCall, weights: jax.Array | None) -> jax.Array:

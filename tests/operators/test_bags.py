@@ -308,6 +308,15 @@ def test_a_traced_bad_index_makes_its_bag_nan(groups, reduce, backend):
     assert_close(gradients, case.expected_gradients(np.ones(3)))
 
 
+def test_without_weight_a_mean_is_zero_unless_an_index_is_bad(backend):
+    def means(ids, weights):
+        data = np.float32([1, np.inf])
+        return gather_reduce(data, ids, weights=weights, reduce="weighted_mean", backend=backend)
+
+    ids, weights = np.array([[5, 5], [0, 5], [1, 1], [0, 1]]), np.float32([[1, 1], [0, 1], [0, 0], [1, -1]])
+    np.testing.assert_array_equal(jax.jit(means)(ids, weights), [np.nan, np.nan, 0, 0])
+
+
 def test_traced_wild_offsets_are_clamped(backend):
     case = make_bags(np.random.default_rng(0), "offsets", "mean", bags=6)
     for offsets in ([3, 9, 5, -(2**31), 2**31 - 1, 12], [-4, -1, 7, 7, 24, 25]):
