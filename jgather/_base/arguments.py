@@ -99,12 +99,18 @@ def _misfits(values: np.ndarray, dtype: np.dtype, is_array: bool) -> np.ndarray:
 
 def result_dtype(operator: str, dtype: Any, *given: Any) -> np.dtype:
     """The `dtype` argument of an operator that sums arrays of the `given` dtypes, which set its default."""
-    if any(map(is_key, given)):
+    if keys := [own for own in given if is_key(own)]:
         raise TypeError(
-            f"{operator}: the data must hold numbers, not {given[0]}. Use gather to look up random keys."
+            f"{operator}: the data must hold numbers, not {keys[0]}. Use gather to look up random keys."
         )
     if dtype is None:
-        return np.dtype(jnp.result_type(*given))
+        try:
+            return np.dtype(jnp.result_type(*given))
+        except ValueError:
+            raise TypeError(
+                f"{operator}: JAX does not promote {' and '.join(map(str, given))} to one dtype here. "
+                "Name the result's with dtype=."
+            ) from None
     try:
         wanted = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
     except TypeError:

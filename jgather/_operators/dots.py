@@ -72,7 +72,7 @@ def gather_dot(
     policy = Policy.parse(_NAME, mode, padding_index, wrap_negative)
     a, b = arguments.array(_NAME, "a", a), arguments.array(_NAME, "b", b)
     a_indices, b_indices = (
-        as_indices(_NAME, a_indices, "a_indices", a=a),
+        as_indices(_NAME, a_indices, "a_indices", a=a, b=b),
         as_indices(_NAME, b_indices, "b_indices", b=b),
     )
     if a.ndim < 2 or a.ndim != b.ndim:

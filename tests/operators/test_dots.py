@@ -82,6 +82,11 @@ def test_neither_direction_holds_the_rows_looked_up(backend):
     assert kernels_in(function, *operands) == (set() if backend == "xla" else {"jgather_cpu_edges"})
 
 
+def test_random_keys_are_named_as_the_cause():
+    with pytest.raises(TypeError, match="must hold numbers, not key"):
+        gather_dot(np.ones((2, 2)), 0, jax.random.split(jax.random.key(0), (2, 2)), 0)
+
+
 def test_sparse_gradients_of_both_tables():
     cotangent, a, i, b, j = operands = make_dots(np.random.default_rng(0), rows=(80, 120))
     loss = lambda tables: (gather_dot(tables[0], i, tables[1], j, **POLICY) * cotangent).sum()
@@ -98,6 +103,8 @@ def test_sparse_gradients_of_both_tables():
         ({"b": np.ones((4, 3))}, ValueError, "the rows of a and b must broadcast"),
         ({"a": np.ones(3), "b": np.ones(3)}, ValueError, r"pass a\[:, None\]"),
         ({"b": np.ones((4, 1, 2))}, ValueError, "the same number of axes"),
+        ({"a_indices": np.ones((4, 2)), "b": [0, 1]}, TypeError, "are b and a_indices swapped"),
+        ({"b": np.ones((4, 2), jnp.float8_e5m2)}, TypeError, "float32 and float8_e5m2.*dtype="),
         ({"dtype": int}, TypeError, "would lose part"),
         ({"a": np.ones((3, 2), bool), "b": np.ones((3, 2), bool)}, TypeError, "Pass dtype=int"),
         ({"a": np.ones((3, 2), complex), "backend": "native"}, ValueError, "no kernel for this dot"),
