@@ -20,7 +20,7 @@ Reduce = Literal["sum", "mean", "weighted_mean", "max", "min"]
 def reduce_bags(sums: EdgeCall, reduce: Reduce) -> jax.Array:
     """The bags that `sums` would add up, reduced by `reduce` instead. An empty one gives 0."""
     dtype = sums.result.dtype
-    if jnp.issubdtype(dtype, jnp.inexact) or (reduce == "sum" and dtype != np.bool_):
+    if jnp.issubdtype(dtype, jnp.inexact) or (reduce == "sum" and dtype == sums.wide != np.bool_):
         return _reduce_numbers(sums, reduce)
     exact = replace(sums, poison=False)
     if dtype == np.bool_:

@@ -173,6 +173,12 @@ def test_zeros_and_subnormals_have_one_extreme_and_tie(reduce, pair, expected, b
         assert jgather.sparse.grad(extreme, sparse=True)(data).values.tolist() == [0.5, 0.5]
 
 
+@pytest.mark.parametrize(("dtype", "poison"), [(np.int8, -128), (np.uint32, 2**32 - 1)])
+def test_the_poison_is_that_of_the_result(dtype, poison, backend):
+    bags = lambda ids: gather_reduce(np.int32([5, 7]), ids, dtype=dtype, backend=backend)
+    assert jax.jit(bags)(np.array([[1, 0], [1, 2]])).tolist() == [12, poison]
+
+
 @pytest.mark.parametrize("options", [{"backend": "native"}, {"backend": "xla"}, {"reduce": "max"}], ids=str)
 def test_a_traced_bad_index_poisons_its_bag_of_integers(options):
     bags = lambda ids: gather_reduce(np.int32([5, 7]), ids, padding_index=-9, **options)
