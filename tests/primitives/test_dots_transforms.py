@@ -130,3 +130,14 @@ def test_a_donated_array_is_added_to_in_place():
     table, ids = jax.ShapeDtypeStruct((100_000, 64), np.float32), np.zeros(50_000, np.int32)
     update = lambda table, x, ids: added_to(table, x, None, ids, ids, "auto")
     assert temporary_bytes(update, table, np.ones((8, 64), "f"), ids, donate_argnums=0) < 2**20
+
+
+@pytest.mark.parametrize("rows", [3, 5000, 100_000])
+def test_small_weighted_terms_are_not_lost_on_a_large_start(rows):
+    start, ids = np.ones((rows, 16), np.float32), np.zeros(2**14, np.int32)
+    start[1] = -0.0
+    weights = np.full(ids.shape, 2**-26, np.float32)
+    result = jax.jit(added_to, static_argnums=5)(start, np.ones((1, 16), "f"), weights, ids, ids, "auto")
+    expected = start.copy()
+    expected[0] += 2**-12
+    assert np.asarray(result).tobytes() == expected.tobytes()

@@ -50,6 +50,8 @@ def drawback(problem: EdgeProblem, site: Site) -> str | None:
     is_scatter = call.operation == "sum" and call.edges.target.ids is not None
     if is_scatter and call.result.dtype == jnp.bfloat16:
         return None  # XLA widens the whole table for any scatter into it.
+    if is_scatter and call.target is not None and call.weights is not None:
+        return None  # XLA would round the start once for each term.
     # XLA needs extra passes for half precision.
     takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
         is_scatter and call.result.dtype == np.float16

@@ -48,6 +48,8 @@ Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
   if (job.start == Start::kInPlace) {
     if (job.direct()) return Method::kStreamed;
+    // Such rows are wide and their values cheap, so a sort repays itself much sooner.
+    if (job.adds_table_last && job.lookups <= 2 * job.rows) return Method::kSparse;
     if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <=
         job.rows * job.width) {
       return Method::kSparse;

@@ -34,8 +34,8 @@ struct Job {
   int64_t row_bytes() const { return width * loops.tile_bytes; }
   // The rows of values and of the table that one slice reads or writes in full.
   int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }
-  // Whether the arithmetic is in the table's type, so that the output can be its own tile.
-  bool direct() const { return loops.tile_bytes == loops.table_bytes; }
+  // Whether the output can be its own tile, for which the arithmetic must be in the table's type.
+  bool direct() const { return loops.tile_bytes == loops.table_bytes && !adds_table_last; }
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
   bool mergeable() const { return loops.merge != nullptr; }
 
@@ -67,7 +67,9 @@ struct Job {
 
   // Gives a tile the values that these elements of the table start from.
   void open(char* tile, Range elements) const {
-    if (start == Start::kEmpty) {
+    if (adds_table_last) {
+      loops.fill_identity(tile, elements.size());
+    } else if (start == Start::kEmpty) {
       clear(tile, elements.size());
     } else if (const char* from = table + elements.begin * loops.table_bytes; from != tile) {
       loops.widen(tile, from, elements.size());
@@ -88,7 +90,9 @@ struct Job {
 
   // Rounds a finished tile into the output.
   void close(const char* tile, Range elements) const {
-    if (!direct()) loops.narrow(output + elements.begin * loops.table_bytes, tile, elements.size());
+    char* to = output + elements.begin * loops.table_bytes;
+    if (adds_table_last) return merge(to, tile, elements.size());
+    if (!direct()) loops.narrow(to, tile, elements.size());
   }
 
   const Problem& problem;
@@ -97,6 +101,9 @@ struct Job {
   Start start;
   int64_t slices, rows, lookups, width;
   int64_t lookups_per_private_row = 32;  // For wide rows, so many repay a private table.
+  // For an update in place, in the type of the arithmetic: a row's values meet each other before they meet
+  // it.
+  bool adds_table_last = false;
   Ids ids;
   const char* table;
   const char* values;

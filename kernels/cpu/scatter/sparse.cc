@@ -1,7 +1,8 @@
-// Updates a few rows of a half-precision table in place, in time and memory that follow the lookups.
+// Updates a few rows of a table in place, in time and memory that follow the lookups.
 //
-// Repeats must meet in float32 before a row is rounded. So the lookups are sorted by row, the distinct rows
-// are dealt into tiles, and a task widens a tile's rows, combines their lookups and rounds them back.
+// Repeats must meet each other, in at least float32, before a row is rounded. So the lookups are sorted by
+// row, the distinct rows are dealt into tiles, and a task opens a tile's rows, combines their lookups and
+// rounds them back.
 #include <algorithm>
 #include <utility>
 
@@ -93,7 +94,8 @@ class Sparse {
     };
     char* tile = tiles_[thread];
     for (int64_t slot = 0; slot < row_count; ++slot) {
-      prefetch(job_.table + elements_of(slot).begin * job_.loops.table_bytes);
+      const Range bytes = elements_of(slot) * job_.loops.table_bytes;
+      for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(job_.table + at);
     }
     for (int64_t slot = 0; slot < row_count; ++slot)
       job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
