@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, Shape, in_range, positions
-from jgather._base.dtypes import accumulator
+from jgather._base.dtypes import accumulator, identity
 from jgather._operators import reductions
 from jgather._primitives import pair
 
@@ -60,7 +60,7 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
     if kind == "mean":
         zeros = segments.table(values, 0, dtype)
         return reductions.reduce_into(zeros, segments.ids, values, segments.plan, kind, include_self=False)
-    start = segments.table(values, reductions.identity(kind, dtype), dtype)
+    start = segments.table(values, identity(kind, dtype), dtype)
     return reductions.combine_into(start, segments.ids, values, jnp.asarray(False), segments.plan, kind)
 
 
