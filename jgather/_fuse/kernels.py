@@ -10,7 +10,7 @@ from jgather._base.dtypes import accumulator
 from jgather._base.edges import ArrayType, Edges, End
 from jgather._fuse.plain import COMBINE
 from jgather._fuse.reductions import Reduction, Route
-from jgather._fuse.values import Values
+from jgather._fuse.values import Values, opaque
 from jgather._jaxpr.axes import Axes, Dims, align, among, arrange, flat, size, without
 from jgather._jaxpr.terms import Factor, Lookup, Mask, Place, Product
 from jgather._primitives import edges
@@ -83,7 +83,7 @@ class _Call:
         dots = edges.edge_dot(self._with_channels(x), y, Edges(self._shape, x_end, y_end), like, _PLAN)
         outside = [factor for factor in route.factors if factor not in inside]
         if outside or self._product.constant != 1:
-            dots = dots * self._values.product(self._product.constant, outside, axes, self._wide)
+            dots = dots * opaque(self._values.product(self._product.constant, outside, axes, self._wide))
             dots = jnp.where(self._values.passes(self._product.masks, axes), dots, 0)
         dots = dots.sum([axes.index(axis) for axis in among(axes, reduction.reduced)])
         return arrange(dots, without(axes, reduction.reduced), reduction.result_dims).astype(self._dtype)
@@ -91,7 +91,7 @@ class _Call:
     def _with_channels(self, source: jax.Array) -> jax.Array:
         if not self._route.channels:
             return source
-        scale = self._values.product(1.0, self._route.channels, self._route.row, self._wide)
+        scale = opaque(self._values.product(1.0, self._route.channels, self._route.row, self._wide))
         return source.astype(self._wide) * jnp.expand_dims(scale, range(source.ndim - scale.ndim))
 
     def _looked_up(self, lookup: Lookup) -> tuple[jax.Array, End]:

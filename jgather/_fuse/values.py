@@ -17,6 +17,11 @@ from jgather._jaxpr.terms import Factor, Mask, Place
 from jgather._jaxpr.walking import Atom, Graph, bind
 
 
+def opaque(factor: jax.Array) -> jax.Array:
+    """Changes no bit, but keeps XLA from making 0 of a NaN times a mask cast from booleans."""
+    return lax.reduce_precision(factor, jnp.finfo(factor.dtype).nexp, jnp.finfo(factor.dtype).nmant)
+
+
 class Values:
     def __init__(self, graph: Graph, known: MutableMapping[Var, Any]) -> None:
         self._graph, self._known = graph, known
@@ -47,8 +52,7 @@ class Values:
         for factor in ordered:
             array = align(self[factor.atom], factor.axes, axes).astype(dtype)
             if len(ordered) > 1 or constant != 1:
-                # Changes no bit, but keeps XLA from making 0 of a NaN times a mask cast from booleans.
-                array = lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+                array = opaque(array)
             if factor.divides:
                 result = (1 if result is None else result) / array
             else:

@@ -129,6 +129,15 @@ def test_differences_are_taken_before_they_are_summed(any_size):
     assert jgather.fuse(lambda x: (x[ids] - x[ids - 1]).sum(1))(x).tolist() == [[400, 400]]
 
 
+def test_a_nan_row_shows_through_a_mask_that_multiplies_a_dot(any_size):
+    def scores(x, w, i, j):
+        return (x[i] * x[j] * (w > 0).astype(x.dtype)[:, None]).sum(-1)
+
+    x, *rest = graph()
+    assert set(fates(scores, x, *rest)) == {"edge dot"}
+    assert np.isnan(jgather.fuse(scores)(x * np.nan, *rest)).all()
+
+
 def test_each_consumer_that_can_be_is_fused():
     def f(x, w, senders, receivers):
         rows = x[senders]
