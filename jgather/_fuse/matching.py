@@ -188,7 +188,8 @@ class _Matcher:
         if any(p.lookups and not r for p, r in pairs) or not any(r and not is_filler(p) for p, r in pairs):
             return False
         if reduction.combine == "sum":
-            return True
+            # Multiplied out, the square of a small difference loses every digit, and even its sign.
+            return all(product.sums <= 1 for product in reduction.term)
         # Regrouped factors round differently, and an extreme's derivative finds its winners by equality.
         _, eqns = self._graph.cut(values, {v for p in reduction.term for v in variables(p.atoms())})
         made: list[Atom] = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name != "gather"]

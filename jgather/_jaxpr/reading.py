@@ -183,7 +183,7 @@ class Reader:
             return times(operand(0), (Product(factors=(dataclasses.replace(plain(1), divides=True),)),))
         # Only a derivative's sum is split. A user's own terms may be meant to cancel, as in `x[i] - x[j]`.
         if name == "add_any" and self._splits_sums:
-            both = operand(0) + operand(1)
+            both = tuple(dataclasses.replace(p, sums=max(p.sums, 1)) for p in operand(0) + operand(1))
             return None if self._full_factors(both) else both
         return None
 

@@ -88,6 +88,7 @@ class Product:
     factors: tuple[Factor, ...] = ()
     lookups: tuple[Lookup, ...] = ()
     masks: tuple[Mask, ...] = ()
+    sums: int = 0  # How many sums were multiplied out to make it.
 
     def __mul__(self, other: "Product") -> "Product":
         return Product(
@@ -95,6 +96,7 @@ class Product:
             self.factors + other.factors,
             self.lookups + other.lookups,
             self.masks + other.masks,
+            self.sums + other.sums,
         )
 
     @property

@@ -138,6 +138,17 @@ def test_a_nan_row_shows_through_a_mask_that_multiplies_a_dot(any_size):
     assert np.isnan(jgather.fuse(scores)(x * np.nan, *rest)).all()
 
 
+def test_the_square_of_a_gradient_that_cancels_is_not_multiplied_out(any_size):
+    def lengths(x, i, j):
+        energy = lambda e: ((jax.ops.segment_sum(e, i, len(x)) - jax.ops.segment_sum(e, j, len(x))) * x).sum()
+        forces = jax.grad(energy)(jnp.ones((len(i), x.shape[1])))
+        return jnp.sqrt(jnp.einsum("ed,ed->e", forces, forces))
+
+    x, _, i, j = graph()
+    x, i, j = 1000 + x / 100, i % len(x), j % len(x)
+    assert_same(jgather.fuse(lengths)(x, i, j), np.linalg.norm(x[i] - x[j], axis=1))
+
+
 def test_each_consumer_that_can_be_is_fused():
     def f(x, w, senders, receivers):
         rows = x[senders]
