@@ -94,6 +94,15 @@ def why_left(eqn: JaxprEqn) -> str | None:
     return None
 
 
+def _rounds(eqn: JaxprEqn) -> bool:
+    """Whether the equation casts floats to a dtype that lacks some of their digits or range."""
+    ends: list[Atom] = [*eqn.invars, *eqn.outvars]
+    if eqn.primitive.name != "convert_element_type" or not all(map(is_float, ends)):
+        return False
+    old, new = (atom.aval.dtype for atom in ends)
+    return new != old and new.itemsize <= old.itemsize
+
+
 class _Matcher:
     def __init__(self, graph: Graph, for_speed: bool) -> None:
         self._graph, self._for_speed = graph, for_speed
@@ -192,5 +201,7 @@ class _Matcher:
             return all(product.sums <= 1 for product in reduction.term)
         # Regrouped factors round differently, and an extreme's derivative finds its winners by equality.
         _, eqns = self._graph.cut(values, {v for p in reduction.term for v in variables(p.atoms())})
+        if any(_rounds(eqn) and eqn.outvars[0].aval.dtype != values.aval.dtype for eqn in eqns):  # type: ignore[attr-defined]
+            return False  # The kernel skips casts, and only one to the result's dtype is made up for.
         made: list[Atom] = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name != "gather"]
         return all(self._graph.is_used_once(var) for var in made if var.aval.size == values.aval.size)

@@ -149,6 +149,15 @@ def test_the_square_of_a_gradient_that_cancels_is_not_multiplied_out(any_size):
     assert_same(jgather.fuse(lengths)(x, i, j), np.linalg.norm(x[i] - x[j], axis=1))
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_the_extreme_of_a_cast_table_is_one_of_its_rounded_rows(dtype, any_size):
+    x, _, ids, _ = graph()
+    ids = ids.reshape(8, 5) % len(x)
+    peaks = jgather.fuse(lambda x, ids: x.astype(dtype)[ids].astype(np.float32).max(1))(x, ids)
+    np.testing.assert_array_equal(peaks, x.astype(dtype).astype(np.float32)[ids].max(1))
+    assert fates(lambda x, ids: x.astype(dtype)[ids].max(1), x, ids) == ["edge max"]
+
+
 def test_each_consumer_that_can_be_is_fused():
     def f(x, w, senders, receivers):
         rows = x[senders]
