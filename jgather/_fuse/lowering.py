@@ -14,7 +14,7 @@ from jgather._fuse.totals import compute_total
 from jgather._fuse.values import Values
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import Graph, bind, variables
-from jgather._primitives.compiling import lower_through
+from jgather._primitives.compiling import lower_through, x64_for
 
 SMALL = 2**14  # Elements. So few cost less than the fusion that a kernel would prevent.
 
@@ -56,7 +56,8 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> jax.Array:
         return values[region.jaxpr.outvars[0]]
 
     function.__name__ = function.__qualname__ = region.name  # So that `explain` can find it.
-    return jax.jit(function)(*operands)
+    with x64_for(var.aval for eqn in region.jaxpr.eqns for var in eqn.outvars):
+        return jax.jit(function)(*operands)
 
 
 def _await_unused_inputs(region: Region, graph: Graph, values: Values) -> None:

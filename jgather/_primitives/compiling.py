@@ -1,7 +1,8 @@
 """How jgather's primitives run eagerly and how they reach their lowering."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -31,12 +32,19 @@ def compiled_primitive(name: str) -> Primitive:
     return primitive
 
 
+def x64_for(types: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Allows 64 bits if any of the types has them. A `with jax.enable_x64()` may have ended since tracing."""
+    is_wide = any(array.dtype.name in ("float64", "int64", "uint64", "complex128") for array in types)
+    return jax.enable_x64(is_wide or bool(jax.config.jax_enable_x64))  # type: ignore[attr-defined]
+
+
 def lower_through(primitive: Primitive, function: Callable[..., Any]) -> None:
     """Lowers `primitive` by tracing `function(*operands, site=..., **params)`."""
 
     def rule(platform: str, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         at_site = functools.partial(function, site=Site.of(context, platform), **params)
-        return mlir.lower_fun(at_site, multiple_results=primitive.multiple_results)(context, *operands)
+        with x64_for((*context.avals_in, *context.avals_out)):
+            return mlir.lower_fun(at_site, multiple_results=primitive.multiple_results)(context, *operands)
 
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in ("cpu", "cuda"):

@@ -121,6 +121,16 @@ def test_types_stay_weak_and_strict_promotion_is_met(strict_promotion):
     assert_same(jax.grad(loss(jgather.fuse(f)))(x), jax.grad(loss(f))(x))
 
 
+def test_float64_that_is_enabled_only_inside_the_function():
+    def excess(x, w, senders, receivers):
+        with jax.enable_x64(True):
+            x, w = jnp.asarray(x, np.float64), jnp.asarray(w, np.float64)
+            sums = [propagate(table, w, senders, receivers) for table in (x + 1e6, jnp.full_like(x, 1e6))]
+            return (sums[0] - sums[1]).astype(np.float32)
+
+    assert_same(jgather.fuse(excess)(*graph()), propagate(*graph()))
+
+
 def test_it_runs_with_jit_disabled():
     with jax.disable_jit():
         assert_same(jgather.fuse(propagate)(*graph()), propagate(*graph()))
