@@ -1,6 +1,8 @@
 """`fuse`: which arguments are traced, and the cache."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -14,6 +16,8 @@ from jgather._jaxpr.known import doubt_on_jax
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_COMPILED: weakref.WeakKeyDictionary[Any, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 
 
 @jax.tree_util.register_static
@@ -64,6 +68,16 @@ def check_callable(operator: str, f: Any) -> None:
         raise TypeError(f"{operator}: pass the function itself, not its result; got {type(f).__name__}.")
 
 
+def _compiled(f: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Shared by every `fuse(f)` of a function, but not of a callable object, which may have changed."""
+    function = on_packed(weakref.proxy(f) if inspect.isfunction(f) else f)
+
+    def fused(packed: Any) -> Any:
+        return function(packed) if doubt_on_jax() else run_outlined(function, packed)
+
+    return _COMPILED.setdefault(f, jax.jit(fused)) if inspect.isfunction(f) else jax.jit(fused)
+
+
 def fuse(f: Callable[P, R]) -> Callable[P, R]:
     """`f`, with its gathers and scatters, and the products and sums between them, run by jgather.
 
@@ -84,13 +98,9 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
     check_callable("fuse", f)
     if reason := doubt_on_jax():
         warn_once("is leaving fused functions as they are", reason)
+    compiled = _compiled(f)
 
-    def fused(packed: Any) -> Any:
-        return on_packed(f)(packed) if reason else run_outlined(on_packed(f), packed)
-
-    compiled = jax.jit(fused)
-
-    @functools.wraps(f, updated=())
+    @functools.wraps(f, updated=())  # This also keeps `f` alive.
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return unpack(compiled(pack((args, kwargs))))
 

@@ -1,7 +1,13 @@
 import pytest
 
 from jgather._backends.cpu import edges
-from jgather._fuse import lowering
+from jgather._fuse import calling, lowering
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """A program that one test compiled would hide the settings that the next one patches."""
+    calling._COMPILED.clear()
 
 
 @pytest.fixture

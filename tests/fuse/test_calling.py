@@ -1,6 +1,8 @@
 """`fuse` as a wrapper: arguments, results, the cache, effects, and what it does not know."""
 
 import dataclasses
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,24 @@ def test_a_repeated_eager_call_compiles_nothing(transform, caplog):
         caplog.clear()
         function(*args)
     assert "Compiling" not in caplog.text
+
+
+def test_a_function_that_is_fused_again_is_not_traced_again_or_kept_alive():
+    traces = []
+
+    def call_twice():
+        def f(*args):
+            traces.append(None)
+            return propagate(*args)
+
+        for _ in range(2):
+            jgather.fuse(f)(*graph())
+        return weakref.ref(f)
+
+    reference = call_twice()
+    assert len(traces) == 1
+    gc.collect()
+    assert reference() is None
 
 
 def test_effects_happen_once_and_in_order():
