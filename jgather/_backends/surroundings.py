@@ -62,6 +62,9 @@ def _lowerings_in_progress() -> list[tuple[Jaxpr, JaxprEqn]]:
     """Each program on the call stack, with the equation that it has reached."""
     lowerings = []
     for frame, _ in traceback.walk_stack(None):
+        # Reading a frame's locals copies them, which would keep a caller's old arrays alive.
+        if not frame.f_globals.get("__name__", "").startswith("jax."):
+            continue
         by_type = {type(value): value for value in frame.f_locals.values()}
         if Jaxpr in by_type and JaxprEqn in by_type:
             lowerings.append((by_type[Jaxpr], by_type[JaxprEqn]))

@@ -78,6 +78,14 @@ def test_a_function_that_is_fused_again_is_not_traced_again_or_kept_alive():
     assert reference() is None
 
 
+def test_compiling_does_not_keep_the_callers_locals_alive():
+    checkpoint = np.ones(3)
+    reference = weakref.ref(checkpoint)
+    jgather.fuse(propagate)(*graph())
+    del checkpoint
+    assert reference() is None
+
+
 def test_effects_happen_once_and_in_order():
     log = []
 
