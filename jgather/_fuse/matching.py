@@ -1,7 +1,7 @@
 """Finds the work that ends at an equation and that jgather can take over."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
@@ -69,9 +69,12 @@ class Blend:
 Match = Read | Total | Blend
 
 
-def cover(graph: Graph, for_speed: bool = True) -> list[JaxprEqn | Match]:
-    """The steps that compute the graph. Without `for_speed`, it matches only what becomes more exact."""
-    matcher = _Matcher(graph, for_speed)
+def cover(graph: Graph, for_speed: bool = True, compared: Collection[int] = ()) -> list[JaxprEqn | Match]:
+    """The steps that compute the graph. Without `for_speed`, it matches only what becomes more exact.
+
+    `compared` has the sizes of the arrays that the whole program, in any body, tests for equality.
+    """
+    matcher = _Matcher(graph, for_speed, compared)
     needed: set[Var] = set(graph.results)
     steps: list[JaxprEqn | Match] = []
     for eqn in reversed(graph.eqns):
@@ -104,8 +107,8 @@ def _rounds(eqn: JaxprEqn) -> bool:
 
 
 class _Matcher:
-    def __init__(self, graph: Graph, for_speed: bool) -> None:
-        self._graph, self._for_speed = graph, for_speed
+    def __init__(self, graph: Graph, for_speed: bool, compared: Collection[int]) -> None:
+        self._graph, self._for_speed, self._compared = graph, for_speed, compared
         self._updates = Updates(graph, why_left, for_speed)
 
     def match(self, eqn: JaxprEqn) -> Match | None:
@@ -200,6 +203,9 @@ class _Matcher:
             # Multiplied out, the square of a small difference loses every digit, and even its sign.
             return all(product.sums <= 1 for product in reduction.term)
         # Regrouped factors round differently, and an extreme's derivative finds its winners by equality.
+        is_scaled = any(p.factors or p.constant != 1 or p.lookups[1:] for p, route in pairs if route)
+        if is_scaled and values.aval.size in self._compared:
+            return False  # Those may be the same terms, made again after a checkpoint.
         _, eqns = self._graph.cut(values, {v for p in reduction.term for v in variables(p.atoms())})
         if any(_rounds(eqn) and eqn.outvars[0].aval.dtype != values.aval.dtype for eqn in eqns):  # type: ignore[attr-defined]
             return False  # The kernel skips casts, and only one to the result's dtype is made up for.

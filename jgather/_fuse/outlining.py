@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jgather._fuse.matching import Match, Total, cover
 from jgather._fuse.region import Region, region_p
 from jgather._jaxpr.inlining import Inliner
+from jgather._jaxpr.known import is_float
 from jgather._jaxpr.walking import Graph, evaluate, opened, variables
 
 # The parameters that hold the bodies to rewrite. A user's derivative rule is another one, and is left alone.
@@ -24,27 +25,42 @@ BODIES = {
     "shard_map": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
+_EQUALITIES = ("eq", "ne", "ge", "le")
 
 
 class Outliner:
     def __init__(self) -> None:
         self._inliner = Inliner()
         self._done: dict[Jaxpr, Jaxpr] = {}
+        self._searched: set[Jaxpr] = set()
+        self._compared: set[int] = set()
         self.matches: dict[Region, Match] = {}
 
     def rewrite(self, program: Any) -> Any:
         """The same program, and the very same object if it has no match."""
         jaxpr, consts = opened(program)
         if jaxpr not in self._done:
+            self._find_comparisons(jaxpr)
             self._done[jaxpr] = self._rewritten(jaxpr)
         if self._done[jaxpr] is jaxpr:
             return program
         return self._done[jaxpr] if program is jaxpr else ClosedJaxpr(self._done[jaxpr], consts)
 
+    def _find_comparisons(self, jaxpr: Jaxpr) -> None:
+        if jaxpr in self._searched:
+            return
+        self._searched.add(jaxpr)
+        for eqn in jaxpr.eqns:
+            operands: list[Any] = variables(eqn.invars)
+            if eqn.primitive.name in _EQUALITIES and len(operands) == 2 and is_float(operands[0]):
+                self._compared.update(operand.aval.size for operand in operands)
+            for body in jaxprs_in_params(eqn.params):
+                self._find_comparisons(body)
+
     def _rewritten(self, jaxpr: Jaxpr) -> Jaxpr:
         flat = self._inliner.flatten(jaxpr)
         graph = Graph(flat)
-        steps = cover(graph)
+        steps = cover(graph, compared=self._compared)
         eqns: list[JaxprEqn] = []
         readers: dict[Var, list[JaxprEqn]] = {}
         for step in steps:

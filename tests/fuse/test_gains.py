@@ -124,6 +124,18 @@ def test_an_extreme_that_is_compared_with_its_terms_keeps_its_bits(any_size):
     assert_same(jgather.fuse(winners)(*graph()), jax.jit(winners)(*graph()))
 
 
+@pytest.mark.parametrize("saved", ["reduce_max", "scatter-max"])
+def test_a_saved_extreme_equals_the_terms_that_a_checkpoint_makes_again(saved, any_size):
+    def loss(x, w, i, j):
+        terms = x[i] * w[:, None] * w[::-1, None] / 3
+        if saved == "reduce_max":
+            return jnp.sin(terms.reshape(8, 5, -1).max(1)).sum()
+        return jnp.sin(jnp.full_like(x, -9).at[j].max(terms)).sum()
+
+    gradient = jax.grad(jax.checkpoint(loss, policy=lambda primitive, *_, **__: primitive.name == saved))
+    assert_same(jgather.fuse(gradient)(*graph()), jax.jit(gradient)(*graph()))
+
+
 def test_differences_are_taken_before_they_are_summed(any_size):
     x, ids = np.array([[1e8] * 2, [1e8 + 8] * 2], np.float32), np.ones((1, 50), int)
     assert jgather.fuse(lambda x: (x[ids] - x[ids - 1]).sum(1))(x).tolist() == [[400, 400]]
