@@ -19,9 +19,9 @@ run-%: $(BUILD)/%.driver
 	$<
 
 $(BUILD)/%.driver: $(BUILD)/%.o $(KERNELS)
-	$(CXX) $(FLAGS) $^ -o $@
+	@$(CXX) $(FLAGS) $^ -o $@
 
-COMPILE = mkdir -p $(@D) && $(CXX) $(FLAGS) -MMD -c $< -o $@
+COMPILE = @echo compiling $@ && mkdir -p $(@D) && $(CXX) $(FLAGS) -MMD -c $< -o $@
 
 vpath %.cc ../cpu
 $(BUILD)/%.avx2.o: %.cc
