@@ -70,7 +70,10 @@ def test_the_command_runs_a_whole_step(tmp_path):
     ours, plain = row["rivals"]["jgather"], row["rivals"]["JAX"]
     assert (row["suite"], row["direction"]) == ("steps", "tuned allocator")
     assert (ours["uses_kernel"], plain["uses_kernel"]) == (True, False)
-    assert f"| {ours['temporary_bytes'] / 1e6:.1f} | {plain['temporary_bytes'] / 1e6:.1f} |" in printed
+    titles, _, figures = (line.split(" | ") for line in printed.splitlines() if line.startswith("|"))
+    cells = dict(zip(titles, figures, strict=True))
+    assert cells["Temporary MB"] == f"{ours['temporary_bytes'] / 1e6:.1f}"
+    assert cells["JAX, MB"] == f"{plain['temporary_bytes'] / 1e6:.1f}"
 
 
 def test_a_wrong_workload_fails_the_command_and_spares_the_others(tmp_path, monkeypatch):
