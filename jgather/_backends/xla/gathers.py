@@ -15,6 +15,7 @@ from jgather._base.limits import MAX_ROWS
 
 _LOOKUPS_PER_COPIED_ROW = 4
 _NARROW_WIDTH = 32
+_SMALL_TABLE = 2**16
 _FEW_LOOKUPS = 4096
 
 
@@ -36,10 +37,11 @@ def mask_is_slow(problem: Problem) -> bool:
 
 
 def affords_spare_row(problem: Problem) -> bool:
-    return (
-        problem.rows * _LOOKUPS_PER_COPIED_ROW <= problem.lookups
-        and math.prod(problem.table_shape) <= MAX_ROWS // 2
-    )
+    elements = math.prod(problem.table_shape)
+    # The mask costs the narrowest rows so little that only the copy of a small table repays itself.
+    gains_little = problem.width < min(problem.table_dtype.itemsize, 4)
+    most_elements = _SMALL_TABLE if gains_little else MAX_ROWS // 2
+    return problem.rows * _LOOKUPS_PER_COPIED_ROW <= problem.lookups and elements <= most_elements
 
 
 def _with_spare_row(
