@@ -1,6 +1,7 @@
 """Stochastic rounding to half precision. The CPU kernels draw the same bits."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ def round_stochastically(
     """Each element goes to one of its two neighbours in `dtype`, and on average stays what it is.
 
     The noise depends on the element's place in a table, in which `x` is these `rows`, or else every row.
+    A seed of 0 gives the nearest neighbour.
     """
     dropped = 23 - jnp.finfo(dtype).nmant
     exact = lax.stop_gradient(x).astype(np.float32)
@@ -29,7 +31,17 @@ def round_stochastically(
     rounded = jnp.copysign(lax.bitcast_convert_type(bits, np.float32) - lift, exact)
     # As with any other rounding, the derivative is 1.
     wide = x.astype(np.float32)
-    return jnp.where(jnp.isfinite(exact), rounded + (wide - exact), wide).astype(dtype)
+    return jnp.where(jnp.isfinite(exact) & (seed != 0), rounded + (wide - exact), wide).astype(dtype)
+
+
+def seed_from(*sources: Any) -> jax.Array:
+    """A hash of the bits in these trees of arrays. It is never 0."""
+    seed = jnp.uint32(0)
+    for x in map(jnp.asarray, jax.tree.leaves(sources)):
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            x = lax.bitcast_convert_type(lax.stop_gradient(x).real.astype(np.float32), np.uint32)
+        seed = _scrambled(seed * np.uint32(0x9E3779B9) + x.astype(np.uint32).sum(dtype=np.uint32) + 1)
+    return seed | 1
 
 
 def _places(shape: tuple[int, ...], rows: jax.Array | None) -> jax.Array:

@@ -9,7 +9,7 @@ made and spare slots cost nothing. Everything else reads the array. XLA drops wh
     used          the values, but spare slots may hold anything
     squares       each slot's sum of squares
     flaws         for each slot, 1 if a value is not finite, and otherwise 0
-    add           `target[ids] += values`, rounded once, and stochastically if there is a seed
+    add           `target[ids] += values`, rounded once, and stochastically if there is a seed other than 0
     decay         `target[ids] = decay.of(target[ids], values)`
 """
 

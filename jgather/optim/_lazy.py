@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import GetAttrKey, keystr
 
-from jgather._base.dtypes import accumulator, widened
+from jgather._base.dtypes import is_half, widened
+from jgather._base.rounding import round_stochastically
 from jgather.optim._by_row import check_acts_by_row
+from jgather.optim._half_precision import finished, seed_at, step_counts
 from jgather.optim._states import Path, leaves_by_path, owner
 from jgather.sparse._rows import (
     Rows,
     assert_fits,
     is_rows,
-    of_slots,
     read_from,
     set_into,
     slots_of,
@@ -39,7 +40,7 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
     It reads those rows of the table and of each array of state that mirrors it, runs `transformation` on
     them and on the dense leaves together, and writes them back. So weight decay and momentum act on a row
     only in steps that look it up, while counts and schedules advance in every step. The state is that of
-    `transformation`. Rows in half precision are computed in float32 and rounded once.
+    `transformation`, in float32 for half-precision parameters, whose updates are computed in float32 too.
 
     Args:
         transformation: Acts on tables element by element, as AdamW, momentum, RMSProp, Lion, clipping and
@@ -57,20 +58,17 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
     def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         by_path = leaves_by_path(grads)
         tables = {path: leaf for path, leaf in by_path.items() if is_rows(leaf)}
-        if not tables:
-            return inner.update(grads, state, params, **extra_args)
         whole_params, whole_state = leaves_by_path(params), leaves_by_path(state)
         for path, rows in tables.items():
             assert_fits(_NAME, path, rows, rows if params is None else whole_params.get(path))
-        mirrors = _mirrors(state, by_path)
-
+        mirrors = _mirrors(state, by_path) if tables else {}
         read_params = {} if params is None else tables
 
         def update_with(slots: list[Any]) -> tuple[Any, Any]:
             """From the slots of the gradients, then those of the parameters, then those of the state."""
             given = iter(slots)
             new_grads, new_params, new_state = (
-                _replace(tree, {path: next(given) for path in paths})
+                _in_float32(_replace(tree, {path: next(given) for path in paths}))
                 for tree, paths in ((grads, tables), (params, read_params), (state, mirrors))
             )
             return inner.update(new_grads, new_state, new_params, **extra_args)
@@ -79,31 +77,36 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
         slots += [_read(whole_params[path], rows) for path, rows in read_params.items()]
         slots += [_read(whole_state[path], tables[table]) for path, table in mirrors.items()]
         shapes = params is None, *((path, rows.shape, rows.values.shape) for path, rows in tables.items())
-        if shapes not in checked:
+        if tables and shapes not in checked:
             owners = zip((*tables, *read_params, *mirrors.values()), slots, strict=True)
             operands = [(path, tables[path], x.dtype) for path, x in owners]
             check_acts_by_row(_NAME, update_with, operands[: len(tables)], operands[len(tables) :])
             checked.add(shapes)
         updates, new_state = update_with(slots)
-        is_widened = any(rows.values.dtype != accumulator(rows.values.dtype) for rows in tables.values())
+        counts = step_counts(new_state)  # They need not count steps, so the seeds below hash values too.
 
         def finish_update(path: Path, values: Any) -> Any:
-            if path not in tables:
+            if path in tables:
+                dtype = whole_params.get(path, tables[path].values).dtype
+                return finished(path, with_values(tables[path], values), dtype, (counts, values))
+            grad: Any = by_path.get(path)
+            if not _is_half(grad) or not _is_half(whole_params.get(path, grad)):
                 return values
-            dtype = whole_params.get(path, tables[path].values).dtype
-            # Rounded only as they meet the table, perhaps stochastically.
-            return of_slots(slots_of(with_values(tables[path], values)), dtype)
+            # Not a step to a neighbour of the parameter, since more transformations may follow.
+            return finished(path, values, grad.dtype, (counts, values))
 
         def finish_state(path: Path, new: Any) -> Any:
-            if path in mirrors:
-                return set_into(jnp.asarray(whole_state[path]), tables[mirrors[path]], new)
-            # optax gives injected hyperparameters the dtype of the widest parameter that it saw.
             old: Any = whole_state.get(path)
-            return new.astype(old.dtype) if is_widened and _is_float(old) else new
+            if _is_half(old) and owner(path, by_path) is not None:  # As in a checkpoint of optax's own.
+                ids = slots_of(tables[mirrors[path]]).ids if path in mirrors else None
+                new = round_stochastically(new, old.dtype, seed_at(path, counts, new), ids)
+            if path in mirrors:
+                return set_into(jnp.asarray(old), tables[mirrors[path]], new)
+            return new.astype(old.dtype) if _is_half(old) else new
 
         return jax.tree.map_with_path(finish_update, updates), jax.tree.map_with_path(finish_state, new_state)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(_in_float32(params)), update)
 
 
 def _mirrors(state: Any, grads: dict[Path, Any]) -> dict[Path, Path]:
@@ -136,8 +139,17 @@ def _replace(tree: Any, leaves: dict[Path, Any]) -> Any:
     return jax.tree.map_with_path(leaves.get, tree, is_leaf=is_rows)
 
 
+def _in_float32(tree: Any) -> Any:
+    """The tree with its half-precision leaves widened."""
+    return jax.tree.map(lambda x: widened(jnp.asarray(x)) if _is_half(x) else x, tree)
+
+
 def _read(table: Any, rows: Rows) -> jax.Array:
     return widened(read_from(table, rows))
+
+
+def _is_half(leaf: Any) -> bool:
+    return _is_float(leaf) and is_half(leaf.dtype)
 
 
 def _is_float(leaf: Any) -> bool:

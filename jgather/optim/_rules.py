@@ -14,6 +14,7 @@ from jgather._base.dtypes import accumulator
 from jgather._base.rows import Slots, TableShape
 from jgather._base.rules import Decay, Direction
 from jgather._primitives import rows as on_slots
+from jgather.optim._half_precision import finished, step_counts
 from jgather.sparse import _trees as trees
 from jgather.sparse._rows import Rows, assert_fits, is_rows, of_slots, slots_of, with_values
 
@@ -156,7 +157,9 @@ def _descend(
 
         def finish(path: Any, grad: Any, update: Any) -> Any:
             dtypes = [own := _values(grad).dtype, getattr(by_path.get(path), "dtype", own)]
-            return _in_dtype(update, max(dtypes, key=lambda dtype: dtype.itemsize))
+            dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
+            param = by_path.get(path) if dtypes[1] == dtype else None
+            return finished(path, update, dtype, step_counts(state), param)
 
         wide = jax.tree.map(lambda x: _in_dtype(x, accumulator(_values(x).dtype)), grads, is_leaf=is_rows)
         updates, state = chain.update(wide, state)

@@ -96,7 +96,7 @@ def concatenate(lists: Sequence[Addends], like: Any) -> Addends:
         return Addends(table, jnp.zeros(0, jnp.int32), Terms(jnp.zeros((0, *table.row_shape), wide)))
     if len(lists) == 1:
         return lists[0]
-    if len({id(x.terms.source) for x in lists}) > 1:
+    if any(x.terms.source is not lists[0].terms.source for x in lists):
         lists = list(map(compact, lists))
     terms = Terms(*_joined_sources(lists, wide), _joined_weights(lists, wide), _joined_masks(lists))
     return Addends(table, jnp.concatenate([x.ids for x in lists]), terms)
@@ -109,14 +109,15 @@ def _summed_in(addends: Addends, wide: np.dtype) -> Addends:
 
 def _joined_sources(lists: Sequence[Addends], wide: np.dtype) -> tuple[jax.Array, jax.Array | None]:
     """One source, in which a shared one comes once, and the picks."""
-    sources = {id(x.terms.source): x.terms.source for x in lists}
+    owners = [next(n for n, y in enumerate(lists) if y.terms.source is x.terms.source) for x in lists]
+    sources = {n: lists[n].terms.source for n in owners}
     dtypes = {source.dtype for source in sources.values()}
     source = jnp.concatenate([x.astype(wide) if len(dtypes) > 1 else x for x in sources.values()])
     runs = {x.ids.size // len(x.terms.source) if x.terms.picks is None else None for x in lists}
     if len(sources) == len(lists) and len(runs) == 1 and None not in runs:
         return source, None
     firsts = dict(zip(sources, np.cumsum([0, *map(len, sources.values())]).tolist(), strict=False))
-    picks = [rows.picks_of(x.terms, x.ids.size) + firsts[id(x.terms.source)] for x in lists]
+    picks = [rows.picks_of(x.terms, x.ids.size) + firsts[n] for x, n in zip(lists, owners, strict=True)]
     return source, jnp.concatenate(picks)
 
 

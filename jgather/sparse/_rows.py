@@ -1,8 +1,9 @@
 """`Rows`, the sparse gradient of a table, and all that the package does to one."""
 
+import math
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import jax
@@ -15,6 +16,7 @@ from jgather._base import arguments, sharding
 from jgather._base.canonical import Plan, count_from_start
 from jgather._base.dtypes import accumulator, is_half, poison
 from jgather._base.limits import MAX_ROWS
+from jgather._base.rounding import seed_from
 from jgather._base.rows import Slots, TableShape
 from jgather._operators.indices.parsing import IndexLike, as_indices, as_single_tuples
 from jgather._operators.indices.policy import Policy
@@ -22,6 +24,8 @@ from jgather._operators.indices.resolving import resolve
 from jgather._operators.shape_rules import length
 from jgather._primitives import rows as on_slots
 from jgather.sparse._addends import addends_of, concatenate, merge
+
+_SAMPLED_ELEMENTS = 1024  # Of a table, for a seed.
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -32,9 +36,10 @@ def _refuse(*_: Any) -> NoReturn:
 _ADVICE = "wrap optax in optim.lazy; use optim.global_norm, sparse.add or sparse.psum"
 
 # A random key is the one opaque dtype that JAX lets a library define. Arithmetic on it raises, so code that
-# maps over a gradient's leaves cannot scale, clip or add the ids.
+# maps over a gradient's leaves cannot scale, clip or add the ids. Beside each id lies the seed, which so
+# reaches the table through any tree and any `jit`, while gradients and updates keep one structure.
 _OPAQUE = define_prng_impl(
-    key_shape=(1,),
+    key_shape=(2,),
     seed=_refuse,
     split=_refuse,
     random_bits=_refuse,
@@ -66,7 +71,8 @@ class Rows(metaclass=_NamedWithAdvice):
     `jnp.zeros_like` gives only spare slots. `vmap` and `scan` stack the ids and values, and keep `shape`.
 
     `array + rows` adds to those rows only, and `rows + rows` is `sparse.add`; so with `-`. `-rows`,
-    `rows * scalar` and `rows / scalar` keep the slots, and the dtype of floats.
+    `rows * scalar` and `rows / scalar` keep the slots, and the dtype of floats. An update from
+    `jgather.optim` is rounded stochastically as it is added to an array in half precision.
 
     Args:
         ids: Row numbers of any shape. Negative ones count from the end, and `shape[0]` is skipped. Others
@@ -77,10 +83,11 @@ class Rows(metaclass=_NamedWithAdvice):
             `[F, V, D]` has the id `f * V + i`, a spare slot has `F * V`, and a row has the shape `shape[2:]`.
     """
 
-    __slots__ = ("__weakref__", "_exact", "_opaque_ids", "_table", "_values")
+    __slots__ = ("__weakref__", "_exact", "_opaque_ids", "_seed", "_table", "_values")
     # The same rows before they were rounded, with a recipe for the kernels. It is no part of the pytree.
     _exact: Slots | None
     _opaque_ids: jax.Array
+    _seed: jax.Array | None  # That of the opaque ids, if the exact rows are known.
     _table: TableShape
     _values: jax.Array
     __array_ufunc__ = None  # A NumPy array on the left then defers to the methods below.
@@ -161,26 +168,39 @@ class Rows(metaclass=_NamedWithAdvice):
         return f"Rows(ids={ids!r}, values={self.values!r}, shape={self.shape}{stack})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _of_distinct, (self.ids, self.values, *self._table)
+        return _of_distinct, (self.ids, self.values, *self._table, seed_of(self))
 
 
-# By the identity of their values, so that a tree which is only taken apart and rebuilt, as `nnx.Optimizer`
-# does, keeps its recipes.
-_WITH_EXACT: weakref.WeakValueDictionary[int, Rows] = weakref.WeakValueDictionary()
+@dataclass(frozen=True)
+class _Structure:
+    """The static part of the pytree."""
+
+    table: TableShape
+    # A weak reference to the `Rows` that was flattened. So a tree which is only taken apart and rebuilt, as
+    # `nnx.Optimizer` does, keeps its recipes.
+    origin: Callable[[], Rows | None] | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Structure, (self.table,)
 
 
-def _flatten_with_keys(rows: Rows) -> tuple[Any, TableShape]:
+def _flatten_with_keys(rows: Rows) -> tuple[Any, _Structure]:
     key = jax.tree_util.GetAttrKey
-    return ((key("ids"), rows._opaque_ids), (key("values"), rows._values)), rows._table
+    leaves = (key("ids"), rows._opaque_ids), (key("values"), rows._values)
+    return leaves, _Structure(rows._table, weakref.ref(rows))
 
 
-def _unflatten(table: TableShape, leaves: Iterable[Any]) -> Rows:
+def _unflatten(structure: _Structure, leaves: Iterable[Any]) -> Rows:
     opaque_ids, values = leaves
-    known = _WITH_EXACT.get(id(values))
-    if known is not None and known._opaque_ids is opaque_ids and known._table == table:
-        return known
+    origin = structure.origin and structure.origin()
+    if origin is not None and origin._opaque_ids is opaque_ids and origin._values is values:
+        return origin
     rows = object.__new__(Rows)
-    rows._table, rows._opaque_ids, rows._values, rows._exact = table, opaque_ids, values, None
+    rows._table, rows._opaque_ids, rows._values = structure.table, opaque_ids, values
+    rows._exact = rows._seed = None
     return rows
 
 
@@ -207,18 +227,34 @@ def slots_of(rows: Rows) -> Slots:
     return rows._exact or Slots(rows._table, Plan("sparse.Rows", 0), rows.ids, rows.values)
 
 
-def of_slots(slots: Slots, dtype: DTypeLike) -> Rows:
-    """Its values are rounded to `dtype`, but the package goes on using the exact ones."""
-    rows = _of_distinct(slots.ids, slots.values.astype(dtype), *slots.table)
-    rows._exact, _WITH_EXACT[id(rows._values)] = slots, rows
+def of_slots(slots: Slots, dtype: DTypeLike, seed: jax.Array | None = None) -> Rows:
+    """Its values are rounded to `dtype`, but the package goes on using the exact ones.
+
+    With a seed it is an update, which `+` rounds stochastically.
+    """
+    rows = _of_distinct(slots.ids, slots.values.astype(dtype), *slots.table, seed)
+    rows._exact, rows._seed = slots, seed
     return rows
 
 
-def of_sums(sums: Slots, dtype: DTypeLike, like: Any) -> Rows:
+def seed_of(rows: Rows) -> jax.Array | None:
+    """`None` or 0, unless `rows` is an update in half precision."""
+    if rows._exact or not is_half(rows.values.dtype):
+        return rows._seed
+    return jax.random.key_data(rows._opaque_ids)[..., 1].max(initial=0)
+
+
+def fingerprint(rows: Rows) -> tuple[jax.Array, jax.Array]:
+    """Arrays that change when the rows do, and that kernels can make without storing the values."""
+    slots = slots_of(rows)
+    return slots.ids, on_slots.squares_by_slot(slots) if slots.recipe else slots.values
+
+
+def of_sums(sums: Slots, dtype: DTypeLike, like: Any, seed: jax.Array | None = None) -> Rows:
     """What `merge` gave. On a mesh, each row is split like those of `like`."""
     row_spec = sharding.spec_of(like)[like.ndim - len(sums.table.row_shape) :]
     values = sharding.reshard(sums.values, ((), *row_spec), sharding.mesh_of(like))
-    return of_slots(replace(sums, values=values), dtype)
+    return of_slots(replace(sums, values=values), dtype, seed)
 
 
 def add_into(table: jax.Array, rows: Rows, seed: jax.Array | None = None) -> jax.Array:
@@ -228,6 +264,16 @@ def add_into(table: jax.Array, rows: Rows, seed: jax.Array | None = None) -> jax
         values = arguments.like_data("sparse.Rows", "values", rows.values, table, may_truncate=False)
         slots = replace(slots, values=values, recipe=None)
     return on_slots.add(table, slots, seed if is_half(table.dtype) else None)
+
+
+def add_update(table: jax.Array, rows: Rows, seed: jax.Array | None) -> jax.Array:
+    """`add_into`, with noise that follows the table too, so that it is new even for the same update."""
+    if seed is None or not is_half(table.dtype):
+        return add_into(table, rows)
+    slots = slots_of(rows)
+    count = max(_SAMPLED_ELEMENTS // max(math.prod(slots.table.row_shape), 1), 1)
+    sample = on_slots.read(jnp.asarray(table), replace(slots, ids=slots.ids[:count]))
+    return add_into(table, rows, jnp.where(seed == 0, seed, seed_from(seed, slots.ids, sample)))
 
 
 def read_from(table: jax.Array, rows: Rows) -> jax.Array:
@@ -244,7 +290,7 @@ def plus(operator: str, path: Any, rows: Rows, other: Any, capacity: int | None)
     """The sum with an array, which is an array, or with other `Rows`."""
     assert_fits(operator, path, rows, other)
     if not is_rows(other):
-        return add_into(jnp.asarray(other, jnp.result_type(other, rows.values)), rows)
+        return add_update(jnp.asarray(other, jnp.result_type(other, rows.values)), rows, seed_of(rows))
     assert_fits(operator, path, other, rows)
     # A row has at most two addends, so their order cannot matter.
     return summed([rows, other], capacity, Plan(operator, 0))
@@ -256,7 +302,8 @@ def summed(parts: Sequence[Rows], capacity: int | None, plan: Plan) -> Rows:
     sums = merge(concatenate([addends_of(x.ids, x.values, x._table) for x in parts], like), plan)
     if capacity is not None:
         sums = _with_capacity(sums, min(capacity, sums.table.rows))
-    return of_sums(sums, like.dtype, parts[0].values)
+    seeds = [seed for seed in map(seed_of, parts) if seed is not None]
+    return of_sums(sums, like.dtype, parts[0].values, jnp.stack(seeds).max() if seeds else None)
 
 
 def _with_capacity(slots: Slots, capacity: int) -> Slots:
@@ -275,9 +322,8 @@ def _with_capacity(slots: Slots, capacity: int) -> Slots:
 def scaled(rows: Rows, factor: ArrayLike) -> Rows:
     """`rows` times a scalar, as in `scaled_array`. Spare slots stay zero, whatever the factor."""
     own, wide = rows.values.dtype, _product_dtype(rows.values.dtype, factor)
-    return of_slots(
-        on_slots.scaled(slots_of(rows), jnp.asarray(factor, wide)), own if wide == accumulator(own) else wide
-    )
+    slots = on_slots.scaled(slots_of(rows), jnp.asarray(factor, wide))
+    return of_slots(slots, own if wide == accumulator(own) else wide, seed_of(rows))
 
 
 def scaled_array(x: jax.Array, factor: ArrayLike) -> jax.Array:
@@ -289,7 +335,7 @@ def scaled_array(x: jax.Array, factor: ArrayLike) -> jax.Array:
 
 def only_if(rows: Rows, flag: jax.Array) -> Rows:
     """`rows` if the scalar `flag` is true, and otherwise as many spare slots."""
-    return of_slots(on_slots.only_if(slots_of(rows), flag), rows.values.dtype)
+    return of_slots(on_slots.only_if(slots_of(rows), flag), rows.values.dtype, seed_of(rows))
 
 
 def sum_of_squares(rows: Rows) -> jax.Array:
@@ -325,12 +371,19 @@ def with_values(rows: Rows, values: jax.Array) -> Rows:
     return of_slots(replace(slots, values=on_slots.without_spares(slots, values), recipe=None), values.dtype)
 
 
-def _of_distinct(ids: jax.Array, values: jax.Array, shape: tuple[int, ...], row_axes: int = 1) -> Rows:
+def _of_distinct(
+    ids: jax.Array,
+    values: jax.Array,
+    shape: tuple[int, ...],
+    row_axes: int = 1,
+    seed: jax.Array | None = None,
+) -> Rows:
     """Pickles name this function."""
     table = TableShape(shape, row_axes)
     # Counted from the end, so that zero bits are a spare slot and `zeros_like` keeps its meaning.
-    bits = (table.rows - ids).astype(jnp.uint32)[..., None]
-    return _unflatten(table, (jax.random.wrap_key_data(bits, impl=_OPAQUE), values))
+    from_end = (table.rows - ids).astype(jnp.uint32)
+    bits = jnp.stack([from_end, jnp.zeros_like(from_end) + (0 if seed is None else seed)], -1)
+    return _unflatten(_Structure(table), (jax.random.wrap_key_data(bits, impl=_OPAQUE), values))
 
 
 def _product_dtype(dtype: DTypeLike, factor: ArrayLike) -> Any:

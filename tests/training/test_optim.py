@@ -77,6 +77,13 @@ def test_adam_equals_optax_after_a_far_larger_gradient(decay, first, is_sparse):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), ours, theirs)
 
 
+@pytest.mark.optimized
+def test_a_momentum_that_has_died_away_is_zero(backend):
+    gradient = sparse.grad(lambda t, g: (gather(t, [1], backend=backend) * g).sum(), sparse=True)
+    _, state = train(optim.adam(0.1, b2=0.9), gradient, np.float32([-1] + [0] * 1500), np.ones((2, 19)))
+    assert not np.asarray([state[0].mu, state[0].nu]).any()
+
+
 def test_adam_equals_pytorchs_sparse_adam():
     record = json.loads((Path(__file__).parents[1] / "data" / "sparse_adam.json").read_text())
     gradient = sparse.grad(lambda t, b: ((gather(t, b[0], padding_index=0) - b[1]) ** 2).sum(), sparse=True)

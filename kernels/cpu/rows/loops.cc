@@ -18,6 +18,13 @@ JGATHER_INLINE inline Floats square_root(Floats x) {
 #endif
 }
 
+// Zero where `x` is nearer to it than `least`. A decaying moment would otherwise come to rest on a subnormal
+// number, which XLA counts as zero and many CPUs multiply slowly.
+template <typename Floats>
+JGATHER_INLINE inline Floats flushed(Floats x, float least) {
+  return (x < least) & (x > -least) ? Floats{} : x;
+}
+
 class SlotVisitor {
  public:
   SlotVisitor(const RowJob& job, const RoomLayout& layout, float* room, Range slots)
@@ -181,15 +188,16 @@ class SlotVisitor {
       });
     };
     if constexpr (kIsHalf<T>) {
-      if (problem_.is_stochastic) {
+      if (problem_.is_stochastic && k_.seed) {
         return replace([&](auto lanes, int64_t at, auto old, auto x)
                            JGATHER_INLINE { return round_stochastically<T, lanes()>(old + x, at, k_.seed); });
       }
     }
     // An addition has a decay and a gain of 1.
-    replace(
-        [&, is_squared = problem_.operation == RowOperation::kDecaySquares](auto, int64_t, auto old, auto x)
-            JGATHER_INLINE { return decay * old + gain * (is_squared ? x * x : x); });
+    const bool is_squared = problem_.operation == RowOperation::kDecaySquares;
+    const float least = problem_.operation == RowOperation::kAdd ? 0 : FLT_MIN;
+    replace([&](auto, int64_t, auto old, auto x)
+                JGATHER_INLINE { return flushed(decay * old + gain * (is_squared ? x * x : x), least); });
   }
 
   const RowJob& job_;

@@ -62,7 +62,7 @@ struct Coefficients {
   float last_scale;
   float decay;
   float gain;
-  uint32_t seed;
+  uint32_t seed;  // If it is 0, rounding is to the nearest.
 };
 
 // The inputs, in order; kGroup has only ids. One that the call lacks is empty. Integers may hold any values.
