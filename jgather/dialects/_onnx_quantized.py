@@ -20,6 +20,7 @@ from jgather.dialects._common import axis_from_start, same_dtype, signed_indices
 
 _NAME = "onnx.gather_block_quantized"
 _BITS = {"uint8": (2, 4, 8), "int4": (4,), "uint4": (4,)}
+_FLOATS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn")
 
 
 def gather_block_quantized(
@@ -42,6 +43,9 @@ def gather_block_quantized(
     `bits` along the last axis, low bits first. Its zero points are packed alike, and are `2**(bits - 1)` by
     default; `gather_axis` must then be the first axis, and `quantize_axis` the last.
 
+    `data` may also be float8 or float4, which has no zero points and ignores `bits`. Then `block_size=0`
+    makes the whole axis one block, and `scales` may have length 1 on any other axis, along which it repeats.
+
     >>> codes = np.array([[0x98, 0x0F], [0x88, 0x7A]], np.uint8)
     >>> jgather.dialects.onnx.gather_block_quantized(codes, [-1, 5], [[1.0], [0.5]], block_size=16).tolist()
     [[0.0, 0.0, 1.0, -0.5], [0.0, 0.0, 0.0, 0.0]]
@@ -61,11 +65,14 @@ def gather_block_quantized(
     if not jnp.issubdtype(scales.dtype, jnp.floating):
         raise TypeError(f"{_NAME}: scales must be floats, got {scales.dtype}.")
     per_byte = 8 // bits if data.dtype == np.uint8 else 1
+    block_size = block_size or max(data.shape[quantize_axis], 1)
     blocks = -(-data.shape[quantize_axis] * per_byte // block_size)
-    _check_shape("scales", scales.shape, data.shape, quantize_axis, blocks)
+    _check_shape("scales", scales.shape, data, quantize_axis, blocks)
     if zero_points is not None:
+        if data.dtype.name in _FLOATS:
+            raise ValueError(f"{_NAME}: {data.dtype} data has no zero_points; leave them out.")
         zero_points = same_dtype(_NAME, "zero_points", zero_points, data)
-        _check_shape("zero_points", zero_points.shape, data.shape, quantize_axis, -(-blocks // per_byte))
+        _check_shape("zero_points", zero_points.shape, data, quantize_axis, -(-blocks // per_byte))
     ids, _ = resolve_single(Policy(_NAME, "fill"), indices, data.shape[gather_axis], False, "auto")
     return _decode_slices(data, ids, scales, zero_points, gather_axis, quantize_axis, block_size, bits)
 
@@ -73,20 +80,26 @@ def gather_block_quantized(
 def _checked_sizes(data: jax.Array, bits: Any, block_size: Any) -> tuple[int, int]:
     bits = arguments.static_int(_NAME, "bits", bits)
     block_size = arguments.static_int(_NAME, "block_size", block_size)
-    if data.dtype.name not in _BITS:
-        raise TypeError(f"{_NAME}: data must be uint8, int4 or uint4, got {data.dtype}.")
-    if bits not in (allowed := _BITS[data.dtype.name]):
+    is_float = data.dtype.name in _FLOATS
+    if not is_float and data.dtype.name not in _BITS:
+        raise TypeError(f"{_NAME}: data must be one of {', '.join((*_BITS, *_FLOATS))}; got {data.dtype}.")
+    if not is_float and bits not in (allowed := _BITS[data.dtype.name]):
         raise ValueError(f"{_NAME}: for {data.dtype} data, bits must be one of {allowed}; got {bits}.")
-    if block_size < 16 or block_size & (block_size - 1):
-        raise ValueError(f"{_NAME}: block_size must be a power of two, and 16 or more; got {block_size}.")
+    if (block_size < 16 or block_size & (block_size - 1)) and not (is_float and block_size == 0):
+        raise ValueError(
+            f"{_NAME}: block_size must be a power of two, and 16 or more, or for float data 0; got "
+            f"{block_size}."
+        )
     return bits, block_size
 
 
-def _check_shape(name: str, shape: Shape, data_shape: Shape, axis: int, length: Any) -> None:
-    if shape != (wanted := (*data_shape[:axis], length, *data_shape[axis + 1 :])):
+def _check_shape(name: str, shape: Shape, data: jax.Array, axis: int, length: Any) -> None:
+    wanted, may_repeat = (*data.shape[:axis], length, *data.shape[axis + 1 :]), data.dtype.name in _FLOATS
+    misfits = [n for n, (own, whole) in enumerate(zip(shape, wanted, strict=False)) if own != whole]
+    if len(shape) != len(wanted) or not all(may_repeat and n != axis and shape[n] == 1 for n in misfits):
         raise ValueError(
-            f"{_NAME}: with these bits, block_size and quantize_axis, data of shape {data_shape} needs "
-            f"{name} of shape {wanted}; got {shape}."
+            f"{_NAME}: with these bits, block_size and quantize_axis, data of shape {data.shape} needs "
+            f"{name} of shape {wanted}{', or 1 on other axes' * may_repeat}; got {shape}."
         )
 
 
@@ -113,7 +126,7 @@ def _decode_slices(
     codes = read(data, ids)
 
     def for_each_code(array: jax.Array) -> jax.Array:
-        by_block = read(array, block_ids)
+        by_block = read(array, jnp.minimum(block_ids, 0) if array.shape[gather_axis] == 1 else block_ids)
         if gather_axis == quantize_axis:
             return by_block
         axis = quantize_axis + (ids.ndim - 1) * (quantize_axis > gather_axis)

@@ -23,6 +23,17 @@ KINDS = [
     ("uint4", (2, 3, 17), (3,), {"block_size": 16, "quantize_axis": 2, "gather_axis": -2}),
     ("int4", (2, 33), (7,), {"block_size": 16, "gather_axis": 1}),
 ]
+# The same for float data, and then the axes on which the scales have length 1.
+FLOAT_KINDS = [
+    ("float8_e4m3fn", (4, 37), (3,), {"block_size": 16}, ()),
+    ("float8_e4m3fnuz", (3, 5), (2, 2), {"block_size": 0, "bits": 3}, ()),
+    ("float8_e5m2", (3, 5), (4,), {"block_size": 0}, (0,)),
+    ("float8_e5m2fnuz", (19, 3, 2), (5,), {"block_size": 16, "quantize_axis": 0}, (1,)),
+    ("float8_e4m3fn", (5, 3), (4,), {"block_size": 0, "quantize_axis": 0}, ()),
+    ("float4_e2m1fn", (2, 3, 17), (3,), {"block_size": 16, "quantize_axis": 2, "gather_axis": 1}, (0, 1)),
+    ("float4_e2m1fn", (3, 7), (), {"block_size": 0}, ()),
+]
+FLOATS = np.ones((2, 2), jnp.float8_e4m3fn)
 # Changes to the attributes and inputs of a valid call.
 REFUSALS = {
     "bad_block_size": ({"block_size": 24}, {}),
@@ -38,6 +49,12 @@ REFUSALS = {
     "zero_points-bad_dtype": ({}, {"zero_points": np.ones((2, 1), jnp.uint4)}),
     "data-bad_dtype": ({}, {"data": np.ones((2, 2), np.int8)}),
     "indices-bad_dtype": ({}, {"indices": np.ones(1, np.uint32)}),
+    "bad_whole_block_for_integers": ({"block_size": 0}, {}),
+    "bad_shared_scale_for_integers": ({}, {"scales": np.ones((1, 1), np.float32)}),
+    "bad_zero_points_for_floats": ({}, {"data": FLOATS, "zero_points": FLOATS[:, :1]}),
+    "bad_block_size_for_floats": ({"block_size": 8}, {"data": FLOATS}),
+    "bad_shared_scale_for_blocks": ({"block_size": 16}, {"data": np.tile(FLOATS, 9)}),
+    "bad_scales_rank": ({"block_size": 0}, {"data": FLOATS, "scales": np.ones(1, np.float32)}),
 }
 
 
@@ -67,11 +84,24 @@ def random_inputs(rng, dtype, shape, indices_shape, attrs, has_zero_points):
     return inputs | {"zero_points": codes(blocks)} if has_zero_points else inputs
 
 
+def float_inputs(rng, dtype, shape, indices_shape, attrs, shared_axes):
+    axis, rows = attrs.get("quantize_axis", 1), shape[attrs.get("gather_axis", 0)]
+    blocks = [1 if n in shared_axes else length for n, length in enumerate(shape)]
+    blocks[axis] = -(-shape[axis] // (attrs["block_size"] or shape[axis]))
+    indices = rng.integers(-rows, rows, indices_shape)
+    if indices_shape:
+        indices.flat[-1] = rows
+    scales = (rng.integers(-200, 2000, blocks) / 64).astype(rng.choice([np.float32, np.float16]))
+    return {"data": rng.normal(0, 2, shape).astype(jnp.dtype(dtype)), "indices": indices, "scales": scales}
+
+
 def calls():
     rng = np.random.default_rng(0)
     for kind in KINDS:
         for has_zero_points in (False, True):
             yield kind[0], kind[-1], random_inputs(rng, *kind, has_zero_points)
+    for kind in FLOAT_KINDS:
+        yield kind[0], kind[3], float_inputs(rng, *kind)
     valid = {
         "data": np.ones((2, 2), np.uint8),
         "indices": np.int32([1]),

@@ -74,7 +74,7 @@ def groups():
 
 
 def test_every_recorded_case_is_present():
-    assert len({case["id"] for case in CASES}) == 1273
+    assert len({case["id"] for case in CASES}) == 1286
 
 
 @pytest.mark.parametrize("cases", list(groups()))
