@@ -127,9 +127,9 @@ def _checked_weights(
 ) -> jax.Array:
     """Weights no wider than the arithmetic. Half-precision data does not round them."""
     wide = dtypes.accumulator(data.dtype, dtype)
-    if reduce.endswith("mean") and jnp.issubdtype(wide, jnp.integer):
-        wide = digits_dtype(wide)
     given = arguments.exact_array(_NAME, "weights", weights)
+    if reduce.endswith("mean") and jnp.issubdtype(wide, jnp.integer):
+        wide = _holding_all(given) if jnp.issubdtype(given.dtype, jnp.integer) else digits_dtype(wide)
     if given.size and jnp.issubdtype(given.dtype, jnp.floating) and not jnp.issubdtype(wide, jnp.inexact):
         raise TypeError(
             f"{_NAME}: casting weights from {given.dtype} to the data's {dtype} would lose part of each "
@@ -146,6 +146,20 @@ def _checked_weights(
             f"may have leading axes of a row, {row}, or 1 in place of any. jnp.broadcast_to can repeat them."
         )
     return weights
+
+
+def _holding_all(weights: Any) -> np.dtype:
+    """A dtype for the integer weights of a mean. In a sum they may wrap, since the result does."""
+    own = digits_dtype(jax.dtypes.canonicalize_dtype(weights.dtype))
+    if own.itemsize >= weights.dtype.itemsize:
+        return own
+    own = np.dtype(np.int32 if weights.min(initial=0) < 0 else np.uint32)
+    if (misfits := weights[weights.astype(own) != weights]).size:
+        raise ValueError(
+            f"{_NAME}: weights holds {misfits[0]}, but the weights of a mean of integers must all fit int32, "
+            'or all fit uint32. For more, call jax.config.update("jax_enable_x64", True).'
+        )
+    return own
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)

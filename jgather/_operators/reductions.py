@@ -14,7 +14,7 @@ from jgather._base.canonical import Layout, Plan, count_from_start, in_range
 from jgather._base.dtypes import Digit, accumulator, identity
 from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
 from jgather._base.steering import with_derivative_of
-from jgather._operators.means import digits_dtype, floored_mean
+from jgather._operators.means import bits_to_count, digits_dtype, floored_mean
 from jgather._primitives import pair
 
 Reduce = Literal["sum", "set", "prod", "max", "min", "mean"]
@@ -94,7 +94,8 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
         def add_digits(digit: Digit) -> jax.Array:
             return add_up(digit.of(table.astype(wide)), digit.of(values.astype(wide)))
 
-        means = floored_mean(add_digits, divisors, table.dtype, math.prod(lookups) + 1)
+        count_bits = bits_to_count(plan.operator, math.prod(lookups) + 1, table.dtype)
+        means = floored_mean(add_digits, divisors, table.dtype, count_bits)
     else:
         wide = accumulator(table.dtype)
         sums = add_up(table.astype(wide), values)

@@ -123,13 +123,8 @@ def test_dtype_never_converts_the_table(backend):
         (np.int32([2_000_000_000, 2_000_000_002]), {"reduce": "mean"}, 2_000_000_001),
         (np.int32([-(2**31), -(2**31) + 1]), {"reduce": "mean"}, -(2**31)),
         (np.uint32([2**32 - 1, 2**32 - 4]), {"reduce": "mean"}, 2**32 - 3),
-        (np.int32([2**31 - 3, 2**31 - 1]), {"reduce": "mean", "weights": [3, -1]}, 2**31 - 4),
-        (np.int32([2**31 - 1, 2**31 - 9]), {"reduce": "weighted_mean", "weights": [3, 1]}, 2**31 - 3),
-        (np.int32([7, 2]), {"reduce": "weighted_mean", "weights": [-1, -1]}, 4),
-        (np.int32([7, 2]), {"reduce": "weighted_mean", "weights": [1, -1]}, 0),
-        (np.int8([100, 50]), {"reduce": "weighted_mean", "weights": np.int32([300, 100])}, 87),
-        (np.uint8([100, 50]), {"reduce": "weighted_mean", "weights": [2, -1]}, 150),
-        (np.int8([1, 0]), {"reduce": "mean", "weights": np.int32([200, 1])}, 100),
+        (np.int32([1000, 2000]), {"reduce": "weighted_mean", "weights": [2 * 10**9] * 2}, 1500),
+        (np.int8([100, 50]), {"reduce": "weighted_mean", "weights": np.int64([3 * 10**9, 10**9])}, 87),
         (np.int8([100, 101]), {"reduce": "mean", "dtype": np.float32}, 100.5),
         (np.int8([100, 101]), {"dtype": np.int32}, 201),
         (np.array([7, 6], jnp.int4), {"dtype": np.int8}, 13),
@@ -141,6 +136,42 @@ def test_integers(data, options, expected):
     result = gather_reduce(data, [0, 1], offsets=[0], **options)
     assert result.dtype == options.get("dtype", data.dtype)
     assert result.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights_dtype", "reduce"),
+    [
+        ("int32", "int32", "weighted_mean"),
+        ("uint32", "int32", "weighted_mean"),
+        ("uint8", "uint32", "mean"),
+        ("int64", "uint64", "weighted_mean"),
+    ],
+)
+def test_a_mean_of_integers_is_exact_for_any_weights(dtype, weights_dtype, reduce, strict_promotion):
+    rng, offsets = np.random.default_rng(0), np.array([0, 2, 2, 4, 5, 300])
+    (low, high), (least, most) = ((np.iinfo(d).min, np.iinfo(d).max) for d in (dtype, weights_dtype))
+    data, ids = rng.integers(low, high, (9, 3), dtype), rng.integers(0, 9, 600)
+    data[:, 0], data[:, 1] = low, high
+    means = jax.jit(lambda weights: gather_reduce(data, ids, offsets=offsets, weights=weights, reduce=reduce))
+    for span in [(0, 9), (max(least, -9), 9), (least, most), (most - 1, most), (least, least + 1)]:
+        weights = rng.integers(*span, 600, weights_dtype, endpoint=True)
+        weights[:2] = (most, -most) if least and span[1] == most else 0  # They add up to 0.
+        with jax.enable_x64(dtype == "int64"):
+            result = np.asarray(means(weights))
+        bags = zip(*(np.split(x.astype(object), offsets[1:]) for x in (data[ids], weights)), strict=True)
+        for got, (rows, own) in zip(result, bags, strict=True):
+            divisor = len(own) if reduce == "mean" else own.sum()
+            exact = own @ rows // divisor if divisor else np.zeros(3, object)
+            assert not ((got.astype(object) - exact) % 2 ** np.iinfo(dtype).bits).any()
+
+
+def test_a_mean_of_integers_refuses_what_it_cannot_hold():
+    with pytest.raises(ValueError, match="weights holds 4294967296"):
+        gather_reduce([1, 2], [0, 1], weights=np.array([1, 2**32]), reduce="weighted_mean")
+    ids = jax.ShapeDtypeStruct((2**29,), "int32")
+    for mean in (lambda i: gather_reduce([1], i, reduce="mean"), lambda i: jgather.segment_mean(i, i, 1)):
+        with pytest.raises(ValueError, match=r"exact for fewer than 2\*\*29 terms"):
+            jax.eval_shape(mean, ids)
 
 
 def test_a_bag_of_four_bit_integers():
