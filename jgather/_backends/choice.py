@@ -19,7 +19,7 @@ class Kernels(Protocol):
     def refusal(self, problem: Any) -> str | None:
         """Why no kernel can run `problem` on this machine, if none can."""
 
-    def drawback(self, problem: Any, site: Site) -> str | None:
+    def why_prefer_xla(self, problem: Any, site: Site) -> str | None:
         """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
 
     @property
@@ -62,7 +62,7 @@ def choose(family: str, problem: Any, site: Site, backend: Backend) -> Choice:
         return Choice(None, reason)
     if backend == "native":
         return Choice(kernels, 'backend="native" was asked for')
-    if reason := kernels.drawback(problem, site):
+    if reason := kernels.why_prefer_xla(problem, site):
         return Choice(None, reason)
     return Choice(kernels, f"the {site.platform.upper()} kernels are faster for this kind of input")
 

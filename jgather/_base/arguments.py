@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather._base import known
+from jgather._base import concrete
 from jgather._base.dtypes import is_key
 from jgather._base.table import Table
 
@@ -76,7 +76,7 @@ def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncat
     """`value` in the dtype of `data`, by one direct conversion."""
     source = exact_array(operator, name, value)
     is_host = isinstance(source, np.ndarray)
-    if source.dtype == data.dtype and not known.is_from_host(source):
+    if source.dtype == data.dtype and not concrete.is_from_host(source):
         return jnp.asarray(source)
     if is_key(data.dtype) or not (source.dtype == bool or jnp.issubdtype(source.dtype, jnp.number)):
         raise TypeError(
@@ -95,17 +95,17 @@ def like_data(operator: str, name: str, value: Any, data: jax.Array, may_truncat
             f"{operator}: {name} holds {misfits[0]}, which {data.dtype} cannot represent. Pass a value that "
             "it can, or cast the data to a dtype that can."
         )
-    if known.is_from_host(source) and (source.dtype != data.dtype or not source.ndim):
+    if concrete.is_from_host(source) and (source.dtype != data.dtype or not source.ndim):
         if source.size > _MOST_CAST_IN_A_PROGRAM:
-            raise known.NeedsValuesError
-        known.check(source, partial(_check_cast_in_program, source.dtype, data.dtype))
+            raise concrete.NeedsValuesError
+        concrete.check(source, partial(_check_cast_in_program, source.dtype, data.dtype))
     return jnp.asarray(source.astype(data.dtype))
 
 
 def _check_cast_in_program(through: np.dtype, dtype: np.dtype, values: np.ndarray) -> None:
     """XLA casts host values from JAX's dtype, `through`. It must give the bits of NumPy's direct cast."""
     if _misfits(values, dtype, False).size:
-        raise known.NeedsValuesError
+        raise concrete.NeedsValuesError
     direct, staged = values.astype(dtype).tobytes(), values.astype(through)
     is_alike = staged.astype(dtype).tobytes() == direct
     if through != dtype:
@@ -116,7 +116,7 @@ def _check_cast_in_program(through: np.dtype, dtype: np.dtype, values: np.ndarra
             parts = np.abs([staged.real, staged.imag])
             is_alike &= not parts[parts < _SMALLEST_NORMAL].any()
     if not is_alike:
-        raise known.NeedsValuesError
+        raise concrete.NeedsValuesError
 
 
 def _misfits(values: np.ndarray, dtype: np.dtype, is_array: bool) -> np.ndarray:

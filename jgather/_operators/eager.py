@@ -1,7 +1,7 @@
 """Runs an eager call as one compiled program, where step by step it would cost twenty times as much.
 
 The program is the operator itself under `jax.jit`, whose cache already follows shapes, dtypes, shardings,
-devices and JAX's settings. The checks of known values that its trace recorded (`_base/known.py`) come back
+devices and JAX's settings. The checks of known values that its trace recorded (`_base/concrete.py`) come back
 beside the result, and are repeated at every call. Whatever is unusual or goes wrong is handed to the
 operator as it was given, which alone raises errors.
 """
@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jgather._base import known
+from jgather._base import concrete
 from jgather._base.table import Table
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -50,13 +50,13 @@ _Signature = tuple[tuple[Any, ...], ...]
 class _Checks:
     """A result that is not an array, so that `jit` caches it with the program."""
 
-    tests: tuple[tuple[known.Origin, known.Test], ...]
+    tests: tuple[tuple[concrete.Origin, concrete.Test], ...]
 
 
 def compiled_when_eager(*array_names: str) -> Callable[[Operator], Operator]:
     """Decorates a function whose named parameters take arrays, or pytrees of them, and the rest options.
 
-    It must look at the values of those arrays only through `known.check`.
+    It must look at the values of those arrays only through `concrete.check`.
     """
 
     def decorate(operator: Operator) -> Operator:
@@ -159,7 +159,7 @@ def _program(operator: Callable[..., Any], signature: _Signature) -> Callable[..
         args = [value for place, value in values.items() if isinstance(place, int)]
         kwargs = {place: value for place, value in values.items() if isinstance(place, str)}
         try:
-            with known.recording(operands, are_host) as tests:
+            with concrete.recording(operands, are_host) as tests:
                 return operator(*args, **kwargs), _Checks(tuple(tests))
         except Exception:  # Returned, so that the refusal is cached too.
             return None, None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgather._base import known
+from jgather._base import concrete
 from jgather._base.canonical import Shape, is_static
 from jgather._base.edges import End
 from jgather._operators.indices.parsing import Indices, as_indices
@@ -43,7 +43,7 @@ def parse(
             f"{operator}: indices and {name} must both have one axis; flatten them, or use jax.vmap. {shapes}"
         )
     if offsets is not None:
-        known.check(given, partial(_check_offsets, operator, indices_shape[0]))
+        concrete.check(given, partial(_check_offsets, operator, indices_shape[0]))
         return End(offsets=_narrow(operator, given, indices_shape[0])), given.shape
     if given.shape != indices_shape:
         raise ValueError(f"{operator}: segment_ids must name one bag for each index. {shapes}")

@@ -13,7 +13,7 @@ from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range
 from jgather._base.dtypes import Digit, accumulator, identity
 from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
-from jgather._base.steering import with_derivative_of
+from jgather._base.straight_through import with_derivative_of
 from jgather._operators.means import bits_to_count, digits_dtype, floored_mean
 from jgather._primitives import pair
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jgather._base.known import rearranged
+from jgather._base.concrete import rearranged
 from jgather._operators.gathers import gather, gather_elements
 from jgather._operators.indices.parsing import Indices
 from jgather.dialects._common import errors_from

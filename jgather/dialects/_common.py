@@ -10,7 +10,7 @@ import numpy as np
 
 from jgather._base import arguments
 from jgather._base.canonical import Shape
-from jgather._base.known import rearranged
+from jgather._base.concrete import rearranged
 from jgather._operators.indices.parsing import Indices, as_indices
 
 

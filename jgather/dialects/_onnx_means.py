@@ -9,7 +9,7 @@ from jax import lax
 
 from jgather._base import sharding
 from jgather._base.dtypes import accumulator, padding_mark
-from jgather._base.steering import with_derivative_of
+from jgather._base.straight_through import with_derivative_of
 from jgather._operators.indices.parsing import Indices
 
 Scatter = Callable[..., jax.Array]

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jgather._base import arguments, dtypes, sharding
 from jgather._base.canonical import Plan
 from jgather._base.edges import Edges, End
-from jgather._base.steering import with_derivative_of
+from jgather._base.straight_through import with_derivative_of
 from jgather._operators import grouping, lookup, reductions
 from jgather._operators.bags import gather_reduce
 from jgather._operators.dots import gather_dot

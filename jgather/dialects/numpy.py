@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jgather._base import arguments
-from jgather._base.known import rearranged
+from jgather._base.concrete import rearranged
 from jgather._operators import gathers
 from jgather._operators.eager import compiled_when_eager
 from jgather._operators.indices.parsing import IndexLike, as_indices

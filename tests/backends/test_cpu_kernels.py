@@ -326,7 +326,7 @@ def test_refusals(operation, dtype, shape, reason):
 )
 def test_automatic_choice(operation, dtype, shape, prefers_kernel):
     assert (
-        cpu.drawback(make_problem(operation, dtype, **{"width": 64} | shape), Site("cpu")) is None
+        cpu.why_prefer_xla(make_problem(operation, dtype, **{"width": 64} | shape), Site("cpu")) is None
     ) == prefers_kernel
 
 

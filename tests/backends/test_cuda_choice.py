@@ -83,9 +83,9 @@ def test_determinism_prefers_a_sort_to_xla_even_for_scalars():
 
 def test_auto_avoids_every_method_that_has_not_passed_on_a_gpu(monkeypatch):
     monkeypatch.setattr(cuda, "PASSED_ON_A_GPU", frozenset({"few_rows"}))
-    assert cuda.drawback(KINDS["few wide rows"][0], Site("cuda")) is None
-    assert "never run on a GPU" in cuda.drawback(KINDS["embedding"][0], Site("cuda"))
-    assert "never run on a GPU" in cuda.drawback(KINDS["columns"][0], Site("cuda"))
+    assert cuda.why_prefer_xla(KINDS["few wide rows"][0], Site("cuda")) is None
+    assert "never run on a GPU" in cuda.why_prefer_xla(KINDS["embedding"][0], Site("cuda"))
+    assert "never run on a GPU" in cuda.why_prefer_xla(KINDS["columns"][0], Site("cuda"))
 
 
 @pytest.mark.any_jax

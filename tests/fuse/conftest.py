@@ -14,4 +14,4 @@ def nothing_compiled():
 def any_size(monkeypatch, on_cpu):
     """Sends even the smallest match to the kernels."""
     monkeypatch.setattr(lowering, "SMALL", 0)
-    monkeypatch.setattr(edges, "drawback", lambda problem, site: None)
+    monkeypatch.setattr(edges, "why_prefer_xla", lambda problem, site: None)

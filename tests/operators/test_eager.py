@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jgather
-from jgather._base import arguments, known
+from jgather._base import arguments, concrete
 from jgather._operators import eager
 
 ROWS = np.arange(12, dtype="float32").reshape(4, 3)
@@ -194,7 +194,7 @@ def test_a_check_of_computed_values_runs_step_by_step_after_one_trace():
     @eager.compiled_when_eager("x")
     def doubled(x):
         runs.append(isinstance(x, jax.core.Tracer))
-        assert known.check(2 * x, seen.append)
+        assert concrete.check(2 * x, seen.append)
         return x
 
     assert [doubled(jnp.array(n)) for n in (1, 2)] == [1, 2]

@@ -43,7 +43,7 @@ def refusal(problem: EdgeProblem) -> str | None:
     return None
 
 
-def drawback(problem: EdgeProblem, site: Site) -> str | None:
+def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     call, edges = problem.call, math.prod(problem.call.edges.shape)
     is_scatter = call.operation == "sum" and call.edges.target.ids is not None

@@ -44,7 +44,7 @@ def refusal(problem: GridProblem) -> str | None:
     return None
 
 
-def drawback(problem: GridProblem, site: Site) -> str | None:
+def why_prefer_xla(problem: GridProblem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     call = problem.call
     elements = math.prod((*call.batch_shape, problem.corners, *call.channels_shape))

@@ -37,7 +37,7 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-def drawback(problem: Problem, site: Site) -> str | None:
+def why_prefer_xla(problem: Problem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     if problem.operation == "gather" and site.surroundings.is_in_loop and _xla_widens_a_large_table(problem):
         return None

@@ -37,7 +37,7 @@ def refusal(problem: RowProblem) -> str | None:
     return None
 
 
-def drawback(problem: RowProblem, site: Site) -> str | None:
+def why_prefer_xla(problem: RowProblem, site: Site) -> str | None:
     """None: XLA takes several passes for each of these, however few the slots."""
     return None
 

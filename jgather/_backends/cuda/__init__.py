@@ -30,7 +30,7 @@ def refusal(problem: Problem) -> str | None:
     return limit_broken(problem) or _machine_refusal()
 
 
-def drawback(problem: Problem, site: Site) -> str | None:
+def why_prefer_xla(problem: Problem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
     method = choose_method(problem)
     if method not in PASSED_ON_A_GPU:

@@ -1,7 +1,5 @@
 """Accepts indices in any ordinary spelling without losing a bit of them."""
 
-import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgather._base import arguments, known
+from jgather._base import arguments, concrete
 from jgather._base.table import Table
 
 IndexLike = jax.Array | np.ndarray | np.integer | int | Sequence[Any]
@@ -40,22 +38,16 @@ def as_tuples(operator: str, value: Any, **neighbours: Any) -> Indices:
             f"{operator}: indices is a tuple of arrays. Each array is read as one index tuple, not as the "
             "indices for one axis, as in data[rows, columns]. For that, pass jnp.stack((rows, columns), -1). "
             "To keep this result without the warning, pass a list.",
-            stacklevel=_depth_of_caller(),
+            stacklevel=4,  # Past the operator and its eager wrapper.
         )
     return as_indices(operator, value, **neighbours)
 
 
 def as_single_tuples(indices: Indices) -> Indices:
     """Each index as a tuple of one."""
-    return known.rearranged(
+    return concrete.rearranged(
         indices, lambda x: x[..., None] if isinstance(x, np.ndarray) else lax.expand_dims(x, [-1])
     )
-
-
-def _depth_of_caller() -> int:
-    """The `stacklevel` at which a warning names the first line outside jgather."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((depth for depth, name in enumerate(modules, 1) if not name.startswith("jgather.")), 1)
 
 
 def _diagnosis(indices: Indices, name: str, neighbours: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather._base import arguments, known, sharding
+from jgather._base import arguments, concrete, sharding
 from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._operators.indices.checking import Check
 from jgather._operators.indices.parsing import Indices, as_single_tuples
@@ -28,7 +28,7 @@ def resolve(
             f'is empty (the indexed lengths are {sizes}). Pass mode="fill" to allow that.'
         )
     check = Check(policy, sizes, axis)
-    is_checked = policy.reports_bad_indices and is_static(sizes) and known.check(tuples, check.raise_if_bad)
+    is_checked = policy.reports_bad_indices and is_static(sizes) and concrete.check(tuples, check.raise_if_bad)
     if policy.mode == "raise" and not is_checked:
         tuples = check.raising_when_run(tuples)
 

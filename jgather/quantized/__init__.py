@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgather._base import arguments, huge_pages, sharding
+from jgather._base import arguments, sharding
+from jgather.quantized import _huge_pages
 from jgather._base.canonical import is_static
 from jgather._base.packing import Packing
 from jgather._base.table import Table, table_of
@@ -60,7 +61,7 @@ def quantize(data: ArrayLike, *, bits: int = 8, block_size: int | None = None) -
     records, is_finite = _encode(packing, data)
     if not isinstance(is_finite, jax.core.Tracer) and not is_finite.all():
         _refuse_block(is_finite, packing)
-    huge_pages.move_to(records)
+    _huge_pages.move_to(records)
     return table_of(records, packing, data.dtype)
 
 

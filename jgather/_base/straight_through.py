@@ -1,4 +1,4 @@
-"""Values whose derivative is that of something else."""
+"""Straight-through values, whose derivative is that of something else."""
 
 from typing import Any
 

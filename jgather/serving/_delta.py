@@ -1,4 +1,4 @@
-"""Stores a byte string without the long stretches that it shares with another, such as a model's weights."""
+"""Delta encoding: a byte string without the long stretches that it shares with another, such as weights."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,8 @@ import jax
 
 from jgather._backends import exporting
 from jgather._backends.cpu import calling
-from jgather._base import arguments, overlaps
+from jgather._base import arguments
+from jgather.serving import _delta
 from jgather._base.canonical import is_static
 
 __all__ = ["export", "load"]
@@ -87,7 +88,7 @@ def load(saved: bytes, *, backend: Literal["auto", "xla", "native"] = "auto") ->
     if backend != "xla" and manifest["handlers"]:
         misfit = calling.misfit(manifest["interface"], manifest["handlers"])
         if misfit is None:
-            return jax.export.deserialize(bytearray(overlaps.restore(manifest["pieces"], portable, rest)))
+            return jax.export.deserialize(bytearray(_delta.restore(manifest["pieces"], portable, rest)))
         complaint = f"serving.load: the program's kernels cannot run here: {misfit}."
         if backend == "native":
             raise ValueError(f'{complaint} Pass backend="xla" to run its StableHLO, which is slower.')
@@ -102,7 +103,7 @@ def _handlers_in(program: jax.export.Exported, vjp_order: int) -> set[str]:
 
 
 def _packed(portable: bytes, kernels: bytes, handlers: set[str]) -> bytes:
-    pieces, rest = overlaps.subtract(kernels, portable)
+    pieces, rest = _delta.subtract(kernels, portable)
     manifest = {
         "format": _FORMAT,
         "interface": calling.INTERFACE,

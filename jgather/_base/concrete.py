@@ -1,4 +1,4 @@
-"""Checks of values that are known on the host, also where a tracer stands in for them.
+"""Checks of concrete values, which are known on the host, also where a tracer stands in for them.
 
 An eager call runs as one compiled program (`_operators/eager.py`). While that is traced, its arguments are
 tracers whose values will be known at every call. A check of one is recorded, to be repeated each time.
@@ -36,8 +36,7 @@ class Origin(NamedTuple):
 
 @dataclass
 class _Recording:
-    # By the identity of a tracer, which the entry keeps alive.
-    origins: dict[int, tuple[Any, Origin]] = field(default_factory=dict)
+    origins: list[tuple[Any, Origin]]  # The few tracers whose values will be known.
     tests: list[tuple[Origin, Test]] = field(default_factory=list)
 
 
@@ -47,7 +46,7 @@ _recording: ContextVar[_Recording | None] = ContextVar("jgather_recording", defa
 @contextlib.contextmanager
 def recording(arguments: Sequence[Any], are_host: Sequence[bool]) -> Iterator[list[tuple[Origin, Test]]]:
     """Lets these tracers stand in for known arguments, and yields the list that collects their checks."""
-    record = _Recording({id(x): (x, Origin(i, are_host[i])) for i, x in enumerate(arguments)})
+    record = _Recording([(x, Origin(i, are_host[i])) for i, x in enumerate(arguments)])
     token = _recording.set(record)
     try:
         yield record.tests
@@ -80,10 +79,10 @@ def rearranged(array: Any, rearrange: Callable[[Any], Any]) -> Any:
             return rearrange(array)
     result, record, origin = rearrange(array), _recording.get(), _origin(array)
     if record and origin and result is not array:
-        record.origins[id(result)] = result, origin._replace(steps=(*origin.steps, rearrange))
+        record.origins.append((result, origin._replace(steps=(*origin.steps, rearrange))))
     return result
 
 
 def _origin(tracer: Any) -> Origin | None:
     record = _recording.get()
-    return record.origins[id(tracer)][1] if record and id(tracer) in record.origins else None
+    return next((origin for x, origin in record.origins if x is tracer), None) if record else None
