@@ -22,13 +22,12 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
         return xla.without_edges(call)
     if xla_flags_ask_for_determinism():
         call = replace(call, plan=replace(call.plan, deterministic=True))
-    is_summed = call.result.shape in site.surroundings.summed
-    return _run_flat(flat_edges.flatten(call), site, is_summed).reshape(call.result.shape)
+    return _run_flat(flat_edges.flatten(call), site).reshape(call.result.shape)
 
 
-def _run_flat(call: EdgeCall, site: Site, is_summed: bool = False) -> jax.Array:
+def _run_flat(call: EdgeCall, site: Site) -> jax.Array:
     has_static_shapes = all(map(is_static, (call.edges.shape, call.source.shape, call.shape_of("target"))))
-    problem = flat_edges.EdgeProblem(call, is_summed) if has_static_shapes else None
+    problem = flat_edges.EdgeProblem(call) if has_static_shapes else None
     choice = choose("edges", problem, site, call.plan.backend)
     if call.operation in ("sum", "dot"):
         choice.insist(call.plan, f"this {call.operation}")

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jgather._backends.problem import Combine, Problem
-from jgather._backends.site import Site
 from jgather._base.canonical import Layout, Plan, components_from_start, in_range
 
 
@@ -17,7 +16,6 @@ def describe(
     plan: Plan,
     combine: Combine | None,
     onto_zeros: bool = False,
-    site: Site | None = None,
 ) -> Problem:
     """The problem that a scatter poses, or with no `combine` a gather. Shapes are static and not empty."""
     layout = Layout(table.shape, ids.shape, plan.axis)
@@ -37,8 +35,7 @@ def describe(
         deterministic=plan.deterministic,
         reads_scalar_fill=combine is None and not plan.in_bounds and values.ndim == 0,
         has_many_fills=combine is None and values.ndim > 0,
-        is_summed=site is not None and table.shape in site.surroundings.summed,
-        is_overwritten=site is not None and table.shape in site.surroundings.overwritten,
+        stands_alone=plan.stands_alone,
     )
 
 

@@ -21,7 +21,6 @@ class EdgeProblem(NamedTuple):
     """What edge kernels are asked to do."""
 
     call: EdgeCall  # Flat, not empty, and with static shapes.
-    is_summed: bool  # Whether the program adds the result to other arrays.
 
     @property
     def rows(self) -> int:

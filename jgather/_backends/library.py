@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +11,9 @@ import jax
 
 from jgather._base.upgrades import warn_once
 
-# `jax.ffi.register_ffi_target` waits for a back end to start, and a refusal then takes that back end down.
-# This is what it ends up calling, so it gives jaxlib's answer at once.
-try:
-    from jaxlib._jax import register_custom_call_target as _register_at_once
-except ImportError:
-    _register_at_once = None
+# A jaxlib takes handlers from the first version of XLA's FFI up to its own. One that is newer than the second
+# may have dropped old versions, which its headers would not say.
+_OLDEST_FFI, _NEWEST_TESTED_FFI = (0, 1), (0, 6)
 
 _REBUILD = "reinstall jgather to rebuild it"
 
@@ -39,8 +37,12 @@ class Library(NamedTuple):
         return loaded
 
     def preload(self) -> None:
-        """Registers the handlers at import, for executables that are deserialized and so never lowered."""
-        if _register_at_once is not None:
+        """Registers the handlers at import, for executables that are deserialized and so never lowered.
+
+        A refusal at this time would take down the back end when it starts. So an untested jaxlib is
+        asked only at first use, when it answers at once.
+        """
+        if _ffi_of_jaxlib() <= _NEWEST_TESTED_FFI:
             self.load()
 
 
@@ -61,14 +63,22 @@ def _load(wanted: Library) -> ctypes.CDLL | str:
         bundles = {handler: _stages(library, handler) for handler in wanted.handlers}
     except (OSError, ValueError, AttributeError) as error:
         return f"{name} did not load ({_one_line(error)}): {_REBUILD}"
-    try:
-        _register(bundles, wanted.platform)
-    except (RuntimeError, TypeError, ValueError) as error:
+    if refusal := _register(bundles, wanted.platform, (major, minor)):
         return (
-            f"{name} was built for XLA FFI {major}.{minor}, and jaxlib refused it ({_one_line(error)}): "
+            f"{name} was built for XLA FFI {major}.{minor}, and jaxlib refused it ({refusal}): "
             "reinstall jgather with pip's --no-build-isolation, which builds it for this jaxlib"
         )
     return library
+
+
+@functools.cache
+def _ffi_of_jaxlib() -> tuple[int, ...]:
+    """From the headers that jaxlib ships. A bundler may have left them out."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    text = header.read_text(encoding="utf-8") if header.exists() else ""
+    return (
+        tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text))) or _NEWEST_TESTED_FFI
+    )
 
 
 def _folder() -> Path:
@@ -83,13 +93,16 @@ def _stages(library: ctypes.CDLL, handler: str) -> dict[str, Any]:
     return {stage: jax.ffi.pycapsule(function) for stage, function in stages.items()}
 
 
-def _register(bundles: dict[str, dict[str, Any]], platform: str) -> None:
-    if _register_at_once is not None:
-        # A GPU plugin has jaxlib's own version, so the host answers for it too.
+def _register(bundles: dict[str, dict[str, Any]], platform: str, version: tuple[int, int]) -> str | None:
+    """Returns why jaxlib does not take the handlers, if it does not. A GPU plugin has jaxlib's version."""
+    if not _OLDEST_FFI <= version <= _ffi_of_jaxlib():
+        return "its own is {}.{}".format(*_ffi_of_jaxlib())
+    try:
         for handler, stages in bundles.items():
-            _register_at_once(f"{handler}_trial", stages, "Host", 1)
-    for handler, stages in bundles.items():
-        jax.ffi.register_ffi_target(handler, stages, platform=platform)
+            jax.ffi.register_ffi_target(handler, stages, platform=platform)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return _one_line(error)
+    return None
 
 
 def _one_line(error: Exception) -> str:

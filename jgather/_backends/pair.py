@@ -43,7 +43,7 @@ def scatter(
         return table
     if xla_flags_ask_for_determinism():
         plan = dataclasses.replace(plan, deterministic=True)
-    problem = flat.describe(table, ids, values, plan, combine, onto_zeros, site) if layout.is_static else None
+    problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
     choice = choose("pair", problem, site, plan.backend)
     if choice.kernels and problem:
         rows = flat.flatten_ids(ids, layout, plan, problem)

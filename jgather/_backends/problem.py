@@ -35,8 +35,7 @@ class Problem:
     # These steer the choice of a method, and never change what it must compute.
     reads_scalar_fill: bool = False  # A gather whose ids may be bad, and that has one fill value.
     has_many_fills: bool = False  # A gather whose fill value is an array, which takes a kernel a second pass.
-    is_summed: bool = False  # The program adds up arrays like the result.
-    is_overwritten: bool = False  # The program donates arrays like the table, or carries them round a loop.
+    stands_alone: bool = False  # As in `Plan`.
 
     @property
     def table_shape(self) -> tuple[int, int, int, int]:

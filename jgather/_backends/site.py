@@ -3,11 +3,10 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from jax.interpreters import mlir
 
-from jgather._backends.surroundings import Surroundings, surroundings_of
 from jgather._base.upgrades import warn_once
 
 _DETERMINISM_FLAG = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)")
@@ -19,7 +18,6 @@ class Site:
     for_export: bool = False
     devices: int = 1
     partitioned: bool = False  # XLA will split the call over devices, which it cannot do to a kernel.
-    surroundings: Surroundings = field(default_factory=Surroundings)
     kernel_ban: str | None = None  # Why no kernel may be called here, beyond what the other fields say.
 
     @classmethod
@@ -44,16 +42,7 @@ class Site:
         if platform != "other" and platform not in context.module_context.platforms:
             # Offloaded by `compute_on`. It gets the plain forms, like the program around it.
             platform, ban = "other", "an accelerator's program cannot call a kernel on its host"
-        return cls(platform, for_export, devices, automatic > 1, _surroundings(context), ban)
-
-
-def _surroundings(context: mlir.LoweringRuleContext) -> Surroundings:
-    try:
-        return surroundings_of(context)
-    except (AttributeError, LookupError, TypeError) as error:
-        loss = "may be slower in loops and on shared or donated tables"
-        warn_once(loss, f"it cannot see the program around a call on this JAX ({error})")
-        return Surroundings()
+        return cls(platform, for_export, devices, automatic > 1, ban)
 
 
 def xla_flags_ask_for_determinism() -> bool:

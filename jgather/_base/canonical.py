@@ -41,13 +41,15 @@ class Plan:
     in_bounds: bool = False  # Promises that no id is out of range, so that a read needs no mask.
     deterministic: bool = False
     backend: Backend = "auto"
+    are_distinct: bool = False  # Promises that no id repeats, so that "set" need not look for the last.
+    is_checked: bool = False  # The ids were known and good, so only padding is out of range.
+    # Said by a caller that sees the whole program, and affects only speed: the result is stored as it is, and
+    # no operand may be overwritten. Otherwise the back ends allow for loops, fusion and updates in place.
+    stands_alone: bool = False
 
     def for_bookkeeping(self) -> "Plan":
         """For side work such as counting, where the lack of a kernel is no error."""
         return replace(self, backend="xla" if self.backend == "xla" else "auto")
-
-    are_distinct: bool = False  # Promises that no id repeats, so that "set" need not look for the last.
-    is_checked: bool = False  # The ids were known and good, so only padding is out of range.
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,11 @@ def check(array: Any, test: Test) -> bool:
     return True
 
 
+def is_eager_argument(array: Any) -> bool:
+    """Whether `array` stands in for an argument of an eager call, which is then the whole program."""
+    return _origin(array) is not None
+
+
 def is_from_host(array: Any) -> bool:
     """Whether `array` stands in for NumPy or Python values, which `check` sees in their own dtype."""
     return isinstance(array, jax.core.Tracer) and (origin := _origin(array)) is not None and origin.is_host

@@ -44,7 +44,7 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> jax.Array:
     def function(*operands: jax.Array) -> jax.Array:
         graph = Graph(region.jaxpr)
         values = Values(graph, dict(zip(region.jaxpr.invars, operands, strict=True)))
-        if not reason and region.jaxpr.outvars[0].aval.shape in site.surroundings.overwritten:  # type: ignore[attr-defined]
+        if not reason:
             _await_unused_inputs(region, graph, values)
         for step in cover(graph, for_speed=not reason):
             if isinstance(step, Total):

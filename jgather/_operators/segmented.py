@@ -41,7 +41,7 @@ class Segments:
 
     def read(self, table: jax.Array, like: jax.Array) -> jax.Array:
         """Each row's own segment's entry. The caller masks what a dropped row reads, so that none is here."""
-        plan = dataclasses.replace(self.plan, in_bounds=True)
+        plan = dataclasses.replace(self.plan, in_bounds=True, stands_alone=False)
         return sharding.reshard_like(pair.gather(table, self.ids, plan), like)
 
 

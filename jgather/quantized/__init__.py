@@ -9,10 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jgather._base import arguments, sharding
-from jgather.quantized import _huge_pages
 from jgather._base.canonical import is_static
 from jgather._base.packing import Packing
 from jgather._base.table import Table, table_of
+from jgather.quantized import _huge_pages
 
 __all__ = ["Table", "quantize"]
 

@@ -12,8 +12,8 @@ import jax
 from jgather._backends import exporting
 from jgather._backends.cpu import calling
 from jgather._base import arguments
-from jgather.serving import _delta
 from jgather._base.canonical import is_static
+from jgather.serving import _delta
 
 __all__ = ["export", "load"]
 

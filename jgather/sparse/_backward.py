@@ -19,7 +19,7 @@ from jgather._jaxpr import walking
 from jgather._jaxpr.access import access_of
 from jgather._primitives import edges, pair
 from jgather._primitives.calls import call_of
-from jgather._primitives.together import together_p
+from jgather._primitives.gradient_barrier import gradient_barrier_p
 from jgather.sparse import _control_flow, _lookups
 from jgather.sparse._addends import compact, unstacked
 from jgather.sparse._notes import ZERO, Note, Notes, Results, Sum, plus
@@ -64,7 +64,7 @@ class Interpreter:
 
     def _step(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results:
         name = eqn.primitive.name
-        if eqn.primitive is together_p:
+        if eqn.primitive is gradient_barrier_p:
             return args, notes
         makes_table = any(getattr(var.aval, "shape", None) in self._shapes for var in eqn.outvars)
         if makes_table and (body := walking.callee(eqn)):

@@ -318,7 +318,7 @@ def test_refusals(operation, dtype, shape, reason):
         ("sum", "float32", {"rows": 10**6, "lookups": 5000}, True),
         ("sum", "float32", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
         ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, False),
-        ("sum", "float32", {"rows": 25_000, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
+        ("sum", "float32", {"rows": 15_000, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
         ("sum", "bfloat16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, True),
         ("sum", "float16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
         ("sum", "float16", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, True),

@@ -88,13 +88,20 @@ def test_nothing_is_registered_if_a_handler_is_missing(registered, tmp_path):
     assert registered == []
 
 
-def test_a_jaxlib_that_cannot_be_asked_early_is_asked_at_first_use(registered, tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "_register_at_once", None)
+def test_an_untested_jaxlib_is_asked_at_first_use(registered, tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "_NEWEST_TESTED_FFI", (MAJOR, MINOR - 1))
     fake = library.Library("libfake", "cpu", 7, (build(tmp_path, 7, MAJOR, MINOR),))
     fake.preload()
     assert registered == []
     fake.load()
     assert registered == list(fake.handlers)
+
+
+def test_a_jaxlib_that_has_dropped_the_version_gives_its_reason(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(library, "_OLDEST_FFI", (0, 0))
+    jax.devices("cpu")
+    assert "API version" in load(build(tmp_path, 7, 0, 0))
 
 
 def test_a_missing_library(registered):

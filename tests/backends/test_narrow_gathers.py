@@ -38,7 +38,7 @@ def test_bad_ids_read_a_spare_row(dtype, wrap_negative):
     [
         ("bfloat16", (9000, 8), None, True),
         ("bfloat16", (9000, 8), "clip", False),
-        ("bfloat16", (9000, 64), None, False),
+        ("bfloat16", (4000, 64), None, False),
         ("bfloat16", (90, 8), None, False),
         ("float32", (9000, 8), None, False),
     ],

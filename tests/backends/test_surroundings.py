@@ -1,92 +1,50 @@
-"""What a lowering learns of the program around it, and the choices that follow."""
+"""A call chooses its back end from its own shapes and options, so that no program around it can lose much."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
-from jgather._backends.surroundings import Surroundings
-from jgather._primitives.compiling import compiled_primitive, lower_through
-from tests.lowering import kernels_in, temporary_bytes
+from jgather._backends.cpu import calling
+from tests.lowering import compiled, kernels_in, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-X, Y = jnp.ones((3, 2)), jnp.ones(5)
 
-
-def surroundings_in(program, **jit_options):
-    """What a probe sees when `program(probe, X, Y)` is lowered. Like an operator, it sits in a `jit`."""
-    seen, probe_p = [], compiled_primitive("jgather_probe")
-    probe_p.def_abstract_eval(lambda x: x)
-    lower_through(probe_p, lambda x, site: seen.append(site.surroundings) or x)
-    jax.jit(lambda x, y: program(jax.jit(probe_p.bind), x, y), **jit_options).lower(X, Y)
-    (surroundings,) = seen
-    return surroundings
-
-
-def test_a_call_that_stands_alone():
-    assert surroundings_in(lambda probe, x, y: (probe(x), x + x, y)) == Surroundings(stands_alone=True)
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda probe, x, y: 2 * probe(x),
-        lambda probe, x, y: probe(2 * x),
-        lambda probe, x, y: jax.jit(lambda y, x: probe(x))(y, 2 * x),
-        lambda probe, x, y: jax.lax.cond(y[0] > 0, probe, lambda x: x, x),
-    ],
-)
-def test_a_call_with_a_neighbour_does_not_stand_alone(program):
-    assert not surroundings_in(program).stands_alone
+@pytest.fixture
+def called(monkeypatch):
+    """The kernels that have been lowered, eagerly too."""
+    handlers, call = [], calling.call
+    monkeypatch.setattr(calling, "call", lambda name, *rest: handlers.append(name) or call(name, *rest))
+    return handlers
 
 
 @pytest.mark.parametrize(
     ("lookups", "width", "uses_kernel"), [(1, 768, False), (32, 64, True), (2000, 4, False), (2000, 32, True)]
 )
-def test_a_kernel_copies_rows_that_have_nothing_to_fuse_with(lookups, width, uses_kernel):
-    table, ids = np.arange(50 * width, dtype="float32").reshape(50, width), np.arange(lookups) % 120 - 60
-    assert bool(kernels_in(jgather.gather, table, ids)) == uses_kernel
-    assert not kernels_in(lambda x, i: jnp.tanh(jgather.gather(x, i)), table, ids)
-    is_good = (ids >= -50) & (ids < 50)
-    assert_array_equal(
-        jax.jit(jgather.gather)(table, ids), np.where(is_good[:, None], table[ids % 50], np.nan)
-    )
+def test_a_kernel_copies_rows_only_in_an_eager_call(lookups, width, uses_kernel, called):
+    table, ids = np.arange(51 * width, dtype="float32").reshape(51, width), np.arange(lookups) % 120 - 60
+    is_good = (ids >= -51) & (ids < 51)
+    rows = jgather.gather(table, ids, mode="fill", fill_value=7)
+    assert_array_equal(rows, np.where(is_good[:, None], table[ids % 51], 7))
+    assert bool(called) == uses_kernel
+    assert not kernels_in(lambda x, i: jgather.gather(x, i, mode="fill", fill_value=7), table, ids)
 
 
-def test_a_small_bag_takes_the_kernel_only_with_nothing_to_fuse_with():
-    table, ids = jnp.ones((50, 64)), np.zeros((4, 8), int)
-    assert kernels_in(jgather.gather_reduce, table, ids)
-    assert not kernels_in(lambda x, i: jnp.tanh(jgather.gather_reduce(x, i)), table, ids)
+def test_a_small_bag_takes_the_kernel_only_in_an_eager_call(called):
+    table, ids = jnp.ones((51, 64)), np.zeros((4, 8), int)
+    assert not kernels_in(jgather.gather_reduce, table, ids)
+    assert_array_equal(jgather.gather_reduce(table, ids), np.full((4, 64), 8))
+    assert called
 
 
-def test_a_donated_argument_is_overwritten():
-    assert surroundings_in(lambda probe, x, y: (probe(x), y), donate_argnums=0).overwritten == {X.shape}
-
-
-def test_only_an_enclosing_loop_overwrites():
-    def inside(probe, x, y):
-        return jax.lax.scan(lambda x, _: (probe(x), None), x, y)[0]
-
-    def beside(probe, x, y):
-        return probe(jax.lax.fori_loop(0, 3, lambda _, x: x * x, x))
-
-    surroundings = surroundings_in(inside)
-    assert X.shape in surroundings.overwritten
-    assert surroundings.is_in_loop
-    assert surroundings_in(beside) == Surroundings()
-
-
-def test_a_gradient_of_several_terms_is_summed():
-    gradient = jax.grad(lambda y: (y * jnp.sin(y)).sum())
-    assert surroundings_in(lambda probe, x, y: (probe(x), gradient(y))).summed == {Y.shape}
-
-
-def test_a_sum_counts_only_if_a_term_comes_straight_from_jgather():
-    assert surroundings_in(lambda probe, x, y: x + probe(x)).summed == {X.shape}
-    assert surroundings_in(lambda probe, x, y: x + 2 * probe(x)).summed == set()
+def test_a_call_in_a_loop_does_not_depend_on_one_that_was_lowered_before():
+    table, ids = jax.ShapeDtypeStruct((100_000, 32), "bfloat16"), np.zeros((5, 8), np.int32)
+    read = lambda x, i: jnp.tanh(jgather.gather(x, i))
+    loop = lambda x, i: jax.lax.map(lambda part: read(x, part), i)
+    assert temporary_bytes(lambda x, i: (read(x, i[0]), loop(x, i)), table, ids) < 100_000
 
 
 def squares(table, ids):
@@ -100,13 +58,13 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("lookups", [6000, 20_000])
+@pytest.mark.parametrize("lookups", [500, 6000])
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_kernel_writes_a_term_of_a_gradient_only_if_the_lookups_repay_it(name, lookups):
-    table, ids = jnp.ones((2000, 16)), np.arange(3 * lookups).reshape(3, -1) % 2000
+def test_a_kernel_writes_a_gradient_only_if_the_lookups_repay_it(name, lookups):
+    table, ids = jnp.ones((3000, 64)), np.arange(3 * lookups).reshape(3, -1) % 500
     gradient = jax.grad(LOSSES[name])
-    assert bool(kernels_in(gradient, table, ids)) == (name == "alone" or lookups == 20_000)
-    assert_array_equal(jax.jit(gradient)(table, ids), np.full(table.shape, 6 * lookups / 2000))
+    assert bool(kernels_in(gradient, table, ids)) == (lookups == 6000)
+    assert_array_equal(jax.jit(gradient)(table, ids)[499:501, 0], [6 * lookups / 500, 0])
 
 
 @pytest.mark.parametrize(
@@ -120,8 +78,27 @@ def test_many_updates_overwrite_a_donated_table(dtype, reduce):
     assert temporary_bytes(write, *operands, donate_argnums=0) < 1_000_000
 
 
-def test_a_loop_leaves_somewhat_larger_calls_to_xla():
-    peaks = lambda x, i: jgather.segment_max(x, i, 100)
-    data, ids = jnp.ones((3, 200, 300)), np.zeros((3, 200), int)
-    assert kernels_in(peaks, data[0], ids[0])
-    assert not kernels_in(lambda *steps: jax.lax.map(lambda step: peaks(*step), steps), data, ids)
+def test_the_gradients_of_a_product_spare_both_donated_tables():
+    def step(tables, i, j):
+        gradients = jax.grad(lambda a, b: jnp.tanh(jgather.gather_dot(a, i, b, j)).sum(), (0, 1))(*tables)
+        return [table - gradient / 8 for table, gradient in zip(tables, gradients, strict=True)]
+
+    tables, ids = [jnp.full((5000, 32), x / 32) for x in (1, 2)], np.arange(5000, dtype=np.int32)
+    program = compiled(step, tables, ids, ids[::-1], donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < 2.5 * tables[0].nbytes
+    assert "f32[5000,32]{1,0} copy(" not in program.as_text()
+    slope = (1 - np.tanh(1 / 16) ** 2) / 8
+    assert_allclose(program(tables, ids, ids[::-1])[0], np.full((5000, 32), (1 - 2 * slope) / 32), rtol=1e-5)
+
+
+@pytest.mark.parametrize("mesh", [None, "explicit", "manual"])
+def test_the_order_of_gradients_changes_no_derivative(mesh):
+    ids, tables = np.arange(2100), (jnp.full((2100, 32), 1.0), jnp.full((2100, 32), 2.0))
+    gradients = jax.grad(lambda tables: jgather.gather_dot(tables[0], ids, tables[1], ids).sum())
+    program = lambda x: (*jax.jvp(gradients, (x,), (x,))[1], *jax.vjp(gradients, x)[1](x)[0])
+    if mesh:
+        one = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
+        tables = jax.device_put(tables, jax.NamedSharding(one, jax.P("x")))
+    if mesh == "manual":
+        program = jax.shard_map(program, mesh=one, out_specs=jax.P("x"))
+    assert [np.unique(x).tolist() for x in jax.jit(program)(tables)] == [[2], [1], [2], [1]]

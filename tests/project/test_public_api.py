@@ -1,8 +1,8 @@
 """What users may rely on: the names and signatures, and an import that does nothing else."""
 
+import ast
 import inspect
 import pkgutil
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,8 +34,33 @@ def test_no_module_is_public_by_accident():
     assert {name for name in modules if "._" not in name} == {f"jgather.{name}" for name in make_api.MODULES}
 
 
-def test_nothing_comes_from_the_private_part_of_jax():
-    assert [path.name for path in PACKAGE.rglob("*.py") if re.search(r"jax\._src", path.read_text())] == []
+def private_names(source):
+    """The private names of other packages that the source imports, or reaches from an import."""
+    nodes, origins = list(ast.walk(ast.parse(source))), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            origins |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    names = set(origins.values())
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node).replace(".", "").isidentifier():
+            root, _, rest = ast.unparse(node).partition(".")
+            names |= {f"{origins[root]}.{rest}"} if root in origins else set()
+    is_private = lambda part: part.startswith("_") and not part.endswith("__")
+    return {
+        name for name in names if not name.startswith("jgather.") and any(map(is_private, name.split(".")))
+    }
+
+
+def test_nothing_comes_from_the_private_part_of_another_package():
+    spellings = [
+        "import jax._src.core",
+        "from jaxlib._jax import x",
+        "from jax import _src",
+        "import sys as s; s._x",
+    ]
+    assert all(map(private_names, spellings))
+    assert [name for path in PACKAGE.rglob("*.py") for name in private_names(path.read_text())] == []
 
 
 def test_importing_is_silent_and_starts_no_back_end():

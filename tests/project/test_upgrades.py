@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jgather
-from jgather._backends import library, site, surroundings
+from jgather._backends import library, site
 from jgather._base import upgrades
 from tests.lowering import kernels_in
 
@@ -67,13 +67,6 @@ def test_a_jax_that_hides_where_a_program_runs_gets_xla_and_one_warning(monkeypa
     assert "cannot tell where this JAX will run a program" in message
     with pytest.raises(ValueError, match="cannot tell where"):
         warnings_of_two_sums("native")
-
-
-def test_a_jax_that_hides_the_program_around_a_call_keeps_the_kernels_and_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(surroundings, "JaxprEqn", type("Renamed", (), {}))
-    (message,), uses_kernel = warnings_of_two_sums()
-    assert uses_kernel
-    assert "may be slower in loops" in message
 
 
 def test_an_import_that_a_newer_jax_breaks_says_so():

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jgather._backends import exporting, library
-from jgather._backends.site import Site
 
 INTERFACE = 3
 PAIR, EDGES, ROWS, GRIDS = HANDLERS = (
@@ -26,10 +25,8 @@ OPERATIONS = ("gather", "set", "sum", "prod", "max", "min", "dot", "winners")
 DTYPES = ("bytes", "float32", "float64", "bfloat16", "float16", "int32", "int8", "uint8")
 STARTS = ("zeros", "table", "in place")
 
-# Lookups and elements. The lookups are so few that XLA's plain sum cannot drift.
-_TINY = (1024, 2**14)
-_TINY_IN_A_LOOP = (4096, 2**18)  # Where XLA can also keep the data in one core's cache from step to step.
-_TINY_ALONE = (256, 2**10)  # XLA hands a larger program to another thread, which takes longer than the work.
+# Lookups and elements. XLA hands a larger program to another thread, which takes longer than the work.
+_TINY_ALONE = (256, 2**10)
 
 _THREADS_OF_THE_HOST = 0  # As `max_threads`, for a program that will run on another machine.
 
@@ -60,12 +57,9 @@ def misfit(interface: int, fields: dict[str, list[str]]) -> str | None:
     return None
 
 
-def is_tiny(lookups: int, elements: int, site: Site) -> bool:
-    """Whether a call would cost less than the fusion that a kernel prevents."""
-    around = site.surroundings
-    most_lookups, most_elements = (
-        _TINY_ALONE if around.stands_alone else _TINY_IN_A_LOOP if around.is_in_loop else _TINY
-    )
+def is_tiny(lookups: int, elements: int, limits: tuple[int, int], stands_alone: bool) -> bool:
+    """Whether a call would cost less than the fusion that a kernel prevents, given its family's `limits`."""
+    most_lookups, most_elements = _TINY_ALONE if stands_alone else limits
     return lookups <= most_lookups and elements <= most_elements
 
 

@@ -24,6 +24,7 @@ _SOURCES = {
     "int32": ("int32",),
 }
 
+_TINY = (1024, 2**14)  # Edges and work.
 _ROWS_PER_RARE_EDGE = 3
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
@@ -57,7 +58,8 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
         is_scatter and call.result.dtype == np.float16
     )
-    if takes_one_pass and calling.is_tiny(edges, _WORK_PER_ELEMENT * edges * math.prod(call.row_shape), site):
+    work = _WORK_PER_ELEMENT * edges * math.prod(call.row_shape)
+    if takes_one_pass and calling.is_tiny(edges, work, _TINY, call.plan.stands_alone):
         return "so few edges cost less than the fusion that a kernel would prevent"
     if _left_to_xla(problem) == "everything":
         return "with few edges beside the rows, XLA adds in place to the other terms of a gradient"
@@ -77,16 +79,16 @@ def run(problem: EdgeProblem) -> jax.Array:
 
 
 def _left_to_xla(problem: EdgeProblem) -> Literal["nothing", "scatter", "everything"]:
-    """XLA's part of a gradient that has other terms.
+    """XLA's part of a gradient that may have other terms.
 
     With few edges beside the rows, its scatter in place beats writing a table for each term.
     """
     call, edges = problem.call, math.prod(problem.call.edges.shape)
     is_fresh_scatter = call.operation == "sum" and call.edges.target.ids is not None and call.target is None
-    is_shared = is_fresh_scatter and problem.is_summed and not call.poison
+    may_be_shared = is_fresh_scatter and not call.plan.stands_alone and not call.poison
     if (
         call.plan.backend != "auto"
-        or not is_shared
+        or not may_be_shared
         or edges * _ROWS_PER_RARE_EDGE > call.all_rows_of("target")
     ):
         return "nothing"

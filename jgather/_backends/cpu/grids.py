@@ -58,7 +58,7 @@ def why_prefer_xla(problem: GridProblem, site: Site) -> str | None:
     is_sparse = problem.corners < _CORNERS_TO_REPAY_A_CELL * problem.rows
     if is_sparse and call.result.dtype != call.wide:
         return "the kernels would sum a few points in a float32 copy of the whole grid"
-    if is_sparse and call.grid is None and call.result.shape in site.surroundings.summed:
+    if is_sparse and call.grid is None and not call.plan.stands_alone:
         return "XLA adds in place to the other terms of a sum, where a kernel would write a grid for each"
     return None
 

@@ -14,9 +14,10 @@ from jgather._backends.xla import gathers
 from jgather._base.dtypes import is_half
 from jgather._base.limits import MAX_COUNT
 
-_LOOKUPS_TO_REPAY_A_ROW = 4  # A fresh row is cleared, written, and read again for the sum.
+# Lookups, too few for a plain sum to drift, and elements, which a loop of XLA's keeps in one core's cache.
+_TINY = (4096, 2**18)
 _SMALL_TABLE = 2**18
-_ROWS_PER_RARE_LOOKUP = 4
+_ROWS_PER_RARE_LOOKUP = 2
 _ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
 
 _FEWEST_COPIED_ROWS, _FEWEST_COPIED_ELEMENTS = 8, 640
@@ -39,21 +40,18 @@ def refusal(problem: Problem) -> str | None:
 
 def why_prefer_xla(problem: Problem, site: Site) -> str | None:
     """Why `backend="auto"` should leave a runnable `problem` to XLA, if it should."""
-    if problem.operation == "gather" and site.surroundings.is_in_loop and _xla_widens_a_large_table(problem):
-        return None
     if problem.operation == "gather":
         if _xla_masks_slowly(problem):
             return None
-        if not site.surroundings.stands_alone:
-            return "XLA fuses a gather with the operations around it"
+        if not problem.stands_alone:
+            return None if _xla_widens_a_large_table(problem) else "XLA fuses a gather with its neighbours"
         return None if _copies_faster(problem) else "XLA copies such few or narrow rows as quickly"
-    if problem.onto_zeros and _has_rare_lookups(problem):
+    if problem.onto_zeros and not problem.stands_alone and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
-    if problem.onto_zeros and problem.is_summed and _xla_sums_in_place(problem):
-        return "XLA adds in place to the other terms of a sum, where a kernel would write a table for each"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
-    if takes_one_pass and calling.is_tiny(problem.lookups, math.prod(problem.values_shape), site):
+    elements = math.prod(problem.values_shape)
+    if takes_one_pass and calling.is_tiny(problem.lookups, elements, _TINY, problem.stands_alone):
         return "so few updates cost less than the fusion that a kernel would prevent"
     return None
 
@@ -104,12 +102,6 @@ def _has_rare_lookups(problem: Problem) -> bool:
     return problem.lookups * rows_per_lookup * (1 if problem.outer == 1 else 2) <= problem.rows
 
 
-def _xla_sums_in_place(problem: Problem) -> bool:
-    """Whether that beats the kernel. Half precision takes XLA extra passes, and an inner axis transposes."""
-    is_direct = problem.table_dtype.itemsize >= 4 and problem.outer == 1
-    return is_direct and problem.lookups < _LOOKUPS_TO_REPAY_A_ROW * problem.rows
-
-
 def _only_copies(problem: Problem) -> bool:
     return problem.operation in ("gather", "set")
 
@@ -129,7 +121,7 @@ def _start(problem: Problem) -> str:
         return "zeros"
     # To update a table that is still needed, XLA first copies it, on one thread. Reading it in the kernel
     # is several times faster, but wastes a pass over a table that could have been overwritten.
-    may_overwrite = problem.is_overwritten or 2 * problem.lookups < problem.rows
+    may_overwrite = not problem.stands_alone or 2 * problem.lookups < problem.rows
     return "in place" if problem.operation != "gather" and may_overwrite else "table"
 
 

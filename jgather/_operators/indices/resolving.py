@@ -27,8 +27,11 @@ def resolve(
             f'{operator}: mode="{policy.mode}" cannot move an index into axis {axis + sizes.index(0)}, which '
             f'is empty (the indexed lengths are {sizes}). Pass mode="fill" to allow that.'
         )
+    stands_alone = concrete.is_eager_argument(tuples)
     check = Check(policy, sizes, axis)
-    is_checked = policy.reports_bad_indices and is_static(sizes) and concrete.check(tuples, check.raise_if_bad)
+    is_checked = (
+        policy.reports_bad_indices and is_static(sizes) and concrete.check(tuples, check.raise_if_bad)
+    )
     if policy.mode == "raise" and not is_checked:
         tuples = check.raising_when_run(tuples)
 
@@ -41,6 +44,7 @@ def resolve(
         deterministic=deterministic,
         backend=backend,
         is_checked=is_checked,
+        stands_alone=stands_alone,
     )
     return sharding.unshard(_to_ids(policy, tuples, sizes), [tuples.ndim - 1]), plan
 

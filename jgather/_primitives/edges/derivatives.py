@@ -1,5 +1,6 @@
 """Derivatives of the edge primitives, written with those primitives, so that they nest to any order."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from jgather._base.sharding import ArrayType
 from jgather._primitives.calls import call_of
 from jgather._primitives.edges import primitives
 from jgather._primitives.edges.primitives import bind, edge_sum
-from jgather._primitives.together import together
+from jgather._primitives.gradient_barrier import gradient_barrier
 
 _ROLES = ("source", "weights", "target")
 
@@ -45,7 +46,8 @@ def _product_rule(call: EdgeCall, dots: dict[str, jax.Array]) -> jax.Array:
         linear, start = replace(linear, target=None), dots.pop("target", None)
     if len(dots) > 1:
         linear = linear.returning(call.wide)
-        dots = dict(zip(dots, together(*dots.values()), strict=True))
+        held = gradient_barrier(list(dots.values()), math.prod((*call.edges.shape, *call.row_shape)))
+        dots = dict(zip(dots, held, strict=True))
     terms = [replace(linear, **{role: dot}) for role, dot in dots.items()]  # type: ignore[arg-type]
     if len(terms) == 1 and start is not None:
         return bind(replace(terms[0], target=start))

@@ -1,5 +1,6 @@
 """Derivatives of the grid primitives, written with those primitives, so that they nest to any order."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,8 @@ from jax.interpreters import ad
 from jgather._base.grids import GridCall
 from jgather._base.sharding import ArrayType
 from jgather._primitives.calls import call_of
+from jgather._primitives.gradient_barrier import gradient_barrier
 from jgather._primitives.grids.primitives import PRIMITIVES, bind
-from jgather._primitives.together import together
 
 
 def _is_given(tangent: Any) -> bool:
@@ -27,7 +28,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple
     if call.order == call.depth:
         dotted = replace(dotted, coords=None)
     dots, structure = jax.tree.flatten(dotted)
-    terms = _product_rule(linear, call_of(together(*dots), structure))
+    elements = math.prod((*call.batch_shape, *call.points_shape, 2**call.depth, *call.channels_shape))
+    terms = _product_rule(linear, call_of(gradient_barrier(dots, elements), structure))
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if start is None else start
     if len(terms) == 1:
