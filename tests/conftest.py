@@ -20,12 +20,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--no-deprecations"):
+        libraries = "flax|optax|orbax|equinox|haiku|keras|numpyro|chex|onnx|matplotlib"
         for category in ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning"):
             config.addinivalue_line("filterwarnings", f"error::{category}")
             # What other libraries use is theirs to mend.
-            config.addinivalue_line(
-                "filterwarnings", f"default::{category}:(flax|optax|orbax|equinox|chex|onnx|matplotlib)"
-            )
+            config.addinivalue_line("filterwarnings", f"default::{category}:({libraries})")
 
 
 def pytest_collection_modifyitems(config, items):

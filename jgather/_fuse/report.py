@@ -9,7 +9,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jgather._fuse.calling import check_callable, on_packed, pack
+from jgather._fuse.calling import check_callable, program_of
 from jgather._fuse.lowering import REASONS
 from jgather._fuse.matching import Blend, Match, Read, why_left
 from jgather._fuse.outlining import BODIES, Outliner
@@ -65,8 +65,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     too, explain `jax.grad(f)`. Arrays may be given as `jax.ShapeDtypeStruct`.
     """
     check_callable("explain", f)
-    packed = pack((args, kwargs))
-    program = jax.make_jaxpr(on_packed(f))(packed)
+    program, operands = program_of("explain", f, args, kwargs)
     if reason := doubt_on_jax():
         return Report(tuple(_left(Inliner().flatten(program.jaxpr), reason)))
     outliner = Outliner()
@@ -74,7 +73,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     reasons: dict[Region, str | None] = {}
     token = REASONS.set(reasons)
     try:
-        lowered = jax.jit(lambda *leaves: evaluate(program, *leaves)).lower(*jax.tree.leaves(packed))
+        lowered = jax.jit(lambda *leaves: evaluate(program, *leaves)).lower(*operands)
     finally:
         REASONS.reset(token)
     reporter = _Reporter(outliner.matches, reasons, _functions_with_kernels(lowered.as_text()))

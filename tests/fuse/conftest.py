@@ -1,13 +1,14 @@
 import pytest
 
 from jgather._backends.cpu import edges
-from jgather._fuse import calling, lowering
+from jgather._fuse import lowering
+from jgather._fuse.calling import wrapper
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiled():
+def nothing_compiled(monkeypatch, request):
     """A program that one test compiled would hide the settings that the next one patches."""
-    calling._COMPILED.clear()
+    monkeypatch.setattr(wrapper, "CACHE_ATTRIBUTE", f"cache of {request.node.nodeid}")
 
 
 @pytest.fixture

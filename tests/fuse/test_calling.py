@@ -1,6 +1,5 @@
 """`fuse` as a wrapper: arguments, results, the cache, effects, and what it does not know."""
 
-import dataclasses
 import gc
 import weakref
 
@@ -38,15 +37,45 @@ def test_arrays_and_floats_are_traced_and_the_rest_is_static():
     assert (fused.__name__, fused.__doc__) == ("f", "Documented.")
 
 
-def test_an_argument_without_a_hash_is_read_afresh():
-    @dataclasses.dataclass
-    class Settings:
-        scale: int
+def test_a_float_whose_value_is_needed_stays_a_float():
+    def f(x, layer):
+        return (x * layer["rate"] if layer["rate"] > 0 else -x), layer
 
-    settings, fused = Settings(2), jgather.fuse(lambda x, settings: x * settings.scale)
-    assert fused(1.0, settings) == 2
-    settings.scale = 3
-    assert fused(1.0, settings) == 3
+    for rate, wanted in [(0.5, 1), (0.0, -2), (2.0, 4)]:
+        value, layer = jgather.fuse(f)(jnp.array(2.0), {"rate": rate})
+        assert (value, type(layer["rate"])) == (wanted, float)
+
+
+def test_inside_another_trace_only_arrays_are_traced():
+    def f(x, scale, size):
+        assert (type(scale), type(size)) == (float, np.int64)
+        return x[:size] * scale
+
+    assert jax.jit(lambda x: jgather.fuse(f)(x, 3.0, np.int64(2)))(jnp.ones(5)).tolist() == [3, 3]
+
+
+def test_dictionaries_keep_their_order():
+    def f(parts, **more):
+        return {"z": jnp.stack([*parts.values(), *more.values()]), "a": parts}
+
+    for parts in ({"b": 1.0, "a": 2.0}, {"a": 2.0, "b": 1.0}):
+        result = jgather.fuse(f)(parts, y=3.0, x=4.0)
+        assert result["z"].tolist() == [*parts.values(), 3, 4]
+        assert (list(result), list(result["a"])) == (["z", "a"], list(parts))
+
+
+def test_the_function_follows_the_settings_of_jax():
+    fused = jgather.fuse(lambda x: x + jnp.zeros(()))
+    for wide in (False, True, False):
+        with jax.enable_x64(wide):
+            assert fused(np.int32(1) + jnp.zeros((), np.int32)).dtype == (np.float64 if wide else np.float32)
+
+
+def test_donation_is_kept():
+    step = jgather.fuse(jax.jit(lambda x, kept, y: (x + y, kept), donate_argnums=(0, 1)))
+    x, kept, y = jnp.ones(3), jnp.zeros(3), jnp.ones(3)
+    assert [z.tolist() for z in step(x, kept, y)] == [[2] * 3, [0] * 3]
+    assert (x.is_deleted(), y.is_deleted()) == (True, False)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad, lambda f: jgather.sparse.grad(f, sparse=False)])

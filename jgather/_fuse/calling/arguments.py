@@ -1,0 +1,120 @@
+"""A call's arguments as leaves, and which of them are traced."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jgather._fuse.calling import nnx_objects
+
+ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct, np.ndarray)
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+class _Object:
+    """Stands for an nnx object in a tree. Every such leaf is this class itself."""
+
+
+class Outline(NamedTuple):
+    """A tree without its leaves. JAX sorts a dictionary's keys, but a function may iterate over them."""
+
+    structure: Any
+    key_orders: tuple[tuple[Any, ...], ...]
+
+    def fill(self, leaves: list[Any], objects: Sequence[Any] = ()) -> Any:
+        if objects:
+            remaining = iter(objects)
+            leaves = [next(remaining) if x is _Object else x for x in leaves]
+        tree = self.structure.unflatten(leaves)
+        if self.key_orders:
+            for dictionary, keys in zip(_flatten(tree)[2], self.key_orders, strict=False):
+                for key in keys:
+                    dictionary[key] = dictionary.pop(key)
+        return tree
+
+    def simplified(self) -> "Outline":
+        """The same outline, quicker to fill if JAX's order is the right one."""
+        is_sorted = all(list(keys) == sorted(keys) for keys in self.key_orders)
+        return Outline(self.structure, ()) if is_sorted else self
+
+
+def take_apart(tree: Any) -> tuple[list[Any], Outline, list[Any]]:
+    """A tree's leaves and outline, and the nnx objects that were among the leaves."""
+    leaves, structure, dictionaries, objects = _flatten(tree)
+    if objects:
+        kinds = set(map(type, objects))
+        leaves = [_Object if type(x) in kinds else x for x in leaves]
+    return leaves, Outline(structure, tuple(map(tuple, dictionaries))), objects
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any, list[dict[Any, Any]], list[Any]]:
+    dictionaries, objects = [], []
+
+    def is_object(x: Any) -> bool:
+        kind: Any = type(x)
+        if kind is dict or kind is defaultdict:
+            dictionaries.append(x)
+        elif nnx_objects.is_object_type(kind):
+            objects.append(x)
+            return True
+        return False
+
+    return *jax.tree_util.tree_flatten(tree, is_object), dictionaries, objects
+
+
+class Call:
+    """The leaves of the arguments, followed by those of the values of the nnx objects among them."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.leaves, self.outline, objects = take_apart((args, kwargs))
+        self.plain_count = len(self.leaves)
+        self.originals = nnx_objects.Originals(objects) if objects else None
+        self.object_structure = None
+        if self.originals:
+            values, self.object_structure = jax.tree.flatten((self.originals.graph, self.originals.values))
+            self.leaves += values
+        self.is_top_level = get_opaque_trace_state() == _TOP_LEVEL
+
+    def kind(self) -> Any:
+        """All that decides which leaves are traced."""
+        return self.is_top_level, self.outline, self.object_structure, *map(type, self.leaves)
+
+    def arrays(self) -> list[int]:
+        return [n for n, x in enumerate(self.leaves) if isinstance(x, ARRAYS)]
+
+    def usual_numbers(self) -> list[int]:
+        """The numbers that are traced unless the function needs their values."""
+        kinds = (float, np.number, np.bool_) if self.is_top_level else ()
+        return [
+            n
+            for n, x in enumerate(self.leaves)
+            if isinstance(x, kinds) or (n >= self.plain_count and type(x) in (int, float))
+        ]
+
+    def each_argument(self) -> Iterator[tuple[str, Any, range]]:
+        """Each argument's name and structure, and the numbers of its leaves."""
+        positional, keywords = self.outline.structure.children()
+        names = [f"argument {n}" for n in range(len(self.args))]
+        names += [f"argument `{name}`" for name in sorted(self.kwargs)]
+        start = 0
+        for name, structure in zip(names, positional.children() + keywords.children(), strict=True):
+            yield name, structure, range(start, start := start + structure.num_leaves)
+
+    @functools.cached_property
+    def static_fields(self) -> list[Any]:
+        """What the nodes of the trees hold beside their children."""
+        fields: list[Any] = []
+        waiting = [self.outline.structure, *filter(None, [self.object_structure])]
+        while waiting:
+            node = waiting.pop()
+            waiting += node.children()
+            fields += (node.node_data() or ())[1:]
+        return fields

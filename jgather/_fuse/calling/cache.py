@@ -1,0 +1,143 @@
+"""What is remembered of one function: its traces, by their arguments, and its programs, by fingerprint."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+
+from jgather._fuse.calling.ambient import ambient_state
+from jgather._fuse.calling.arguments import Call
+from jgather._fuse.calling.fingerprints import Fingerprint, fingerprint, key_of, literals_of
+from jgather._fuse.calling.programs import Program, StaleTraceError, donated_inputs, without_constants
+from jgather._fuse.calling.snapshots import Snapshot, Unwatched
+from jgather._fuse.calling.tracing import Results, Trace, trace
+
+_MOST_ENTRIES = 256  # Of each table.
+_shape_of = operator.attrgetter("shape", "dtype")
+
+
+class _Table(OrderedDict[Any, Any]):
+    """Forgets its oldest entry when it is full."""
+
+    def put(self, key: Any, value: Any) -> None:
+        self[key] = value
+        if len(self) > _MOST_ENTRIES:
+            self.popitem(last=False)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A trace, ready to run."""
+
+    program: Program
+    mark: Fingerprint
+    constants: list[Any]
+    literals: list[Any]
+    forwarded: dict[int, int]  # For each array result that is an argument's leaf, that leaf's number.
+    results: Results
+    snapshot: Snapshot | None
+
+    def run(self, run: Callable[..., list[Any]], call: Call, traced: Sequence[int]) -> Any:
+        arrays = run(*self.constants, *map(call.leaves.__getitem__, traced), *self.literals)
+        for place, n in self.forwarded.items():
+            arrays.insert(place, call.leaves[n])
+        return self.results.rebuild(arrays, call)
+
+
+@dataclass
+class _Kind:
+    """The calls whose arguments have the same structure and Python types."""
+
+    traced: list[int]
+    arrays: list[int]
+    static: list[int]
+    entries: _Table = field(default_factory=_Table)
+
+    @classmethod
+    def of(cls, call: Call, traced: list[int]) -> "_Kind":
+        return cls(traced, call.arrays(), sorted(set(range(len(call.leaves))).difference(traced)))
+
+    def key(self, call: Call) -> Any:
+        leaf = call.leaves.__getitem__
+        return *map(_shape_of, map(leaf, self.arrays)), *map(key_of, map(leaf, self.static))
+
+
+class Cache(Unwatched):
+    def __init__(self) -> None:
+        self._kinds, self._programs = _Table(), _Table()
+
+    def run(self, f: Callable[..., Any], call: Call) -> Any:
+        kind = self._kinds.get(call.kind())
+        entry = kind.entries.get(kind.key(call)) if kind else None
+        if entry and not entry.snapshot.holds():
+            entry = None
+        # Inside another trace, `f` always runs, since a library may be waiting for its Python effects.
+        if kind and entry and call.is_top_level and not ambient_state():
+            try:
+                return entry.run(entry.program.run, call, kind.traced)
+            except StaleTraceError:
+                entry = None
+        found = trace("fuse", f, call, kind.traced if kind else None)
+        if kind is None or kind.traced != found.traced:
+            self._kinds.put(call.kind(), kind := _Kind.of(call, found.traced))
+        entry = self._entry(found, call, entry)
+        if entry.snapshot and not any(isinstance(x, jax.core.Tracer) for x in entry.constants):
+            kind.entries.put(kind.key(call), entry)
+        return entry.run(entry.program.run_fresh, call, found.traced)
+
+    def _entry(self, found: Trace, call: Call, earlier: _Entry | None) -> _Entry:
+        whole, constants = found.program.jaxpr, list(found.program.consts)
+        jaxpr = without_constants(whole, whole.outvars)
+        donated = [n for n in donated_inputs(jaxpr) if n >= len(constants)] if call.is_top_level else []
+        forwarded = _forwarded(found, call, {jaxpr.invars[n] for n in donated})
+        jaxpr = without_constants(
+            whole, [x for place, x in enumerate(whole.outvars) if place not in forwarded]
+        )
+        mark = fingerprint(jaxpr, with_rules=not call.is_top_level)
+        if earlier and earlier.mark.structure == mark.structure:
+            # Nothing that the function can reach has changed, so its new rules and callbacks do as the old.
+            mark = mark._replace(functions=earlier.mark.functions)
+        program = self._program(jaxpr, mark, donated)
+        if call.is_top_level:
+            constants = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in constants]
+        literals = literals_of(jaxpr)
+        varying = [literals[n].val for n in program.varying]
+        return _Entry(program, mark, constants, varying, forwarded, found.results, found.snapshot)
+
+    def _program(self, jaxpr: Any, mark: Fingerprint, donated: list[int]) -> Program:
+        """A number that differs between two traces, such as a step count, becomes an input of the program."""
+        key = mark.structure, mark.functions, tuple(donated)
+        program = self._programs.get(key)
+        varying = program.literals_to_vary(mark) if program else []
+        if program is None or varying != program.varying:
+            self._programs.put(key, program := Program(jaxpr, mark, varying, donated))
+        return program
+
+    def __reduce__(self) -> Any:
+        return Cache, ()
+
+
+def _forwarded(found: Trace, call: Call, donated: set[Var]) -> dict[int, int]:
+    """The results that are untouched arguments. A model's floats stay floats, and no array is copied."""
+    jaxpr = found.program.jaxpr
+    direct = {numbers.start for _, structure, numbers in call.each_argument() if structure.num_nodes == 1}
+    kept = {
+        var: n
+        for var, n in zip(jaxpr.invars, found.traced, strict=True)
+        if var not in donated
+        and (
+            n >= call.plain_count
+            or isinstance(call.leaves[n], jax.Array)
+            or _is_field(call.leaves[n], n, direct)
+        )
+    }
+    return {place: kept[x] for place, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x in kept}
+
+
+def _is_field(leaf: Any, number: int, direct: set[int]) -> bool:
+    return type(leaf) in (int, float) and number not in direct

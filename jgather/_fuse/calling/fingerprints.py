@@ -1,0 +1,104 @@
+"""A hashable description of a jaxpr, equal for two traces that compute the same from their inputs."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.linear_util import WrappedFun
+
+from jgather._jaxpr.walking import opened
+
+_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class Same:
+    """Wraps an object so that it equals only itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+
+def key_of(value: Any) -> Any:
+    """Equal for two static values only if one can stand for the other. 1 and 1.0 cannot, nor 0.0 and -0.0."""
+    if isinstance(value, (float, complex, np.inexact)):
+        return type(value), repr(value)
+    try:
+        hash(value)
+    except TypeError:
+        return Same(value)
+    return type(value), value
+
+
+class Fingerprint(NamedTuple):
+    structure: tuple[Any, ...]
+    literals: tuple[Any, ...]  # The values of the outermost equations' literals, which `structure` omits.
+    functions: tuple[Any, ...]  # Derivative rules and callbacks, most of which each trace makes anew.
+
+
+def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Fingerprint:
+    reader = _Reader(with_rules)
+    outermost = reader.jaxpr(jaxpr, is_outermost=True)
+    literals = tuple(_contents(literal.val) for literal in literals_of(jaxpr))
+    return Fingerprint((outermost, *reader.bodies), literals, tuple(reader.functions))
+
+
+def literals_of(jaxpr: Jaxpr) -> list[Literal]:
+    return [atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal)]
+
+
+class _Reader:
+    def __init__(self, with_rules: bool) -> None:
+        self._with_rules = with_rules
+        self._numbers: dict[Jaxpr, int] = {}
+        self.bodies: dict[Any, int] = {}  # Each distinct inner jaxpr, once.
+        self.functions: list[Any] = []
+
+    def jaxpr(self, jaxpr: Jaxpr, *, is_outermost: bool = False) -> tuple[Any, ...]:
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        names = {
+            var: n for n, var in enumerate([*inputs, *(var for eqn in jaxpr.eqns for var in eqn.outvars)])
+        }
+
+        def atom(x: Any, with_value: bool = True) -> Any:
+            return names[x] if isinstance(x, Var) else (x.aval, _contents(x.val) if with_value else None)
+
+        eqns = tuple(
+            (eqn.primitive, eqn.ctx, self._parameters(eqn), *(atom(x, not is_outermost) for x in eqn.invars))
+            for eqn in jaxpr.eqns
+        )
+        return tuple(var.aval for var in inputs), eqns, tuple(map(atom, jaxpr.outvars))
+
+    def _parameters(self, eqn: JaxprEqn) -> Any:
+        if eqn.primitive.name in _RULES and not self._with_rules:
+            return self._value(eqn.params["call_jaxpr"])
+        return tuple((name, self._value(value)) for name, value in eqn.params.items())
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, (Jaxpr, ClosedJaxpr)):
+            jaxpr, consts = opened(value)
+            if jaxpr not in self._numbers:
+                self._numbers[jaxpr] = self.bodies.setdefault(self.jaxpr(jaxpr), len(self.bodies))
+            return self._numbers[jaxpr], *map(_contents, consts)
+        if isinstance(value, (tuple, list)):
+            return type(value), *map(self._value, value)
+        if isinstance(value, np.ndarray):
+            return _contents(value)
+        if isinstance(value, WrappedFun) or (callable(value) and not isinstance(value, type)):
+            self.functions.append(key_of(value))
+            return None
+        return key_of(value)
+
+
+def _contents(array: Any) -> Any:
+    if isinstance(array, (jax.Array, jax.Ref)):
+        return Same(array)
+    array = np.asarray(array)
+    return array.dtype, array.shape, hashlib.sha1(array.tobytes()).digest() if array.ndim else array.tobytes()

@@ -1,0 +1,85 @@
+"""Rewrites and compiles traces, once for all that have the same fingerprint."""
+
+import itertools
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, Literal, Var
+
+from jgather._fuse.calling.fingerprints import Fingerprint, literals_of
+from jgather._fuse.outlining import Outliner
+from jgather._jaxpr.known import doubt_on_jax
+from jgather._jaxpr.walking import evaluate
+
+_is_fresh: ContextVar[bool] = ContextVar("jgather_trace_is_fresh", default=False)
+
+
+class StaleTraceError(Exception):
+    """`jit` has no program for these types and settings, so the function may trace differently too."""
+
+
+def rewritten(program: ClosedJaxpr) -> Any:
+    return program if doubt_on_jax() else Outliner().rewrite(program)
+
+
+class Program:
+    """A jaxpr without constants. Those of its literals that are `varying` are its last inputs."""
+
+    def __init__(
+        self, jaxpr: Jaxpr, mark: Fingerprint, varying: Sequence[int], donated: Sequence[int]
+    ) -> None:
+        self.varying = varying
+        self._literals = mark.literals
+        program = ClosedJaxpr(_with_literals_as_inputs(jaxpr, varying), ())
+
+        def fused(*operands: Any) -> list[Any]:
+            if not _is_fresh.get():
+                raise StaleTraceError
+            return evaluate(rewritten(program), *operands)
+
+        self.run = jax.jit(fused, donate_argnums=tuple(donated))
+
+    def run_fresh(self, *operands: Any) -> list[Any]:
+        """`run`, for a caller that has just traced the function and found this program."""
+        token = _is_fresh.set(True)
+        try:
+            return self.run(*operands)
+        finally:
+            _is_fresh.reset(token)
+
+    def literals_to_vary(self, mark: Fingerprint) -> list[int]:
+        """The literals that must be inputs, for a program to serve both this one's traces and another."""
+        pairs = enumerate(zip(self._literals, mark.literals, strict=True))
+        return sorted({*self.varying, *(n for n, (old, new) in pairs if old != new)})
+
+
+def without_constants(jaxpr: Jaxpr, results: Sequence[Any]) -> Jaxpr:
+    """The same equations, with the constants as their first inputs."""
+    return _jaxpr([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, results, jaxpr)
+
+
+def donated_inputs(jaxpr: Jaxpr) -> list[int]:
+    """The inputs that the function would hand to a `jit` that takes over their memory."""
+    calls = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "jit"]
+    given = (itertools.compress(eqn.invars, eqn.params["donated_invars"]) for eqn in calls)
+    donated = {atom for atom in itertools.chain(*given) if isinstance(atom, Var)}
+    return [n for n, var in enumerate(jaxpr.invars) if var in donated]
+
+
+def _with_literals_as_inputs(jaxpr: Jaxpr, numbers: Sequence[int]) -> Jaxpr:
+    if not numbers:
+        return jaxpr
+    literals, count = literals_of(jaxpr), itertools.count()
+    inputs = {n: Var(literals[n].aval) for n in numbers}
+    eqns = [
+        eqn.replace(invars=[inputs.get(next(count), x) if isinstance(x, Literal) else x for x in eqn.invars])
+        for eqn in jaxpr.eqns
+    ]
+    return _jaxpr([*jaxpr.invars, *inputs.values()], eqns, jaxpr.outvars, jaxpr)
+
+
+def _jaxpr(inputs: Sequence[Var], eqns: Sequence[Any], results: Sequence[Any], like: Jaxpr) -> Jaxpr:
+    names = DebugInfo("fuse", like.debug_info.func_src_info, None, None)
+    return Jaxpr([], inputs, results, eqns, like.effects, names, like.is_high)

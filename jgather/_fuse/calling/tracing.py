@@ -1,0 +1,215 @@
+"""Traces one call, and refuses a function whose effects a trace would lose."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jgather._fuse.calling import nnx_objects
+from jgather._fuse.calling.ambient import ADVICE, ambient_state
+from jgather._fuse.calling.arguments import ARRAYS, Call, Outline, take_apart
+from jgather._fuse.calling.snapshots import Snapshot
+
+_RETURN_IT = "Return the new value instead, or keep it in a flax nnx object that is an argument."
+
+
+class RefusalError(TypeError):
+    """No choice of the arguments to trace would help."""
+
+
+class Results(NamedTuple):
+    """All but the arrays of what the function returned, and of its nnx objects."""
+
+    leaves: list[Any]  # With None for each array.
+    array_places: list[int]
+    outline: Outline
+    object_structure: Any | None
+
+    def rebuild(self, arrays: Sequence[Any], call: Call) -> Any:
+        """The function's result. The caller's nnx objects get their changes."""
+        leaves = self.leaves.copy()
+        for place, array in zip(self.array_places, arrays, strict=True):
+            leaves[place] = array
+        if self.object_structure is None:
+            return self.outline.fill(leaves)
+        count = self.outline.structure.num_leaves
+        originals = call.originals or nnx_objects.Originals(())
+        objects = originals.update(*self.object_structure.unflatten(leaves[count:]))
+        return self.outline.fill(leaves[:count], objects)
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Any  # A closed jaxpr, from the traced leaves to the arrays of `results`.
+    traced: list[int]  # The numbers of those leaves.
+    results: Results
+    snapshot: Snapshot | None  # While it holds, another trace would be the same. None if that is never sure.
+
+
+def trace(operator: str, f: Callable[..., Any], call: Call, traced: list[int] | None = None) -> Trace:
+    """`f`'s program. `traced` is the choice of leaves that served earlier calls of this kind."""
+    arrays = call.arrays()
+    first_choice = sorted(arrays + call.usual_numbers()) if traced is None else traced
+    found = _try(operator, f, call, first_choice) if first_choice != arrays else None
+    found = found or _Tracing(operator, f, call, arrays).run()
+    if traced is None and (counters := _counters(call, found.results)):
+        return _try(operator, f, call, sorted({*found.traced, *counters})) or found
+    return found
+
+
+def _try(operator: str, f: Callable[..., Any], call: Call, traced: list[int]) -> Trace | None:
+    """None if the function fails on a tracer where it was given a number. It may do so in any way."""
+    try:
+        return _Tracing(operator, f, call, traced).run()
+    except RefusalError:
+        raise
+    except Exception:
+        return None
+
+
+def _counters(call: Call, results: Results) -> list[int]:
+    """The ints that differ in a state that the function returns, as a `TrainState`'s step does."""
+    counters: list[int] = []
+    for _, structure, numbers in call.each_argument() if call.is_top_level else ():
+        ints = [n for n in numbers if type(call.leaves[n]) is int]
+        if ints and structure.num_nodes > 1:
+            for start in _starts_of(structure, results.outline.structure):
+                counters += [n for n in ints if results.leaves[start + n - numbers.start] != call.leaves[n]]
+    return counters
+
+
+def _starts_of(part: Any, whole: Any, start: int = 0) -> Iterator[int]:
+    if whole == part:
+        yield start
+    for child in whole.children() if whole.num_nodes > part.num_nodes else ():
+        yield from _starts_of(part, child, start)
+        start += child.num_leaves
+
+
+class _Tracing:
+    def __init__(self, operator: str, f: Callable[..., Any], call: Call, traced: list[int]) -> None:
+        self._operator, self._f, self._call, self._traced = operator, f, call, traced
+        is_static = [True] * len(call.leaves)
+        for n in traced:
+            is_static[n] = False
+        self._static_arguments = {
+            name: tuple(call.leaves[n] for n in numbers if is_static[n])
+            for name, _, numbers in call.each_argument()
+        }
+        self._roots = {
+            "the function": f,
+            "a static field": tuple(call.static_fields),
+            **self._static_arguments,
+        }
+
+    def run(self) -> Trace:
+        arguments, before = Snapshot(self._static_arguments), Snapshot(self._roots)
+        ambient = ambient_state()
+        tracers_in_libraries = Snapshot(ambient).tracers
+        program = self._make_jaxpr()
+        after = Snapshot({**self._roots, "the result": tuple(self._results.leaves)})
+        known = {id(x) for x in [*program.consts, *(x for _, x in before.tracers + tracers_in_libraries)]}
+        try:
+            self._check_libraries(known)
+            self._check_objects(arguments, after, known)
+        except RefusalError:
+            for place in before.changes():  # The caller's objects must not be left with dead tracers in them.
+                place.restore()
+            raise
+        self._check_it_does_something(program)
+        is_sure = not ambient and not after.tracers and before.has_only_grown()
+        return Trace(program, self._traced, self._results, after if is_sure else None)
+
+    def _make_jaxpr(self) -> Any:
+        def function(*operands: Any) -> list[Any]:
+            leaves = self._call.leaves.copy()
+            for n, operand in zip(self._traced, operands, strict=True):
+                leaves[n] = operand
+            return self._run_on(leaves)
+
+        function.__name__ = function.__qualname__ = getattr(self._f, "__name__", "fused")
+        try:
+            return jax.make_jaxpr(function)(*(self._call.leaves[n] for n in self._traced))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise TypeError(
+                f"{self._operator}: the function needs the values of an array, which are unknown while it is "
+                "traced, as under `jax.jit`. Pass such a value as a Python number, or use `jnp.where` or "
+                f"`lax.cond` in place of a branch. JAX says: {str(error).splitlines()[0]}"
+            ) from error
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # flax's.
+                raise self._refusal(
+                    "the function changes a flax object that is not one of its arguments. Pass an nnx object "
+                    "as an argument."
+                ) from error
+            raise
+
+    def _run_on(self, leaves: list[Any]) -> list[Any]:
+        call, copies = self._call, None
+        plain = leaves[: call.plain_count]
+        with contextlib.ExitStack() as stack:
+            if call.object_structure is not None:
+                graph, values = call.object_structure.unflatten(leaves[call.plain_count :])
+                copies = stack.enter_context(nnx_objects.copies_of(graph, values))
+            args, kwargs = call.outline.fill(plain, copies.objects if copies else ())
+            given = [*args, *(kwargs[name] for name in sorted(kwargs))]
+            contents = list(map(take_apart, given))
+            result = self._f(*args, **kwargs)
+            self._check_trees(given, contents, {id(x) for x in plain})
+            results, outline, objects = take_apart(result)
+            object_structure = None
+            if copies or objects:
+                copies = copies or stack.enter_context(
+                    nnx_objects.copies_of(nnx_objects.Originals(()).graph, [])
+                )
+                values, object_structure = jax.tree.flatten(copies.outcome(objects))
+                results += values
+        places = [n for n, x in enumerate(results) if isinstance(x, (*ARRAYS, np.number, np.bool_))]
+        arrays = [results[n] for n in places]
+        for n in places:
+            results[n] = None
+        self._results = Results(results, places, outline.simplified(), object_structure)
+        return arrays
+
+    def _check_trees(self, given: list[Any], contents: list[Any], known: Collection[int]) -> None:
+        """The function has copies of the dictionaries, lists and other pytrees, so a change would be lost."""
+        for (name, *_), tree, before in zip(self._call.each_argument(), given, contents, strict=True):
+            (old, outline, old_objects), (new, new_outline, new_objects) = before, take_apart(tree)
+            # A node may make leaves of its own each time that it is flattened.
+            is_changed = any(a is not b and id(a) in known for a, b in zip(old, new, strict=False))
+            is_changed |= any(a is not b for a, b in zip(old_objects, new_objects, strict=False))
+            if is_changed or outline != new_outline:
+                raise self._refusal(f"the function changes its {name}, a {type(tree).__name__}. {_RETURN_IT}")
+
+    def _check_libraries(self, known: Collection[int]) -> None:
+        for library, state in ambient_state().items():
+            if any(id(x) not in known for _, x in Snapshot({library: state}).tracers):
+                raise self._refusal(
+                    f"the function changes state that {library} keeps for it. {ADVICE[library]}"
+                )
+
+    def _check_objects(self, arguments: Snapshot, after: Snapshot, known: Collection[int]) -> None:
+        if place := next((place for place in arguments.changes() if place.is_public), None):
+            raise self._refusal(f"the function changes an argument, at `{place.name}`. {_RETURN_IT}")
+        if name := next((name for name, x in after.tracers if id(x) not in known), None):
+            raise self._refusal(
+                f"the function stores an array in `{name}`, where it would be lost. Return it instead, "
+                "by itself or in a tuple, a dictionary or another pytree."
+            )
+
+    def _check_it_does_something(self, program: Any) -> None:
+        results = self._results
+        returned = itertools.islice(results.leaves, results.outline.structure.num_leaves)
+        if not (program.effects or results.array_places or any(isinstance(x, float) for x in returned)):
+            raise self._refusal(
+                "the function returns no array and changes no flax nnx object, so its work would be lost. "
+                "If it is a numpyro model, wrap the log density in place of the model, as in "
+                "`NUTS(potential_fn=fuse(potential))`."
+            )
+
+    def _refusal(self, message: str) -> RefusalError:
+        return RefusalError(f"{self._operator}: {message}")

@@ -1,0 +1,77 @@
+"""`fuse` itself."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from jgather._base.upgrades import warn_once
+from jgather._fuse.calling.arguments import Call
+from jgather._fuse.calling.cache import Cache
+from jgather._fuse.calling.nnx_objects import unbound
+from jgather._fuse.calling.tracing import trace
+from jgather._jaxpr.known import doubt_on_jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CACHE_ATTRIBUTE = "_jgather_cache"
+
+
+def fuse(f: Callable[P, R]) -> Callable[P, R]:
+    """`f`, with its gathers and scatters, and the products and sums between them, run by jgather.
+
+    >>> def propagate(x, weights, senders, receivers):
+    ...     return jax.ops.segment_sum(x[senders] * weights[:, None], receivers, len(x))
+    >>> x, weights = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1.0, 10.0])
+    >>> jgather.fuse(propagate)(x, weights, jnp.array([0, 1]), jnp.array([1, 1])).tolist()
+    [[0.0, 0.0], [31.0, 42.0]]
+
+    The looked-up rows are never stored, in either direction. Speed, memory and rounding change, and nothing
+    else: bad indices, NaN, effects and derivative rules behave as in JAX. What cannot be shown to be equal,
+    or would not gain, is left alone, and `explain` says which. Every transform works on either side.
+
+    Args:
+        f: Any function that `jax.jit` could trace, with arguments of any type. Arrays and Python floats are
+            traced, and other arguments are static. It is traced again when an object that it reads has
+            changed, and compiled again only if the trace differs. Its changes to flax nnx objects among its
+            arguments reach the caller.
+
+    Raises:
+        TypeError: From the fused function, if `f` changes any other argument, stores an array outside its
+            result, or returns no array and changes nothing.
+    """
+    check_callable("fuse", f)
+    if reason := doubt_on_jax():
+        warn_once("is leaving fused functions as they are", reason)
+    function, bound_args, bound_kwargs = unbound(f)
+    cache = _cache_of(function)
+
+    @functools.wraps(f, updated=())
+    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        return cache.run(function, Call(bound_args + args, bound_kwargs | kwargs))
+
+    return fused
+
+
+def program_of(operator: str, f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """The closed jaxpr that `fuse(f)` would rewrite for this call, and its operands. No object is updated."""
+    function, bound_args, bound_kwargs = unbound(f)
+    call = Call(bound_args + args, bound_kwargs | kwargs)
+    found = trace(operator, function, call)
+    return found.program, [call.leaves[n] for n in found.traced]
+
+
+def check_callable(operator: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{operator}: pass the function itself, not its result; got {type(f).__name__}.")
+
+
+def _cache_of(f: Callable[..., Any]) -> Cache:
+    """Every `fuse(f)` shares a cache. It refers to `f`, so `f` holds it, and they are freed together."""
+    if not inspect.isfunction(f):
+        return Cache()
+    owner, cache = vars(f).get(CACHE_ATTRIBUTE, (None, None))
+    if owner is not f:  # `functools.wraps` copies attributes.
+        vars(f)[CACHE_ATTRIBUTE] = f, (cache := Cache())
+    return cache

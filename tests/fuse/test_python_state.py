@@ -1,0 +1,267 @@
+"""Python objects that a fused function reads or changes."""
+
+import dataclasses
+import functools
+import gc
+import sys
+import types
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jgather
+from tests.fuse.counting import fused_compilations
+
+X = np.ones(2, np.float32)
+SCALE = 2
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: object = 2
+
+    def apply(self, x):
+        return self.scaled(x)
+
+    def scaled(self, x):
+        return x * self.scale
+
+    __call__ = apply
+
+
+class Plain:
+    scale = 2
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    weight: jax.Array
+    settings: Plain = dataclasses.field(metadata={"static": True})
+
+
+def as_argument(holder):
+    fused = jgather.fuse(lambda x, holder: x * holder.scale)
+    return lambda x: fused(x, holder)
+
+
+def as_static_field(holder):
+    fused = jgather.fuse(lambda layer: layer.weight * layer.settings.scale)
+    return lambda x: fused(Layer(x, holder))
+
+
+WAYS_TO_REACH = {
+    "dataclass argument": (Settings, as_argument),
+    "plain argument": (Plain, as_argument),
+    "argument with slots": (Slotted, as_argument),
+    "static field": (Plain, as_static_field),
+    "closure": (Plain, lambda holder: jgather.fuse(lambda x: x * holder.scale)),
+    "closure, whole": (Settings, lambda holder: jgather.fuse(lambda x: x * vars(holder)["scale"])),
+    "default": (Plain, lambda holder: jgather.fuse(lambda x, holder=holder: x * holder.scale)),
+    "method": (Settings, lambda holder: jgather.fuse(holder.apply)),
+    "callable": (Settings, jgather.fuse),
+    "partial": (Settings, lambda holder: jgather.fuse(functools.partial(Settings.apply, holder))),
+    "class": (lambda: type("Config", (), {}), lambda holder: jgather.fuse(lambda x: x * holder.scale)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_REACH)
+def test_a_changed_attribute_is_read_and_only_a_new_trace_is_compiled(way):
+    make, fuse_with = WAYS_TO_REACH[way]
+    holder = make()
+    fused = fuse_with(holder)
+    with fused_compilations() as compiled:
+        for scale in (jnp.asarray(3 * X), jnp.asarray(4 * X), 5 * X):
+            holder.scale = scale
+            assert fused(X).tolist() == fused(X).tolist() == scale.tolist()
+    assert len(compiled) == 1
+
+
+def test_changed_globals_containers_and_numpy_arrays_are_read(monkeypatch):
+    table, large, shift = {"terms": [1]}, np.zeros(100_000), 0
+    helper = lambda x: x * SCALE
+    f = lambda x: helper(x) + sum(table["terms"]) + float(large[0]) + shift
+    fused = jgather.fuse(f)
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 3),
+        lambda: table["terms"].append(10),
+        lambda: table.update(terms=[5]),
+        lambda: large.fill(100),
+    ]
+    for change in changes:
+        change()
+        assert fused(X).tolist() == f(X).tolist()
+    shift = 1000
+    assert fused(X).tolist() == f(X).tolist() == [1108] * 2
+
+
+@pytest.mark.parametrize("source", ["counter", "generator", "iterator", "queue"])
+def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
+    def make():
+        count, rng, numbers, queue = 0, np.random.default_rng(0), iter(range(9)), [4, 5, 6]
+
+        def counter(x):
+            nonlocal count
+            count += 1
+            return x * count
+
+        return {
+            "counter": counter,
+            "generator": lambda x: x * rng.random(2, np.float32),
+            "iterator": lambda x: x * next(numbers),
+            "queue": lambda x: x * queue.pop(),
+        }[source]
+
+    plain, fused = make(), jgather.fuse(make())
+    assert [fused(X).tolist() for _ in range(3)] == [plain(X).tolist() for _ in range(3)]
+
+
+def test_what_the_function_does_not_read_causes_no_trace():
+    traces = []
+
+    class Trainer:
+        def __init__(self):
+            self.rate, self.params, self.history = 0.5, jnp.ones(2), []
+
+        def step(self, params):
+            traces.append(None)
+            return params * self.rate
+
+    trainer = Trainer()
+    step = jgather.fuse(trainer.step)
+    for _ in range(3):
+        trainer.params = step(trainer.params)
+        trainer.history.append(trainer.params)
+    assert (trainer.params.tolist(), len(traces)) == ([0.125] * 2, 1)
+
+
+def test_equal_settings_share_a_compilation():
+    fused = jgather.fuse(lambda x, settings: jax.nn.relu(x * settings.scale))
+    with fused_compilations() as compiled:
+        assert [fused(X, Settings(2))[0] for _ in range(3)] == [2] * 3
+    assert len(compiled) == 1
+
+
+def test_a_number_that_keeps_changing_stops_causing_compilations():
+    f = lambda x, step: x + jax.random.uniform(jax.random.fold_in(jax.random.key(0), step)) / (1 + step)
+    fused = jgather.fuse(f)
+    with fused_compilations() as compiled:
+        for step in [*range(5), 0]:
+            np.testing.assert_allclose(fused(X, step), f(X, step), rtol=1e-6)
+    assert len(compiled) == 2
+
+
+def test_a_counter_in_a_state_is_traced_unless_its_value_is_needed():
+    traces = []
+
+    def step(state):
+        traces.append(None)
+        return {
+            "x": state["x"][: state["size"]] + state["step"],
+            "step": state["step"] + 1,
+            "size": state["size"],
+        }
+
+    def branching(state):
+        return {**state, "x": state["x"] * (2 if state["step"] % 2 else 1), "step": state["step"] + 1}
+
+    state = other = {"x": jnp.ones(2), "step": 0, "size": 2}
+    with fused_compilations() as compiled:
+        for _ in range(6):
+            state = jgather.fuse(step)(state)
+    assert (state["x"][0], state["step"], type(state["size"])) == (16, 6, int)
+    assert (len(compiled), len(traces)) == (1, 3)
+    for _ in range(4):
+        other = jgather.fuse(branching)(other)
+    assert (other["x"][0], other["step"]) == (4, 4)
+
+
+def test_a_derivative_rule_follows_its_settings():
+    def f(x, settings):
+        flip = jax.custom_vjp(lambda x: x)
+        flip.defvjp(lambda x: (x, None), lambda _, g: (g * settings.scale,))
+        return flip(x).sum()
+
+    settings, gradient = Settings(), jax.grad(jgather.fuse(f))
+    assert jgather.fuse(f)(X, settings) == 2
+    for settings.scale in (2, -1):
+        assert gradient(X, settings).tolist() == [settings.scale] * 2
+    with fused_compilations() as compiled:
+        gradient(X, settings)
+    assert not compiled
+
+
+CHANGES = {
+    "item": (lambda: {"n": X}, lambda x, state: state.update(n=state["n"] + x)),
+    "number": (lambda: {"n": 0}, lambda x, state: state.update(n=1)),
+    "new key": (dict, lambda x, state: state.update(n=x)),
+    "inner list": (lambda: ([],), lambda x, state: state[0].append(x)),
+    "field": (lambda: Layer(X, None), lambda x, state: setattr(state, "weight", x)),
+    "attribute": (Settings, lambda x, state: setattr(state, "scale", 3)),
+    "new attribute": (Plain, lambda x, state: setattr(state, "last", x)),
+    "set": (set, lambda x, state: state.add(1)),
+    "list in an object": (lambda: Settings([]), lambda x, state: state.scale.append(1)),
+}
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["alone", "under jit"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_an_argument_is_refused_and_undone(name, transform):
+    make, change = CHANGES[name]
+    state = make()
+    before = repr(getattr(state, "__dict__", state))
+    fused = jgather.fuse(lambda x, state: (change(x, state), 2 * x))
+    with pytest.raises(TypeError, match=r"^fuse: the function (changes|stores) .* Return"):
+        transform(lambda x: fused(x, state))(X)
+    assert repr(getattr(state, "__dict__", state)) == before
+
+
+def test_an_array_that_would_be_lost_is_refused():
+    losses = []
+    with pytest.raises(TypeError, match=r"^fuse: the function stores an array in `losses`"):
+        jgather.fuse(lambda x: (losses.append(x.sum()), x))(X)
+    assert not losses
+    with pytest.raises(TypeError, match=r"^fuse: the function stores an array in `loss`.* pytree"):
+        jgather.fuse(lambda x: (x, types.SimpleNamespace(loss=x.sum())))(X)
+    with pytest.raises(TypeError, match=r"^fuse: the function returns no array"):
+        jgather.fuse(lambda x: None)(X)
+
+
+def test_a_branch_on_an_array_is_refused():
+    with pytest.raises(TypeError, match=r"^fuse: the function needs the values .* `lax.cond`"):
+        jgather.fuse(lambda x: x if x[0] > 0 else -x)(X)
+
+
+def test_a_cached_property_is_no_change():
+    class Lazy:
+        @functools.cached_property
+        def scale(self):
+            return 3
+
+    assert as_argument(Lazy())(X).tolist() == [3, 3]
+
+
+def test_an_object_that_holds_its_fused_function_can_be_collected():
+    def make():
+        holder = Settings()
+        holder.fused = jgather.fuse(lambda x: x * vars(holder)["scale"])
+        holder.fused(X)
+        return weakref.ref(holder)
+
+    reference = make()
+    gc.collect()
+    assert reference() is None
+
+
+def test_no_tracer_of_an_outer_trace_is_kept():
+    scaled = jgather.fuse(lambda x, settings: x * settings.scale)
+    with jax.checking_leaks():
+        assert jax.jit(lambda x: scaled(x, Settings(x + 1)))(X).tolist() == [2, 2]
