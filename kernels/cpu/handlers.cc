@@ -8,6 +8,7 @@
 #include "common/xla_threads.h"
 #include "edges/problem.h"
 #include "grids/problem.h"
+#include "programs/program.h"
 #include "rows/problem.h"
 #include "scatter/problem.h"
 #include "xla/ffi/api/ffi.h"
@@ -67,6 +68,49 @@ auto binding() {
       .Ret<ffi::AnyBuffer>();  // scratch
 }
 
+// An edge program names its own arrays, so it is no `Family`. Its last result is scratch.
+ffi::Error handle_program(ffi::ThreadPool pool, ffi::Span<const int64_t> words, ffi::RemainingArgs arguments,
+                          ffi::RemainingRets results) {
+  const InstructionSet instructions = best_instruction_set();
+  programs::Program program;
+  const std::string flaw = programs::decode(words.begin(), words.size(), instructions, program);
+  if (!flaw.empty()) return ffi::Error::InvalidArgument(flaw);
+
+  bool sizes_match =
+      arguments.size() == program.input_bytes.size() && results.size() == program.outputs.size() + 1;
+  std::vector<const void*> inputs;
+  for (size_t i = 0; sizes_match && i < arguments.size(); ++i) {
+    const ffi::AnyBuffer input = *arguments.get<ffi::AnyBuffer>(i);
+    sizes_match = int64_t(input.size_bytes()) == program.input_bytes[i];
+    inputs.push_back(input.untyped_data());
+  }
+  std::vector<char*> outputs;
+  for (size_t i = 0; sizes_match && i < results.size(); ++i) {
+    const ffi::AnyBuffer output = **results.get<ffi::AnyBuffer>(i);
+    const int64_t bytes = output.size_bytes();
+    sizes_match = i < program.outputs.size() ? bytes == program.outputs[i].given_bytes()
+                                             : bytes >= scratch_bytes(program);
+    outputs.push_back(static_cast<char*>(output.untyped_data()));
+    advise_huge_pages(outputs.back(), bytes);
+  }
+  if (!sizes_match) {
+    return ffi::Error::InvalidArgument(
+        "jgather: the edge program's arrays do not have the sizes that it names");
+  }
+  Scratch scratch(outputs.back());
+  run(program, inputs.data(), outputs.data(), {borrow_threads(pool, program.max_threads), instructions},
+      scratch);
+  return ffi::Error::Success();
+}
+
+auto program_binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<ffi::Span<const int64_t>>("program")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
 }  // namespace
 }  // namespace jgather
 
@@ -83,3 +127,14 @@ JGATHER_DEFINE_FAMILY(jgather_cpu, jgather::PairFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_edges, jgather::EdgeFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_rows, jgather::RowFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_grids, jgather::GridFamily);
+
+// A saved program fits this library if the instructions have the same numbers, so they stand for its fields.
+JGATHER_EXPORT const char* jgather_cpu_programs_fields() { return jgather::programs::instruction_names(); }
+// -1 for a malformed program, whose flaw the handler names.
+JGATHER_EXPORT int64_t jgather_cpu_programs_scratch_bytes(const int64_t* words, int64_t count) {
+  jgather::programs::Program program;
+  return decode(words, count, jgather::InstructionSet::kBaseline, program).empty() ? scratch_bytes(program)
+                                                                                   : -1;
+}
+JGATHER_EXPORT XLA_FFI_Error* jgather_cpu_programs(XLA_FFI_CallFrame* call_frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cpu_programs, jgather::handle_program, jgather::program_binding());

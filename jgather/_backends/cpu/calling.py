@@ -13,11 +13,12 @@ import numpy as np
 from jgather._backends import exporting, library
 
 INTERFACE = 3
-PAIR, EDGES, ROWS, GRIDS = HANDLERS = (
+PAIR, EDGES, ROWS, GRIDS, PROGRAMS = HANDLERS = (
     "jgather_cpu",
     "jgather_cpu_edges",
     "jgather_cpu_rows",
     "jgather_cpu_grids",
+    "jgather_cpu_programs",
 )
 
 # In the order of the enums in kernels/cpu/common/types.h.
@@ -88,6 +89,19 @@ def call(
     if exporting.part.value == "kernels":
         problem[field_names(handler).index("max_threads")] = _THREADS_OF_THE_HOST
     return function(*operands, problem=problem)[0]
+
+
+def threads_for(tasks: int) -> int:
+    """How many threads an edge program has scratch for. An exported one may meet any machine."""
+    return tasks if exporting.part.value == "kernels" else min(tasks, usable_cores())
+
+
+def call_program(words: np.ndarray, operands: Sequence[jax.Array], results: Sequence[Any]) -> list[jax.Array]:
+    """Runs an edge program, which names its own arrays. The handler says what is wrong with a bad one."""
+    measure = getattr(_loaded(), f"{PROGRAMS}_scratch_bytes")
+    measure.restype = ctypes.c_int64
+    scratch = jax.ShapeDtypeStruct((max(measure(words.ctypes, ctypes.c_int64(len(words))), 1),), np.uint8)
+    return list(jax.ffi.ffi_call(PROGRAMS, (*results, scratch))(*operands, program=words))[:-1]
 
 
 def _loaded() -> ctypes.CDLL:

@@ -1,0 +1,124 @@
+"""Chooses a graph's instructions: drops what no output needs, fuses operations, and groups columns."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jgather._backends.cpu.programs.graph import Columns, Graph, Node, bits, is_float
+
+MAX_COLUMNS = 16  # As in kernels/cpu/programs/steps.h.
+_PIECE_LENGTHS = (MAX_COLUMNS, 8, 4, 3, 2, 1)  # Those that have loops of their own.
+
+SHARED = ("constant", "uniform")  # Nodes that are the same for every edge, and need no instruction.
+
+
+class Instruction(NamedTuple):
+    """Its results and operands are nodes at first, and registers in the end."""
+
+    name: str
+    type: str
+    results: tuple[int, ...]
+    operands: tuple[int, ...]
+    columns: Columns | None = None
+
+
+def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
+    """In no particular order, except that the writes come last."""
+    nodes = _live(graph, writes)
+    uses = collections.Counter(x for node in (*nodes.values(), *writes) for x in node.operands)
+    for position in list(nodes)[::-1]:
+        if position in nodes and (fused := _fused(nodes, uses, nodes[position])):
+            nodes[position] = fused
+    instructions = []
+    rows: dict[Node, dict[int, int]] = collections.defaultdict(dict)
+    for position, node in nodes.items():
+        if node.name in SHARED:
+            continue
+        if node.detail is None:
+            instructions.append(Instruction(node.name, node.type, (position,), node.operands))
+        else:
+            rows[node._replace(detail=node.detail._replace(first=0))][node.detail.first] = position
+    for (name, type, operands, columns), results in rows.items():
+        for piece in pieces(sorted(results)):
+            taken = tuple(results[column] for column in piece)
+            instructions.append(Instruction(name, type, taken, operands, columns._replace(first=piece.start)))
+    instructions += [
+        Instruction(name, type, (), operands, columns) for name, type, operands, columns in writes
+    ]
+    return _with_copies(graph, instructions)
+
+
+def pieces(columns: Iterable[int]) -> Iterator[range]:
+    """Cuts ascending columns into runs that one instruction can move."""
+    left = collections.deque(columns)
+    while left:
+        first = left[0]
+        length = next(n for n in _PIECE_LENGTHS if n <= len(left) and left[n - 1] == first + n - 1)
+        yield range(first, first + length)
+        for _ in range(length):
+            left.popleft()
+
+
+def _live(graph: Graph, writes: Sequence[Node]) -> dict[int, Node]:
+    needed = {x for node in writes for x in node.operands}
+    for position in reversed(range(len(graph.nodes))):
+        if position in needed:
+            needed.update(graph.nodes[position].operands)
+    return {position: graph.nodes[position] for position in sorted(needed)}
+
+
+# (The outer operation, the inner, which operand the inner is) and the instruction that does both. It takes
+# the inner's operands first, and rounds twice, as they would.
+_PAIRS = {
+    ("add", "mul", 0): "mul_add",
+    ("add", "mul", 1): "mul_add",
+    ("sub", "mul", 0): "mul_sub",
+    ("sub", "mul", 1): "mul_sub_from",
+    **{("add", "add", side): "add_add" for side in (0, 1)},
+    **{("mul", inner, side): f"{inner}_mul" for inner in ("mul", "add", "sub") for side in (0, 1)},
+}
+
+
+def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -> Node | None:
+    """One instruction for a node and the operands that only it uses, which are removed from `nodes`."""
+    if node.name == "select":
+        mask, *cases = node.operands
+        test = nodes[mask]
+        if uses[mask] > 1 or test.name not in ("eq", "ne", "lt", "le") or bits(test.type) != bits(node.type):
+            return None
+        del nodes[mask]
+        if test.name == "ne":
+            return Node("select_eq", test.type, (*test.operands, *cases[::-1]))
+        return Node(f"select_{test.name}", test.type, (*test.operands, *cases))
+    if node.name not in ("add", "sub", "mul"):
+        return None
+    inner = [
+        nodes[x].name if uses[x] == 1 and is_float(nodes[x].type) == is_float(node.type) else ""
+        for x in node.operands
+    ]
+    if node.name != "mul" and inner == ["mul", "mul"]:
+        return Node(
+            f"{node.name}_products", node.type, tuple(y for x in node.operands for y in nodes.pop(x).operands)
+        )
+    for side in sorted((0, 1), key=lambda side: inner[side] != "mul"):
+        if name := _PAIRS.get((node.name, inner[side], side)):
+            return Node(name, node.type, (*nodes.pop(node.operands[side]).operands, node.operands[1 - side]))
+    return None
+
+
+def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruction]:
+    """An instruction that meets an array cannot read a uniform register, so it is given a copy."""
+    copies: dict[int, Instruction] = {}
+
+    def in_lanes(position: int) -> int:
+        node = graph.nodes[position]
+        if node.name not in SHARED:
+            return position
+        copy = graph.add(Node("copy", node.type, (position,)))
+        copies[copy] = Instruction("copy", node.type, (copy,), (position,))
+        return copy
+
+    changed = [
+        x._replace(operands=tuple(map(in_lanes, x.operands))) if x.columns else x for x in instructions
+    ]
+    return [*copies.values(), *changed]

@@ -1,0 +1,171 @@
+"""A compiled loop: how it is made, listed and run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jgather._backends.cpu import calling
+from jgather._backends.cpu.programs import costs, instructions, scheduling, sinks
+from jgather._backends.cpu.programs.graph import Node, Refusal
+from jgather._backends.cpu.programs.instructions import Instruction
+from jgather._backends.cpu.programs.translating import Body, Input
+from jgather._base.limits import MAX_COUNT
+from jgather._base.loops import Loop
+
+# In the order of the enums in kernels/cpu/programs/instructions.h.
+_TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "uint8", "uint16")
+_REDUCERS = (None, "sum", "max", "min")
+_MAX_ARRAYS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    loop: Loop
+    shared_eqns: Sequence[JaxprEqn]  # XLA runs these first, for the inputs that are no operands.
+    inputs: Sequence[Input]
+    outputs: Sequence[sinks.Output]
+    uniforms: Sequence[Node]
+    code: Sequence[Instruction]
+    registers: int
+
+    @property
+    def nanoseconds_per_edge(self) -> float:
+        """A rough estimate for one core, with the tables in its cache."""
+        return costs.nanoseconds_per_edge(self.code)
+
+    @property
+    def parts(self) -> int:
+        """The most threads that can share the edges."""
+        return costs.parts(self.loop.count, self.code, self.outputs)
+
+    def listing(self) -> str:
+        """A line for the whole program, and one for each instruction."""
+        heading = f"{self.loop.count} edges, {len(self.code)} instructions, {self.registers} registers"
+        return "\n".join([heading, *map(self._line, self.code)])
+
+    def _line(self, instruction: Instruction) -> str:
+        name, type, results, operands, columns = instruction
+        words = [
+            f"r{x}" if x >= 0 else self._uniform(x, "float64" if name == "scale" else type) for x in operands
+        ]
+        if columns:
+            count = len(results) or len(operands) - columns.factors - (name == "scatter")
+            row = words.pop(0) if name in ("gather", "scatter") else ":" if columns.factors else "edge"
+            array = f"{'in' if results else 'out'}{columns.array}"
+            words.insert(0, f"{array}[{row}, {columns.first}:{columns.first + count}]")
+        if name == "scatter" and columns:
+            name = f"scatter_{self.outputs[columns.array].reducer}"
+        assigned = [*(f"r{x}" for x in results), "="] if results else []
+        return " ".join([*assigned, f"{name}.{type}", *words])
+
+    def _uniform(self, register: int, type: str) -> str:
+        node = self.uniforms[-1 - register]
+        if node.name == "uniform":
+            return f"in{node.detail.array}[{node.detail.first}]"
+        value = np.array(node.detail, node.type)
+        return str(value.view(type) if np.dtype(type).itemsize == value.itemsize else value)
+
+
+def compile_loop(loop: Loop) -> Program | str:
+    """The loop's program, or why it can have none."""
+    if isinstance(reason := calling.load(), str):
+        return reason
+    if not 0 < loop.count <= MAX_COUNT:
+        return "edge programs take from 1 to 2**31 - 1 edges"
+    try:
+        body = Body(loop)
+        outputs, writes = sinks.translate(loop, body)
+        chosen = instructions.select(body.graph, writes)
+    except Refusal as refusal:
+        return str(refusal)
+    if max(len(body.inputs), len(outputs)) > _MAX_ARRAYS:
+        return f"edge programs take at most {_MAX_ARRAYS} inputs and as many outputs"
+    code, registers, shared = scheduling.with_registers(scheduling.ordered(chosen))
+    uniforms = [body.graph.nodes[x] for x in shared]
+    return Program(loop, body.shared_eqns, list(body.inputs), outputs, uniforms, code, registers)
+
+
+def run(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
+    """Gives a result for each of the loop's sinks."""
+    inputs = _inputs(program, operands)
+    results = [_as_written(x) for x in program.outputs]
+    written = calling.call_program(
+        words(program, [x.size * x.dtype.itemsize for x in inputs]), inputs, results
+    )
+    return [_finished(*pair) for pair in zip(program.outputs, written, strict=True)]
+
+
+def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
+    """The form that kernels/cpu/programs/program.h describes."""
+    opcodes = {name: number for number, name in enumerate(calling.field_names(calling.PROGRAMS))}
+    lists = program.inputs, program.outputs, program.uniforms, program.code
+    parts = program.parts
+    encoded = [
+        program.loop.count,
+        parts,
+        calling.threads_for(parts),
+        program.registers,
+        *map(len, lists),
+        *input_bytes,
+    ]
+    for output in program.outputs:
+        encoded += (
+            _REDUCERS.index(output.reducer),
+            _TYPES.index(output.type),
+            output.rows,
+            output.width,
+            output.is_rounded,
+        )
+    for name, type, _, detail in program.uniforms:
+        source = (detail.array, detail.first) if name == "uniform" else (-1, (detail + 2**63) % 2**64 - 2**63)
+        encoded += _TYPES.index(type), *source
+    for name, type, results, operands, columns in program.code:
+        encoded += (
+            opcodes[name],
+            _TYPES.index(type),
+            len(results),
+            len(operands),
+            *results,
+            *operands,
+            *(columns or ()),
+        )
+    return np.array(encoded, np.int64)
+
+
+def _inputs(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
+    values: dict[Var, Any] = dict(zip(program.loop.body.invars[1:], map(jnp.asarray, operands), strict=True))
+    needed, eqns = {x.var for x in program.inputs}, []
+    for eqn in reversed(program.shared_eqns):
+        if needed.intersection(eqn.outvars):
+            needed.update(x for x in eqn.invars if isinstance(x, Var))
+            eqns.append(eqn)
+    for eqn in reversed(eqns):
+        with eqn.ctx.manager:
+            results = eqn.primitive.bind(
+                *(x.val if isinstance(x, Literal) else values[x] for x in eqn.invars), **eqn.params
+            )
+        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+    arrays = (jnp.asarray(values[x.var], x.dtype) for x in program.inputs)
+    return [
+        array.transpose(x.axes) if x.axes else array for array, x in zip(arrays, program.inputs, strict=True)
+    ]
+
+
+def _as_written(output: sinks.Output) -> jax.ShapeDtypeStruct:
+    if output.reducer is None:
+        return jax.ShapeDtypeStruct(output.shape, output.dtype)
+    return jax.ShapeDtypeStruct(
+        output.shape[:: -1 if output.is_transposed else 1], output.dtype if output.is_rounded else output.type
+    )
+
+
+def _finished(output: sinks.Output, written: jax.Array) -> jax.Array:
+    if output.reducer in ("max", "min") and output.dtype.kind in "iu" and output.dtype != output.type:
+        limits = np.iinfo(output.dtype)
+        written = jnp.clip(written, limits.min, limits.max)  # An empty row holds the identity of 32 bits.
+    return (written.T if output.is_transposed else written).astype(output.dtype)

@@ -1,0 +1,125 @@
+"""The operations that take a body's results to the loop's outputs."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jgather._backends.cpu.programs import reducing
+from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
+from jgather._backends.cpu.programs.graph import Columns, Node, Refusal
+from jgather._backends.cpu.programs.instructions import MAX_COLUMNS, pieces
+from jgather._backends.cpu.programs.translating import Body, memory_type
+from jgather._base import loops
+from jgather._base.dtypes import accumulator
+from jgather._base.limits import MAX_COUNT
+
+_SMALLEST_CONTRACTION = (2, 8)  # Rows and columns. With fewer, each product is summed on its own.
+
+
+class Output(NamedTuple):
+    """What the kernel writes, as `[rows, width]` of `type`, and what the loop gives for it."""
+
+    type: str
+    reducer: str | None
+    rows: int
+    width: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_transposed: bool = False
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.type == "float64" and self.dtype == np.float32
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.width * np.dtype(self.type).itemsize
+
+
+def translate(loop: loops.Loop, body: Body) -> tuple[list[Output], list[Node]]:
+    """The outputs, and their writes. Two equal writes both count, so they are not in the graph."""
+    outputs: list[Output] = []
+    writes: list[Node] = []
+    atoms = iter(loop.body.outvars)
+    for array, sink in enumerate(loop.sinks):
+        taken = [next(atoms) for _ in range(loops.output_count(sink))]
+        if isinstance(sink, loops.Contraction):
+            output, nodes = _contraction(body, array, *taken)
+        elif isinstance(sink, loops.Store):
+            output, nodes = _store(body, array, loop.count, *taken)
+        else:
+            on, values = body.numbers(taken[-1]), body.nodes(taken[-1])
+            if isinstance(sink, loops.Total):
+                output, nodes = _total(on, array, sink.reducer, values)
+            else:
+                output, nodes = _scatter(on, array, sink, body.nodes(taken[0]), values)
+        outputs.append(output)
+        writes += nodes
+    return outputs, writes
+
+
+def _store(body: Body, array: int, count: int, atom: Any) -> tuple[Output, list[Node]]:
+    on, values = body.numbers(atom), body.nodes(atom)
+    output = Output(memory_type(on.dtype), None, count, values.size, (count, *values.shape), on.dtype)
+    row = each(on.to_memory, values).ravel().tolist()
+    return output, list(_writes("store", output.type, array, (), row, range(len(row))))
+
+
+def _total(on: Numbers, array: int, reducer: loops.Reducer, values: np.ndarray) -> tuple[Output, list[Node]]:
+    output, writes = _scatter(on, array, loops.Scatter(1, reducer), np.array(on.graph.false), values.ravel())
+    return output._replace(shape=values.shape), writes
+
+
+def _scatter(
+    on: Numbers, array: int, sink: loops.Scatter, ids: np.ndarray, values: np.ndarray
+) -> tuple[Output, list[Node]]:
+    if sink.row_count > MAX_COUNT:
+        raise Refusal("a scatter would need ids past 2**31")
+    graph, width = on.graph, values.shape[-1]
+    # A sum of bools is their maximum.
+    reducer = "max" if on.is_bool and sink.reducer == "sum" else sink.reducer
+    dtype = accumulator(on.dtype) if on.is_float and reducer == "sum" else on.dtype
+    output = Output(on.type, reducer, sink.row_count, width, (sink.row_count, width), dtype)
+    rows_of: dict[int, list[list[int]]] = {}
+    for id, row in zip(ids.ravel().tolist(), values.reshape(ids.size, width).tolist(), strict=True):
+        rows_of.setdefault(id, []).append(row)
+    writes: list[Node] = []
+    for id, rows in rows_of.items():
+        row = [reducing.reduce(reducer, on, terms) for terms in zip(*rows, strict=True)]
+        columns = [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
+        writes += _writes("scatter", on.type, array, (id,), row, columns)
+    return output, writes
+
+
+def _contraction(body: Body, array: int, *atoms: Any) -> tuple[Output, list[Node]]:
+    on = Numbers(body.graph, accumulator(*(x.aval.dtype for x in atoms)))
+    left, right = (cast(body.nodes(x), body.numbers(x), on) for x in atoms)
+    shape = left.shape[1], right.shape[1]
+    if not on.is_float or min(shape) < _SMALLEST_CONTRACTION[0] or max(shape) < _SMALLEST_CONTRACTION[1]:
+        return _total(on, array, "sum", reducing.products(on, left.T[None], right.T[None])[0])
+    # The kernel's vectors run along the output's rows.
+    is_transposed = (
+        math.ceil(shape[0] / MAX_COLUMNS) * shape[1] < math.ceil(shape[1] / MAX_COLUMNS) * shape[0]
+    )
+    left, right = (right, left) if is_transposed else (left, right)
+    rows, width = left.shape[1], right.shape[1]
+    writes = [
+        Node(
+            "contract",
+            on.type,
+            (*factors, *row[first : first + MAX_COLUMNS]),
+            Columns(array, width, first, rows),
+        )
+        for factors, row in zip(left.tolist(), right.tolist(), strict=True)
+        for first in range(0, width, MAX_COLUMNS)
+    ]
+    return Output("float64", "sum", rows, width, shape, on.dtype, is_transposed), writes
+
+
+def _writes(
+    name: str, type: str, array: int, id: tuple[int, ...], row: list[int], columns: Any
+) -> Iterator[Node]:
+    for piece in pieces(columns):
+        yield Node(name, type, (*id, *row[piece.start : piece.stop]), Columns(array, len(row), piece.start))

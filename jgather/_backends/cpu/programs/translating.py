@@ -1,0 +1,222 @@
+"""Turns a loop's body into a graph, by running it on arrays of nodes.
+
+An equation that does not depend on the edge is left to XLA, which runs it once, before the kernel.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jgather._backends.cpu.programs import elementwise, indexing, rearranging, reducing
+from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
+from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, aval_of, lane_type, require_room
+from jgather._backends.cpu.programs.simplifying import SimplifyingGraph
+from jgather._base.dtypes import is_half
+from jgather._base.limits import MAX_COUNT
+from jgather._base.loops import Loop
+
+_RULES: dict[str, Any] = {
+    name: module.translate
+    for module in (elementwise, rearranging, reducing, indexing)
+    for name in module.PRIMITIVES
+}
+_SMALLEST_MATRIX = 32  # Numbers. With fewer, a product is as quick one multiplication at a time.
+_LARGEST_MOVED = 4096  # Numbers of a shared value that are followed through a rearrangement.
+
+
+def why_unsupported(eqn: JaxprEqn) -> str | None:
+    """Why no edge program can hold this equation, whatever its shapes, if none can."""
+    name = eqn.primitive.name
+    if name not in _RULES and name != "iota":
+        return f"edge programs have no instruction for {name}"
+    dtypes = [getattr(aval_of(x), "dtype", None) for x in (*eqn.invars, *eqn.outvars)]
+    for dtype in dtypes:
+        if dtype is None or lane_type(dtype) is None:
+            return f"edge programs cannot run {name} on {dtype}"
+    first: Any = dtypes[0] if dtypes else None
+    if name == "bitcast_convert_type" and first.itemsize != eqn.params["new_dtype"].itemsize:
+        return "edge programs cannot run a bitcast_convert_type between widths"
+    if name == "nextafter" and is_half(first):
+        return f"edge programs cannot run nextafter on {first}"
+    if name == "scatter" and eqn.params["update_jaxpr"] is not None:
+        return "edge programs cannot run a scatter that applies a function"
+    if name == "dot_general" and isinstance(
+        eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset
+    ):
+        return "edge programs cannot run a dot_general that names its algorithm"
+    return None
+
+
+class Input(NamedTuple):
+    """An array that the kernel reads: an operand of the loop, or what XLA computes from whole operands."""
+
+    var: Var
+    dtype: np.dtype
+    axes: tuple[int, ...] | None = None  # A transposition.
+
+
+class Body:
+    def __init__(self, loop: Loop) -> None:
+        self.graph = SimplifyingGraph()
+        self.inputs: dict[Input, int] = {}
+        self.shared_eqns: list[JaxprEqn] = []  # Those that do not depend on the edge.
+        edge, *operands = loop.body.invars
+        self._edge = self.graph.bound(self.graph.add(Node("edge", "int32")), "int32", 0, loop.count - 1)
+        self._count = loop.count
+        self._nodes: dict[Var, np.ndarray] = {edge: np.full(aval_of(edge).shape, self._edge)}
+        self._streamed = set(operands[: loop.streamed])
+        self._shared: dict[Var, JaxprEqn | None] = dict.fromkeys(operands[loop.streamed :])
+        self._constants: set[Var] = set()  # The shared values that depend on no operand.
+        for eqn in loop.body.eqns:
+            variables = [x for x in eqn.invars if isinstance(x, Var)]
+            if all(x in self._shared for x in variables):
+                self.shared_eqns.append(eqn)
+                self._shared.update(dict.fromkeys(eqn.outvars, eqn))
+                if self._constants.issuperset(variables):
+                    self._constants.update(eqn.outvars)
+            else:
+                self._nodes.update(zip(eqn.outvars, self._translated(eqn), strict=True))
+
+    def nodes(self, atom: Any) -> np.ndarray:
+        """A node for each number of a variable or a literal."""
+        on = self.numbers(atom)
+        if isinstance(atom, Literal):
+            values = np.asarray(atom.val).astype(on.dtype)
+            return np.array([on.constant(x) for x in values.ravel()], np.int64).reshape(values.shape)
+        if atom not in self._nodes:
+            shape = aval_of(atom).shape
+            require_room(math.prod(shape))
+            nodes = (
+                self._row(atom, math.prod(shape), self._edge)
+                if atom in self._streamed
+                else self._uniforms(atom)
+            )
+            self._nodes[atom] = np.asarray(nodes, np.int64).reshape(shape)
+        return self._nodes[atom]
+
+    def numbers(self, atom: Any) -> Numbers:
+        if lane_type(dtype := aval_of(atom).dtype) is None:
+            raise Refusal(f"edge programs cannot hold {dtype}")
+        return Numbers(self.graph, dtype)
+
+    def _translated(self, eqn: JaxprEqn) -> list[np.ndarray]:
+        if reason := why_unsupported(eqn):
+            raise Refusal(reason)
+        name, avals = eqn.primitive.name, [aval_of(x) for x in eqn.outvars]
+        require_room(max((x.size for x in avals), default=0))
+        if not any(x.size for x in avals):
+            return [np.zeros(x.shape, np.int64) for x in avals]
+        if name == "iota":
+            numbers = np.indices(avals[0].shape)[eqn.params["dimension"]].astype(avals[0].dtype)
+            return [np.vectorize(self.numbers(eqn.outvars[0]).constant, [np.int64])(numbers)]
+        if name in indexing.READS and self._is_array(eqn.invars[0]) and eqn.outvars[0] not in self._constants:
+            return [self._looked_up(eqn)]
+        if name == "dot_general" and (product := self._matrix_product(eqn)) is not None:
+            return [product]
+        results = _RULES[name](self.graph, eqn, *map(self.nodes, eqn.invars))
+        return [np.asarray(x) for x in (results if eqn.primitive.multiple_results else [results])]
+
+    def _is_array(self, atom: Any) -> bool:
+        """Whether the kernel can be given a value whole."""
+        return isinstance(atom, Var) and atom in self._shared and aval_of(atom).size > 0
+
+    def _input(self, var: Var, dtype: Any, axes: tuple[int, ...] | None = None) -> int:
+        return self.inputs.setdefault(Input(var, np.dtype(dtype), axes), len(self.inputs))
+
+    def _uniforms(self, var: Var) -> Any:
+        """Constants and broadcasts stay in sight, since they make many numbers one node."""
+        eqn = self._shared[var]
+        is_followed = eqn and (var in self._constants or eqn.primitive.name in rearranging.PRIMITIVES)
+        if (
+            eqn
+            and is_followed
+            and not why_unsupported(eqn)
+            and all(aval_of(x).size <= _LARGEST_MOVED for x in eqn.invars)
+        ):
+            nodes = self._translated(eqn)[eqn.outvars.index(var)]
+            if all(self.graph.nodes[x].name in ("constant", "uniform") for x in nodes.flat):
+                return nodes
+        on, size = self.numbers(var), aval_of(var).size
+        array = self._input(var, on.dtype if on.is_bool else on.type)
+        if on.is_bool:
+            return self._row(var, size, self.graph.false)
+        return [self.graph.add(Node("uniform", on.type, (), Columns(array, size, i))) for i in range(size)]
+
+    def _row(self, var: Var, width: int, id: int) -> list[int]:
+        on = self.numbers(var)
+        array, type = self._input(var, on.dtype), memory_type(on.dtype)
+        rows = self._count if var in self._streamed else aval_of(var).size // max(width, 1)
+        name, operands = ("read", ()) if id == self._edge and rows >= self._count else ("gather", (id,))
+        columns = (Node(name, type, operands, Columns(array, width, column)) for column in range(width))
+        return [on.from_memory(self.graph.add(node)) for node in columns]
+
+    def _looked_up(self, eqn: JaxprEqn) -> np.ndarray:
+        table: Any = eqn.invars[0]
+        indices, shape = [self.nodes(x) for x in eqn.invars[1:]], aval_of(table).shape
+        if _takes_rows(eqn) and shape[0] <= MAX_COUNT:
+            ids = [_without_clipping(self.graph, id, shape[0]) for id in indices[0].ravel().tolist()]
+            return np.array([self._row(table, shape[1], id) for id in ids]).reshape(
+                aval_of(eqn.outvars[0]).shape
+            )
+        if math.prod(shape) > MAX_COUNT:
+            raise Refusal(f"{eqn.primitive.name} would need ids past 2**31")
+        ids32 = Numbers(self.graph, np.int32)
+
+        def element(start: int, offset: int) -> int:
+            return self._row(table, 1, ids32("add", start, ids32.constant(offset)))[0]
+
+        return indexing.read(self.graph, eqn, element, indices)
+
+    def _matrix_product(self, eqn: JaxprEqn) -> np.ndarray | None:
+        """A product with a shared matrix, which stays in memory."""
+        on = self.numbers(eqn.outvars[0])
+        side = int(self._is_array(eqn.invars[1]))
+        matrix: Any = eqn.invars[side]
+        if not (on.is_float and self._is_array(matrix) and aval_of(matrix).size >= _SMALLEST_MATRIX):
+            return None
+        batch, free, contracted = reducing.product_axes(eqn, side)
+        other = eqn.invars[1 - side]
+        rows = cast(self.nodes(other), self.numbers(other), Numbers(self.graph, on.type))
+        rows = reducing.as_matrices(rows, reducing.product_axes(eqn, 1 - side))
+        depth = rows.shape[2]
+        array, width = (
+            self._input(matrix, on.type, (*contracted, *batch, *free)),
+            aval_of(matrix).size // depth,
+        )
+        columns = np.arange(width).reshape(len(rows), 1, -1)
+        lines = [tuple(row) for row in rows.reshape(-1, depth).tolist()]
+
+        def entry(line: int, column: int) -> int:
+            return self.graph.add(Node("matmul", on.type, lines[line], Columns(array, width, column, depth)))
+
+        result = each(entry, np.arange(len(lines)).reshape(len(rows), -1, 1), columns)
+        return (result if side else result.swapaxes(1, 2)).reshape(aval_of(eqn.outvars[0]).shape)
+
+
+def memory_type(dtype: np.dtype) -> str:
+    """The type as which the kernel moves a dtype."""
+    return f"uint{8 * dtype.itemsize}" if dtype.itemsize < 4 else dtype.name
+
+
+def _without_clipping(graph: SimplifyingGraph, id: int, rows: int) -> int:
+    """A gather clips its id anyway."""
+    name, type, operands, _ = graph.nodes[id]
+    limit = graph.value(operands[1], type) if name in ("max", "min") and type == "int32" else None
+    is_needless = limit is not None and (limit <= 0 if name == "max" else limit >= rows - 1)
+    return _without_clipping(graph, operands[0], rows) if is_needless else id
+
+
+def _takes_rows(eqn: JaxprEqn) -> bool:
+    """Whether an equation is that of `loops.take_rows`."""
+    if eqn.primitive.name != "gather":
+        return False
+    table, ids = map(aval_of, eqn.invars)
+    return (
+        (table.ndim, ids.dtype) == (2, np.int32)
+        and eqn.params["dimension_numbers"] == lax.GatherDimensionNumbers((ids.ndim - 1,), (0,), (0,))
+        and tuple(eqn.params["slice_sizes"]) == (1, table.shape[1])
+        and eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+    )

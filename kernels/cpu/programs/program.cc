@@ -1,0 +1,278 @@
+// Checks a program's words, and turns them into steps.
+#include "program.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace jgather::programs {
+namespace {
+
+constexpr int64_t kMaxEdges = INT32_MAX;
+constexpr int64_t kMaxParts = 1024;
+constexpr int64_t kMaxRegisters = 1 << 16;
+constexpr int64_t kMaxArrays = 1 << 12;
+constexpr int64_t kMaxBytes = int64_t{1} << 40;
+
+struct Description {
+  const char* name;
+  Form form;
+  TypeSet types;
+};
+
+constexpr Description kDescriptions[] = {
+#define JGATHER_DESCRIBE(name, form, types) {#name, Form::k##form, k##types},
+    JGATHER_INSTRUCTIONS(JGATHER_DESCRIBE)
+#undef JGATHER_DESCRIBE
+};
+
+struct Malformed {
+  const char* reason;
+};
+
+void require(bool holds, const char* reason) {
+  if (!holds) throw Malformed{reason};
+}
+
+int operand_count(Form form) {
+  if (form == Form::kUnary || form == Form::kCast) return 1;
+  if (form == Form::kTernary || form == Form::kSelect) return 3;
+  return form == Form::kQuaternary ? 4 : 2;
+}
+
+bool needs_wide_lanes(Opcode opcode, Type type) {
+  return bytes_of(type) == 8 || opcode == Opcode::scale || opcode == Opcode::to_float64 ||
+         opcode == Opcode::to_int64 || opcode == Opcode::to_uint64;
+}
+
+// An instruction whose numbers are in range, but may not fit each other.
+struct Instruction {
+  Opcode opcode;
+  Type type;
+  const int64_t* results;
+  int64_t result_count;
+  const int64_t* operands;
+  int64_t operand_count;
+  Access access;
+
+  Form form() const { return kDescriptions[static_cast<int>(opcode)].form; }
+};
+
+class Decoder {
+ public:
+  Decoder(const int64_t* words, int64_t count, InstructionSet instructions, Program& program)
+      : next_(words), end_(words + count), instructions_(instructions), program_(program) {}
+
+  void decode() {
+    const int64_t words = end_ - next_;
+    program_.edges = take(1, kMaxEdges, "the number of edges is out of range");
+    program_.parts = take(1, kMaxParts, "the number of parts is out of range");
+    program_.max_threads = take(1, kMaxParts, "the number of threads is out of range");
+    registers_ = take(0, kMaxRegisters, "it has too many registers");
+    const int64_t inputs = take(0, kMaxArrays, "it has too many inputs");
+    const int64_t outputs = take(0, kMaxArrays, "it has too many outputs");
+    const int64_t uniforms = take(0, kMaxRegisters, "it has too many uniform registers");
+    const int64_t length = take(0, words, "it ends too soon");
+    program_.lane_bytes = 4;
+    for (int64_t i = 0; i < inputs; ++i) {
+      program_.input_bytes.push_back(take(0, kMaxBytes, "an input's size is out of range"));
+    }
+    for (int64_t i = 0; i < outputs; ++i) program_.outputs.push_back(take_output());
+    for (int64_t i = 0; i < uniforms; ++i) program_.uniforms.push_back(take_uniform());
+    std::vector<Instruction> code;
+    code.reserve(length);
+    for (position_ = 0; position_ < length; ++position_) code.push_back(take_instruction());
+    position_ = -1;
+    require(next_ == end_, "words follow its last instruction");
+
+    program_.register_bytes = offset_of(registers_);
+    // Steps point into these, so they must never move.
+    program_.steps.reserve(length);
+    program_.accesses.reserve(length);
+    program_.register_lists.reserve(words);
+    for (position_ = 0; position_ < length; ++position_) add_step(code[position_]);
+  }
+
+  int64_t position() const { return position_; }
+
+ private:
+  int64_t take(int64_t least, int64_t most, const char* otherwise) {
+    require(next_ < end_, "it ends too soon");
+    require(least <= *next_ && *next_ <= most, otherwise);
+    return *next_++;
+  }
+
+  Type take_type(TypeSet types) {
+    const Type type = static_cast<Type>(take(0, kTypeCount - 1, "there is no such type"));
+    if (has(types, type)) return type;
+    const Type bits = bytes_of(type) == 8 ? Type::kUint64 : Type::kUint32;
+    require(bytes_of(type) >= 4 && has(types, bits), "a type does not fit its use");
+    return bits;
+  }
+
+  Output take_output() {
+    Output output;
+    output.reduction = static_cast<Reduction>(take(0, 3, "there is no such reduction"));
+    const bool is_stored = output.reduction == Reduction::kNone;
+    output.type = take_type(is_stored ? kStored : kNumbers);
+    output.rows = take(0, kMaxEdges, "an output has too many rows");
+    output.width = take(0, kMaxBytes / 8 / std::max<int64_t>(output.rows, 1), "an output is too large");
+    output.is_rounded = take(0, output.type == Type::kFloat64, "only float64 can be rounded");
+    require(!is_stored || output.rows == program_.edges, "a stored output needs a row for each edge");
+    return output;
+  }
+
+  Uniform take_uniform() {
+    Uniform uniform;
+    uniform.type = take_type(kUnsigned);
+    program_.lane_bytes = std::max<int64_t>(program_.lane_bytes, bytes_of(uniform.type));
+    uniform.input = take(-1, program_.input_bytes.size() - 1, "there is no such input");
+    uniform.element_or_bits = uniform.input < 0 ? take(INT64_MIN, INT64_MAX, "")
+                                                : take(0, elements_of(uniform.input, uniform.type) - 1,
+                                                       "a uniform register reads outside its input");
+    return uniform;
+  }
+
+  Instruction take_instruction() {
+    Instruction instruction{};
+    const int64_t opcode = take(0, std::size(kDescriptions) - 1, "there is no such opcode");
+    instruction.opcode = static_cast<Opcode>(opcode);
+    instruction.type = take_type(kDescriptions[opcode].types);
+    if (needs_wide_lanes(instruction.opcode, instruction.type)) program_.lane_bytes = 8;
+    instruction.result_count = take(0, kMaxColumns, "it has too many results");
+    instruction.operand_count = take(0, kMaxRegisters, "it has too many operands");
+    const Form form = instruction.form();
+    instruction.results = take_registers(instruction.result_count, 0);
+    const int64_t uniforms = form >= Form::kUnary ? program_.uniforms.size() : 0;
+    instruction.operands = take_registers(instruction.operand_count, -uniforms);
+    if (form != Form::kEdge && form < Form::kUnary) {
+      const bool writes = form == Form::kStore || form == Form::kScatter || form == Form::kContract;
+      const int64_t arrays = writes ? program_.outputs.size() : program_.input_bytes.size();
+      Access& access = instruction.access;
+      access.array = take(0, arrays - 1, "there is no such array");
+      access.width = take(1, kMaxBytes, "its width is out of range");
+      access.column = take(0, access.width - 1, "its columns are outside the row");
+      access.factors = take(0, instruction.operand_count, "it has more factors than operands");
+    }
+    return instruction;
+  }
+
+  const int64_t* take_registers(int64_t count, int64_t least) {
+    const int64_t* const first = next_;
+    for (int64_t i = 0; i < count; ++i) take(least, registers_ - 1, "there is no such register");
+    return first;
+  }
+
+  static bool has(TypeSet types, Type type) { return types >> static_cast<int>(type) & 1; }
+
+  int64_t elements_of(int64_t input, Type type) const { return program_.input_bytes[input] / bytes_of(type); }
+
+  uint32_t offset_of(int64_t number) const {
+    const int64_t uniform_bytes = kUniformLanes * program_.lane_bytes;
+    if (number < 0) return (-1 - number) * uniform_bytes;
+    return program_.uniforms.size() * uniform_bytes +
+           number * (kBlockEdges * program_.lane_bytes + kRegisterPadding);
+  }
+
+  const uint32_t* list_of(const int64_t* numbers, int64_t count) {
+    std::vector<uint32_t>& lists = program_.register_lists;
+    for (int64_t i = 0; i < count; ++i) lists.push_back(offset_of(numbers[i]));
+    return lists.data() + lists.size() - count;
+  }
+
+  void add_step(const Instruction& instruction) {
+    Step& step = program_.steps.emplace_back();
+    for (int64_t i = 0; i < std::min<int64_t>(instruction.operand_count, 4); ++i) {
+      step.operands[i] = offset_of(instruction.operands[i]);
+      step.advances[i] = instruction.operands[i] < 0 ? 0 : kUniformLanes;
+    }
+    const Form form = instruction.form();
+    if (form == Form::kEdge || form >= Form::kUnary) {
+      require(instruction.result_count == 1, "it must have one result");
+      require(instruction.operand_count == (form == Form::kEdge ? 0 : operand_count(form)),
+              "it has the wrong number of operands");
+      step.result = offset_of(instruction.results[0]);
+      step.loop = for_instruction_set(instructions_, [&](auto set) {
+        return find_arithmetic<decltype(set)>(instruction.opcode, instruction.type);
+      });
+      return;
+    }
+    Access& access = program_.accesses.emplace_back(instruction.access);
+    step.access = &access;
+    const bool is_product = form == Form::kMatmul || form == Form::kContract;
+    require(is_product == (access.factors > 0), "only a product has factors, and it needs some");
+    access.factor_registers = list_of(instruction.operands, access.factors);
+    const bool reads = form == Form::kRead || form == Form::kGather || form == Form::kMatmul;
+    const Reduction reduction =
+        reads ? check_reading(instruction, access) : check_writing(instruction, access);
+    require(access.columns > 0 && access.columns <= kMaxColumns, "it must move 1 to 16 columns");
+    require(access.column + access.columns <= access.width, "its columns are outside the row");
+    require(access.factors <= access.rows, "it has more factors than its matrix has rows");
+    step.loop = for_instruction_set(instructions_, [&](auto set) {
+      using Set = decltype(set);
+      if (is_product) return find_product<Set>(instruction.opcode, instruction.type);
+      return reads ? find_reading<Set>(instruction.opcode, instruction.type, access)
+                   : find_writing<Set>(reduction, instruction.type, access);
+    });
+    if (form == Form::kScatter && reduction == Reduction::kSum && instruction.type == Type::kFloat32) {
+      program_.float_sums.push_back(&step);
+    }
+  }
+
+  Reduction check_reading(const Instruction& instruction, Access& access) {
+    const Form form = instruction.form();
+    require(instruction.operand_count == (form == Form::kGather ? 1 : access.factors),
+            "it has the wrong number of operands");
+    access.rows = std::min(elements_of(access.array, instruction.type) / access.width, kMaxEdges);
+    require(access.rows >= (form == Form::kRead ? program_.edges : 1), "its input has too few rows");
+    access.columns = instruction.result_count;
+    access.column_registers = list_of(instruction.results, access.columns);
+    return Reduction::kNone;
+  }
+
+  Reduction check_writing(const Instruction& instruction, Access& access) {
+    const Form form = instruction.form();
+    const Output& output = program_.outputs[access.array];
+    require(instruction.result_count == 0, "it can have no result");
+    require(output.type == (form == Form::kContract ? Type::kFloat64 : instruction.type),
+            "its output has another type");
+    require(output.width == access.width, "its output has another width");
+    require(form == Form::kContract ? output.reduction == Reduction::kSum
+                                    : (form == Form::kStore) == (output.reduction == Reduction::kNone),
+            "its output has another reduction");
+    access.rows = output.rows;
+    const int64_t others = form == Form::kScatter ? 1 : access.factors;
+    require(instruction.operand_count > others, "it has the wrong number of operands");
+    access.columns = instruction.operand_count - others;
+    access.column_registers = list_of(instruction.operands + others, access.columns);
+    return output.reduction;
+  }
+
+  const int64_t* next_;
+  const int64_t* const end_;
+  const InstructionSet instructions_;
+  Program& program_;
+  int64_t registers_ = 0;
+  int64_t position_ = -1;  // Of the instruction at hand.
+};
+
+}  // namespace
+
+const char* instruction_names() {
+#define JGATHER_NAME(name, form, types) #name ";"
+  return JGATHER_INSTRUCTIONS(JGATHER_NAME);
+#undef JGATHER_NAME
+}
+
+std::string decode(const int64_t* words, int64_t count, InstructionSet instructions, Program& program) {
+  Decoder decoder(words, count, instructions, program);
+  try {
+    decoder.decode();
+  } catch (const Malformed& error) {
+    const int64_t position = decoder.position();
+    const std::string place = position < 0 ? "" : " at instruction " + std::to_string(position);
+    return "jgather: malformed edge program" + place + ": " + error.reason;
+  }
+  return {};
+}
+
+}  // namespace jgather::programs

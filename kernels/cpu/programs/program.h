@@ -1,0 +1,75 @@
+// An edge program: a list of instructions that is run on each block of edges.
+//
+// It arrives as 64-bit words, perhaps from a saved file, so nothing in it is trusted:
+//
+//   header        edges, parts, max_threads, registers, then how many inputs, outputs, uniforms, instructions
+//   input         bytes
+//   output        reduction, type, rows, width, is_rounded
+//   uniform       type, input, element; or type, -1, bits
+//   instruction   opcode, type, how many results and operands, their registers; then, if it names an array:
+//                 array, width, column, factors
+//
+// Uniform register `u` is written `-1 - u`. Only instructions that work lane by lane can read one.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/family.h"
+#include "steps.h"
+
+namespace jgather::programs {
+
+struct Output {
+  Type type;
+  Reduction reduction;
+  int64_t rows;
+  int64_t width;
+  bool is_rounded;  // A float64 sum that the caller is given as float32.
+
+  int64_t bytes() const { return rows * width * bytes_of(type); }
+  int64_t given_bytes() const { return is_rounded ? bytes() / 2 : bytes(); }
+};
+
+struct Uniform {
+  Type type;
+  int64_t input;  // Negative for a constant.
+  int64_t element_or_bits;
+};
+
+struct Program {
+  int64_t edges;
+  // The edges are cut into this many parts, each with its own copy of the outputs that are reduced. The
+  // copies merge in order, so the bits do not depend on the threads.
+  int64_t parts;
+  int64_t max_threads;
+  int64_t lane_bytes;      // 8 if any number needs them, or else 4.
+  int64_t register_bytes;  // Of all the registers. The uniform ones come first.
+  std::vector<int64_t> input_bytes;
+  std::vector<Output> outputs;
+  std::vector<Uniform> uniforms;
+  std::vector<Step> steps;
+  std::vector<const Step*> float_sums;  // The scatters that could drift.
+
+  // What the steps point to.
+  std::vector<Access> accesses;
+  std::vector<uint32_t> register_lists;
+
+  Program() = default;
+  Program(const Program&) = delete;
+};
+
+// The instructions' names in the order of their opcodes, each followed by a semicolon.
+const char* instruction_names();
+
+// Fills `program`, or says what is wrong with `words`. A program that passes stays inside its arrays.
+std::string decode(const int64_t* words, int64_t count, InstructionSet instructions, Program& program);
+
+// Never 0, since a null buffer would mean measuring.
+int64_t scratch_bytes(const Program& program);
+
+void run(const Program& program, const void* const* inputs, char* const* outputs, const Machine& machine,
+         Scratch& scratch);
+
+}  // namespace jgather::programs

@@ -1,0 +1,114 @@
+// The instructions that bring rows into registers.
+#include "common/memory.h"
+#include "tiles.h"
+
+namespace jgather::programs {
+namespace {
+
+template <typename T>
+using InRegister = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+// The row of each lane, which is always inside the array.
+struct Rows {
+  JGATHER_INLINE Rows(const Step& step, const Block& block, bool has_ids) {
+    using V = Lanes<int32_t, kLanes<int32_t>>;
+    if (has_ids) {
+      const int32_t* const ids = register_at<int32_t>(block, step.operands[0]);
+      const V last = splat<V>(step.access->rows - 1);
+      for (int lane = 0; lane < kBlockEdges; lane += kCount<V>) {
+        write(numbers + lane,
+              combine<Reduction::kMin>(combine<Reduction::kMax>(read<V>(ids + lane), V{}), last));
+      }
+    } else {
+      const V first = splat<V>(block.first), last = splat<V>(block.count - 1);
+      for (int lane = 0; lane < kBlockEdges; lane += kCount<V>) {
+        write(numbers + lane, first + combine<Reduction::kMin>(lane_numbers<V>() + lane, last));
+      }
+    }
+  }
+
+  alignas(64) uint32_t numbers[kBlockEdges];
+};
+
+template <typename T>
+JGATHER_INLINE inline const T* first_column(const Access& access, const Block& block) {
+  return static_cast<const T*>(block.inputs[access.array]) + access.column;
+}
+
+template <typename T, bool kHasIds>
+void read_elements(const Step& step, const Block& block) {
+  const Access access = *step.access;
+  const Rows rows(step, block, kHasIds);
+  for (int column = 0; column < access.columns; ++column) {
+    const T* const table = first_column<T>(access, block) + column;
+    auto* const to = register_at<InRegister<T>>(block, access.column_registers[column]);
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kBlockEdges; ++lane) to[lane] = table[rows.numbers[lane] * access.width];
+  }
+}
+
+// Of an array with one number for each edge.
+template <typename T>
+void read_in_order(const Step& step, const Block& block) {
+  if (block.count < kBlockEdges) return read_elements<T, false>(step, block);
+  const T* __restrict const from = first_column<T>(*step.access, block) + block.first;
+  auto* __restrict const to = register_at<InRegister<T>>(block, step.access->column_registers[0]);
+  if constexpr (sizeof(T) < 4) {
+    for (int lane = 0; lane < kBlockEdges; ++lane) to[lane] = from[lane];
+  } else {
+    for (int lane = 0; lane < kBlockEdges; lane += kLanes<T>)
+      write(to + lane, read<Lanes<T, kLanes<T>>>(from + lane));
+  }
+  // The processor sees no stream here, with so much work between the reads.
+  for (size_t at = 0; at < kBlockEdges * sizeof(T); at += kCacheLine) prefetch(from + kBlockEdges, at);
+}
+
+template <int kColumns, bool kHasIds>
+void read_tiles(const Step& step, const Block& block) {
+  constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
+  const Access& access = *step.access;
+  const Rows numbers(step, block, kHasIds);
+  const float* const table = first_column<float>(access, block);
+  const int64_t width = access.width;
+  char* const registers = block.registers;
+  uint32_t offsets[kColumns];
+  std::memcpy(offsets, access.column_registers, sizeof(offsets));
+  // The row's next columns will be wanted soon, or else the next block's rows.
+  const bool has_more = kColumns == kMaxColumns && access.column + kColumns < width;
+  const int64_t ahead = sizeof(float) * (kHasIds ? (has_more ? kColumns : 0) : kBlockEdges * width);
+  for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
+    const float* rows[kTileEdges];
+    for (int i = 0; i < kTileEdges; ++i) rows[i] = table + numbers.numbers[lane + i] * width;
+    if constexpr (kColumns == kMaxColumns || !kHasIds) {
+      for (int i = 0; i < kTileEdges; i += kColumns < 8 ? 4 : 1) prefetch(rows[i], ahead);
+    }
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; column += 4) {
+      Strip strips[4];
+      for (int i = 0; i < 4; ++i) strips[i] = read_strip<kAtOnce>(rows, i, column);
+      transpose(strips);
+      for (int i = 0; i < kAtOnce; ++i)
+        write(registers + lane * sizeof(float) + offsets[column + i], strips[i]);
+    }
+  }
+}
+
+template <bool kHasIds>
+Loop find(Type type, const Access& access) {
+  return for_type<kStored>(type, [&](auto tag) -> Loop {
+    using T = typename decltype(tag)::Type;
+    if (!kHasIds && access.width == 1) return read_in_order<T>;
+    if (sizeof(T) != 4) return read_elements<T, kHasIds>;
+    return for_columns(access.columns, read_elements<T, kHasIds>,
+                       [](auto columns) -> Loop { return read_tiles<decltype(columns)::value, kHasIds>; });
+  });
+}
+
+}  // namespace
+
+template <>
+Loop find_reading<ThisInstructionSet>(Opcode opcode, Type type, const Access& access) {
+  return opcode == Opcode::gather ? find<true>(type, access) : find<false>(type, access);
+}
+
+}  // namespace jgather::programs
