@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
     It is a pytree with one uint8 array, which has the data's axes but for the last. So `jax.device_put`
     splits it by rows, `jax.vmap` maps it, and checkpointers and `jax.export` take it. It has no gradient.
-    Its number of rows is `shape[0]`: `len(table)` and `table[0]` are those of a tuple with one field.
+    Its `len` is its number of rows, which only `gather` and `gather_reduce` can look up.
 
     >>> table = jgather.quantized.quantize(jnp.ones((1000, 64)), bits=4)
     >>> table.shape, table.dtype.name, table.bits, table.block_size, table.nbytes
@@ -75,10 +75,14 @@ class Table(NamedTuple):
             raise TypeError(f"{_NAME}.dequantize: dtype must be a float such as jnp.float32, got {wanted}.")
         return _decoded(*contents(self), wanted)
 
+    def __len__(self) -> int:
+        # Where something else stands for the bytes, as in a tree of shardings, it is only a tuple.
+        return self.shape[0] if hasattr(_entry(self)[1], "shape") else 1
+
     def __getitem__(self, key: Any) -> Any:
         if key is Ellipsis:  # This is how flax's nnx reads a variable.
             return self
-        if type(key) is int and key == 0:  # Code that walks tuples, such as nnx's printer, needs the field.
+        if type(key) is int and key == 0 and len(self) == 1:  # How nnx prints a tuple of that length.
             return self.packed
         raise TypeError(f"{_NAME} cannot be indexed. Use jgather.gather(table, ids), or table.dequantize().")
 
@@ -86,6 +90,8 @@ class Table(NamedTuple):
         raise TypeError(f"{_NAME} is not an array. Use jgather.gather(table, ids), or table.dequantize().")
 
 
+# A named tuple's own, which `_replace` calls, would take `len` for the number of fields.
+Table._make = classmethod(tuple.__new__)  # type: ignore[assignment, method-assign]
 Table.__module__ = "jgather.quantized"  # Pickles hold this name.
 jax.export.register_namedtuple_serialization(Table, serialized_name="jgather.quantized.Table")
 

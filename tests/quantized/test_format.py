@@ -11,6 +11,7 @@ from flax import serialization
 import jgather
 from jgather.quantized import Table, quantize
 from tests.data.record_quantized import DATA, OPTIONS, PATH
+from tests.flax_nnx import needs_nnx, nnx
 from tests.quantized.reference import parts_of, random_table, values_of
 
 
@@ -92,6 +93,7 @@ ONES = np.ones((2, 4), np.float32)
         (lambda t: quantize(t), TypeError, "cannot be a quantized.Table"),
         (lambda t: t.dequantize(int), TypeError, "must be a float"),
         (lambda t: t[np.array([0])], TypeError, "Use jgather.gather"),
+        (lambda t: t[0], TypeError, "Use jgather.gather"),
         (np.asarray, TypeError, "is not an array"),
         (lambda t: jgather.gather(ONES, t), TypeError, "quantized.Table"),
         (lambda t: Table(ONES).shape, TypeError, "from floats with jgather.quantized.quantize"),
@@ -114,6 +116,17 @@ ONES = np.ones((2, 4), np.float32)
 def test_errors_name_their_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(quantize(ONES))
+
+
+def test_the_length_is_the_number_of_rows_and_it_is_still_a_named_tuple():
+    table = quantize(np.ones((37, 4), np.float32))
+    assert len(table) == len(table._replace(**table._asdict())) == jax.jit(len)(table) == 37
+
+
+@needs_nnx
+def test_nnx_prints_a_table_of_one_row_or_of_shardings():
+    for table in (quantize(ONES[:1]), jax.tree.map(lambda _: jax.P(), quantize(ONES))):
+        assert "v1_bits8" in repr(nnx.Variable(table))
 
 
 def test_a_stopped_gradient_is_no_error():
