@@ -52,12 +52,19 @@ def array(operator: str, name: str, value: Any, convert: Callable[[Any], Any] = 
             "jgather.gather_reduce read. Gather the rows that you need first, or pass table.dequantize()."
         )
     try:
-        return convert(value)
+        return in_native_order(convert(jax.tree.map(in_native_order, value)))
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"{operator}: {name} must be a numeric array or a regular nested list of numbers, "
             f"got {type(value).__name__} ({error})"
         ) from None
+
+
+def in_native_order(value: Any) -> Any:
+    """JAX refuses an array in the other byte order, or misreads it if a program for its shape is cached."""
+    dtype = getattr(value, "dtype", None)
+    is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
+    return np.asanyarray(value, value.dtype.newbyteorder()) if is_swapped else value
 
 
 def array_or_table(operator: str, name: str, value: Any) -> Any:

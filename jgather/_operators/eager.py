@@ -116,7 +116,7 @@ def _role(kind: type, takes_array: bool) -> _Role:
     if not takes_array or kind is type(None):
         return _OPTION if issubclass(kind, _OPTION_TYPES) else _UNUSUAL
     if kind is not Table and issubclass(kind, (tuple, jax.core.Tracer)):
-        return _UNUSUAL  # A tuple of arrays draws a warning, which a cached program would not repeat.
+        return _UNUSUAL
     if issubclass(kind, jax.Array):
         return _DEVICE
     return _HOST if kind in (np.ndarray, list, *_NUMBERS) or issubclass(kind, np.generic) else _TREE
@@ -141,7 +141,8 @@ def _from_host(value: Any) -> Any:
     values = np.asarray(value)
     if values.nbytes > _MOST_HOST_BYTES:
         return None
-    copy = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+    # A cached program would take the bytes to be in this machine's order.
+    copy = values.astype(jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")))
     is_cut = copy.itemsize < values.itemsize and copy.dtype.kind in "iu" and np.count_nonzero(copy != values)
     return None if is_cut else copy
 

@@ -1,7 +1,5 @@
 """An eager call is one cached program, and still follows its values and settings at every call."""
 
-import collections
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,14 +176,6 @@ def test_shardings_are_followed():
             assert jgather.gather(ROWS, ids).sharding.spec == P(*spec, None)
             with pytest.raises(IndexError):
                 jgather.gather(ROWS, ids + 1)
-
-
-@pytest.mark.parametrize("spell", [tuple, collections.namedtuple("Cells", "rows columns")._make])
-def test_a_warning_is_given_every_time_at_the_line_of_the_call(spell):
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="tuple of arrays") as caught:
-            jgather.gather_nd(TABLE, spell([IDS // 2, IDS // 2]), mode="clip")
-        assert caught[0].filename == __file__
 
 
 def test_a_check_of_computed_values_runs_step_by_step_after_one_trace():

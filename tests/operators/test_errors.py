@@ -122,11 +122,11 @@ def test_values_at_the_edge_of_a_dtype_are_kept():
         (lambda i: jgather.count_out_of_range(i, (2, 1)), 1),
     ],
 )
-def test_a_tuple_of_arrays_warns_and_keeps_its_result(call, expected):
+def test_a_tuple_of_arrays_is_refused_and_both_meanings_are_named(call, expected):
     arrays = np.array([1, 0]), np.array([1, 1])
-    with pytest.warns(UserWarning, match=r"jnp\.stack.*pass a list") as caught:
-        assert call(arrays).tolist() == expected
-    assert caught[0].filename == __file__
+    for given in (arrays, tuple(map(jax.device_put, arrays)), ([1, 0], [1, 1])):
+        with pytest.raises(TypeError, match=r"data\[rows, columns\].*jnp\.stack.*in a list"):
+            call(given)
     assert call(list(arrays)).tolist() == call(((1, 0), (1, 1))).tolist() == expected
 
 

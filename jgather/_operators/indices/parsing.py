@@ -1,6 +1,5 @@
 """Accepts indices in any ordinary spelling without losing a bit of them."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +20,14 @@ def as_indices(operator: str, value: Any, name: str = "indices", **neighbours: A
 
     `neighbours` are the arguments, by name, that a caller may have swapped with this one.
     """
-    # A matrix, which SciPy's sparse `argmax` returns, would stay 2-D however it is indexed.
-    is_array = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, np.matrix)
-    indices = value if is_array else _from_python(operator, name, value)
+    if np.ma.is_masked(value):
+        raise TypeError(
+            f"{operator}: {name} is a masked array, whose mask would be lost. Pass {name}.filled(-1), and "
+            "say with padding_index=-1 that those are padding."
+        )
+    # A subclass becomes a plain array. A matrix, which SciPy's sparse `argmax` returns, would stay 2-D.
+    is_array = isinstance(value, jax.Array) or type(value) is np.ndarray
+    indices = arguments.in_native_order(value if is_array else _from_python(operator, name, value))
     if indices.dtype == object and all(_is_int(item) for item in indices.ravel()):
         return indices
     if not jnp.issubdtype(indices.dtype, jnp.integer):
@@ -33,12 +37,11 @@ def as_indices(operator: str, value: Any, name: str = "indices", **neighbours: A
 
 def as_tuples(operator: str, value: Any, **neighbours: Any) -> Indices:
     """`as_indices`, for a public function that reads index tuples from the last axis."""
-    if isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value):
-        warnings.warn(
-            f"{operator}: indices is a tuple of arrays. Each array is read as one index tuple, not as the "
-            "indices for one axis, as in data[rows, columns]. For that, pass jnp.stack((rows, columns), -1). "
-            "To keep this result without the warning, pass a list.",
-            stacklevel=4,  # Past the operator and its eager wrapper.
+    if isinstance(value, tuple) and any(isinstance(x, list | range) or getattr(x, "ndim", 0) for x in value):
+        raise TypeError(
+            f"{operator}: indices cannot be a tuple of arrays or lists, which could mean two things. To index "
+            "as data[rows, columns] does, pass jnp.stack((rows, columns), -1). If each is one index tuple, "
+            "pass them in a list."
         )
     return as_indices(operator, value, **neighbours)
 
