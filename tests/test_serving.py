@@ -2,8 +2,10 @@
 
 import io
 import json
+import struct
 import subprocess
 import sys
+import tracemalloc
 import warnings
 import zipfile
 from pathlib import Path
@@ -31,12 +33,15 @@ def export(function, *args, **options):
     return serving.export(jax.jit(function), **{"platforms": ["cpu"]} | options)(*args)
 
 
-def edited(saved, **changes):
+def edited(saved, members=(), compression=zipfile.ZIP_STORED, **changes):
+    """With other members, or other fields in the manifest. A field that is `None` is left out."""
     buffer = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(saved)) as old, zipfile.ZipFile(buffer, "w") as new:
-        new.writestr("jgather.json", json.dumps(json.loads(old.read("jgather.json")) | changes))
-        for name in ("portable", "kernels"):
-            new.writestr(name, old.read(name))
+    with zipfile.ZipFile(io.BytesIO(saved)) as old, zipfile.ZipFile(buffer, "w", compression) as new:
+        contents = {name: old.read(name) for name in old.namelist()}
+        fields = json.loads(contents["jgather.json"]) | changes
+        contents["jgather.json"] = json.dumps({name: x for name, x in fields.items() if x is not None})
+        for name, member in (contents | dict(members)).items():
+            new.writestr(name, member)
     return buffer.getvalue()
 
 
@@ -119,6 +124,39 @@ def test_what_is_not_a_saved_program(saved):
         serving.load(edited(saved, format=2))
     with pytest.raises(TypeError, match="read_bytes"):
         serving.load("model.zip")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        *(({name: None}, f"lacks the .* '{name}'") for name in ("format", "interface", "handlers", "pieces")),
+        ({"handlers": [calling.PAIR]}, "lacks the dict 'handlers'"),
+        ({"members": {"jgather.json": "[]"}}, "lacks the int 'format'"),
+        *(({"pieces": x}, "do not fit") for x in ([], [7], [[0, "1"]], [[0, 10**9]], [[-1, 1]], [[0, -1]])),
+        ({"pieces": [[0, 1000]] * 1000, "members": {"kernels": b""}}, "pieces make 1000000 bytes.* 16 times"),
+        (
+            {"members": {"kernels": bytes(10**6)}, "compression": zipfile.ZIP_DEFLATED},
+            "members make .* 16 times",
+        ),
+        ({"compression": zipfile.ZIP_BZIP2}, "neither stored nor deflated"),
+        ({"pieces": [[-1, 2]], "members": {"kernels": b"no"}}, "damaged"),
+    ],
+)
+def test_an_archive_that_is_incomplete_or_unpacks_too_far(saved, changes, cause):
+    with pytest.raises(ValueError, match=f"^serving.load: .*{cause}"):
+        serving.load(edited(saved, **changes))
+
+
+def test_a_deflated_archive_loads_and_is_read_no_further_than_its_header_says(saved):
+    assert serving.load(edited(saved, compression=zipfile.ZIP_DEFLATED)).in_avals[0].shape == TABLE.shape
+    large = bytearray(edited(saved, {"kernels": bytes(2 * 10**7)}, zipfile.ZIP_DEFLATED))
+    struct.pack_into("<I", large, large.rindex(b"PK\1\2") + 24, 100)  # The last member's size.
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="damaged"):
+        serving.load(large)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6
 
 
 def test_symbolic_shapes_keep_no_kernel_and_say_so():

@@ -1,9 +1,7 @@
 """Exports that keep the CPU kernels, for programs that are deployed with jgather installed."""
 
-import io
-import json
+import struct
 import warnings
-import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -13,12 +11,9 @@ from jgather._backends import exporting
 from jgather._backends.cpu import calling
 from jgather._base import arguments
 from jgather._base.canonical import is_static
-from jgather.serving import _delta
+from jgather.serving import _archive
 
 __all__ = ["export", "load"]
-
-_FORMAT = 1  # A stored format: docs/inference.md describes it.
-_MANIFEST, _PORTABLE, _KERNELS = "jgather.json", "portable", "kernels"
 
 
 def export(
@@ -64,7 +59,8 @@ def export(
                 "once for each batch size.",
                 stacklevel=2,
             )
-        return _packed(portable, kernels, handlers)
+        fields = {name: calling.field_names(name) for name in sorted(handlers)}
+        return _archive.write(_archive.Contents(portable, kernels, calling.INTERFACE, fields))
 
     return serialize
 
@@ -81,19 +77,20 @@ def load(saved: bytes, *, backend: Literal["auto", "xla", "native"] = "auto") ->
             gives the StableHLO, which can be serialised for a process without jgather.
 
     Raises:
-        ValueError: The bytes are not from `export`, or `backend` is `"native"` and the kernels do not fit.
+        ValueError: The bytes are not from `export`, or would unpack to over 16 times their size. Or
+            `backend` is `"native"` and the kernels do not fit.
     """
     backend = arguments.one_of("serving.load", "backend", backend, ("auto", "xla", "native"))
-    manifest, portable, rest = _unpacked(saved)
-    if backend != "xla" and manifest["handlers"]:
-        misfit = calling.misfit(manifest["interface"], manifest["handlers"])
+    contents = _archive.read(saved)
+    if backend != "xla" and contents.handlers:
+        misfit = calling.misfit(contents.interface, contents.handlers)
         if misfit is None:
-            return jax.export.deserialize(bytearray(_delta.restore(manifest["pieces"], portable, rest)))
+            return _deserialized(contents.kernels)
         complaint = f"serving.load: the program's kernels cannot run here: {misfit}."
         if backend == "native":
             raise ValueError(f'{complaint} Pass backend="xla" to run its StableHLO, which is slower.')
         warnings.warn(f"{complaint} Its StableHLO runs instead, more slowly.", RuntimeWarning, stacklevel=2)
-    return jax.export.deserialize(bytearray(portable))
+    return _deserialized(contents.portable)
 
 
 def _handlers_in(program: jax.export.Exported, vjp_order: int) -> set[str]:
@@ -102,42 +99,8 @@ def _handlers_in(program: jax.export.Exported, vjp_order: int) -> set[str]:
     return found | _handlers_in(program.vjp(), vjp_order - 1) if vjp_order else found
 
 
-def _packed(portable: bytes, kernels: bytes, handlers: set[str]) -> bytes:
-    pieces, rest = _delta.subtract(kernels, portable)
-    manifest = {
-        "format": _FORMAT,
-        "interface": calling.INTERFACE,
-        "handlers": {name: calling.field_names(name) for name in sorted(handlers)},
-        "pieces": pieces,
-    }
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, contents in ((_MANIFEST, json.dumps(manifest)), (_PORTABLE, portable), (_KERNELS, rest)):
-            archive.writestr(zipfile.ZipInfo(name), contents)
-    return buffer.getvalue()
-
-
-def _unpacked(saved: Any) -> tuple[dict[str, Any], bytes, bytes]:
-    if not isinstance(saved, bytes | bytearray | memoryview):
-        raise TypeError(
-            f"serving.load: expected the bytes from serving.export, got {type(saved).__name__}. "
-            "For a file, pass pathlib.Path(name).read_bytes()."
-        )
+def _deserialized(program: bytes) -> jax.export.Exported:
     try:
-        with zipfile.ZipFile(io.BytesIO(saved)) as archive:
-            manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format"] == _FORMAT:
-                return manifest, archive.read(_PORTABLE), archive.read(_KERNELS)
-    except MemoryError:
-        raise
-    except (
-        Exception
-    ) as error:  # A damaged header can name any cipher or compression, each with its own error.
-        raise ValueError(
-            f"serving.load: these bytes are damaged, or are not from serving.export ({error}). "
-            "Those from jax.export are read by jax.export.deserialize."
-        ) from None
-    raise ValueError(
-        f"serving.load: the program has format {manifest['format']}, and this jgather reads {_FORMAT}. "
-        "A later release saved it, so upgrade jgather."
-    )
+        return jax.export.deserialize(bytearray(program))
+    except (struct.error, AttributeError, IndexError, TypeError) as error:  # From reading a flatbuffer.
+        raise _archive.damaged(error) from None

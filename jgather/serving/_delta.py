@@ -1,6 +1,7 @@
 """Delta encoding: a byte string without the long stretches that it shares with another, such as weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 _BLOCK = 4096
 
@@ -23,6 +24,16 @@ def subtract(whole: bytes, other: bytes) -> tuple[list[Piece], bytes]:
             pieces.append((start, len(block)))
         expected = max(start, 0) + len(block)
     return pieces, bytes(rest)
+
+
+def fit(pieces: Sequence[Any], other: bytes, rest: bytes) -> bool:
+    """Whether these are pieces that lie within `other`, and take exactly `rest`."""
+    if not all(isinstance(piece, list) and list(map(type, piece)) == [int, int] for piece in pieces):
+        return False
+    are_within = all(
+        length > 0 and (start == -1 or 0 <= start <= len(other) - length) for start, length in pieces
+    )
+    return are_within and sum(length for start, length in pieces if start < 0) == len(rest)
 
 
 def restore(pieces: Sequence[Sequence[int]], other: bytes, rest: bytes) -> bytes:

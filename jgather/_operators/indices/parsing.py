@@ -39,9 +39,9 @@ def as_tuples(operator: str, value: Any, **neighbours: Any) -> Indices:
     """`as_indices`, for a public function that reads index tuples from the last axis."""
     if isinstance(value, tuple) and any(isinstance(x, list | range) or getattr(x, "ndim", 0) for x in value):
         raise TypeError(
-            f"{operator}: indices cannot be a tuple of arrays or lists, which could mean two things. To index "
-            "as data[rows, columns] does, pass jnp.stack((rows, columns), -1). If each is one index tuple, "
-            "pass them in a list."
+            f"{operator}: indices cannot be a tuple of arrays or lists, which could mean two things. To "
+            "index as data[rows, columns] does, pass jnp.stack((rows, columns), -1). If each is one index "
+            "tuple, pass them in a list."
         )
     return as_indices(operator, value, **neighbours)
 
