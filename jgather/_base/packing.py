@@ -44,15 +44,28 @@ class Packing(NamedTuple):
         """The records of float32 `rows`, and which blocks are finite. The others decode to NaN."""
         blocks = self._in_blocks(rows)
         lowest, highest = blocks.min(-1, initial=np.inf), blocks.max(-1, initial=-np.inf)
-        scales = lax.reduce_precision((highest - lowest) / self.top_code, 8, 23 - self.bits)
+        scales = self.shortened((highest - lowest) / self.top_code)
         scales = jnp.where(highest > lowest, jnp.maximum(scales, _FINEST_SCALE), 0)
-        is_finite = jnp.isfinite(blocks).all(-1) & jnp.isfinite(scales * self.top_code + lowest)
-        scales, offsets = jnp.where(is_finite, scales, 0), jnp.where(is_finite, lowest, np.nan)
+        offsets = jnp.where(jnp.isfinite(blocks).all(-1), lowest, np.nan)
         steps = jnp.round((blocks - offsets[..., None]) / scales[..., None])
-        codes = jnp.where(scales[..., None] > 0, jnp.minimum(steps, self.top_code), 0).astype(np.uint8)
-        factors = _bytes_of(jnp.stack([scales, offsets], -1))
-        parts = self._pack(lax.collapse(codes, -2)[..., : self.width]), lax.collapse(factors, -3)
-        return jnp.concatenate(parts, -1), is_finite
+        has_codes = (scales > 0) & self._are_finite(scales, offsets)
+        codes = jnp.where(has_codes[..., None], jnp.minimum(steps, self.top_code), 0).astype(np.uint8)
+        return self.records_of(self.pack(lax.collapse(codes, -2)[..., : self.width]), scales, offsets)
+
+    def records_of(
+        self, codes: jax.Array, scales: jax.Array, offsets: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same, from packed codes and each block's shortened scale and offset."""
+        is_finite = self._are_finite(scales, offsets)
+        factors = jnp.stack([jnp.where(is_finite, scales, 0), jnp.where(is_finite, offsets, np.nan)], -1)
+        return jnp.concatenate([codes, lax.collapse(_bytes_of(factors), -3)], -1), is_finite
+
+    def shortened(self, scales: jax.Array) -> jax.Array:
+        """The nearest scales whose product with a code is exact. None is subnormal."""
+        return jnp.where(abs(scales) < _FINEST_SCALE, 0, lax.reduce_precision(scales, 8, 23 - self.bits))
+
+    def _are_finite(self, scales: jax.Array, offsets: jax.Array) -> jax.Array:
+        return jnp.isfinite(scales * self.top_code) & jnp.isfinite(scales * self.top_code + offsets)
 
     def decode(self, records: jax.Array) -> jax.Array:
         """The float32 rows of `records`."""
@@ -66,7 +79,7 @@ class Packing(NamedTuple):
             rows = jnp.concatenate([rows, jnp.broadcast_to(rows[..., -1:], (*rows.shape[:-1], lacking))], -1)
         return rows.reshape(*rows.shape[:-1], self.blocks, self.block_size)
 
-    def _pack(self, codes: jax.Array) -> jax.Array:
+    def pack(self, codes: jax.Array) -> jax.Array:
         if self.bits == 8:
             return codes
         codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, self.width % 2)])
@@ -95,9 +108,12 @@ def code_at(byte: jax.Array, position: jax.Array, bits: int) -> jax.Array:
 
 def values_of(codes: jax.Array, factors: jax.Array) -> jax.Array:
     """`factors` has one more axis than `codes`, for the bytes of a scale and an offset."""
+    scales, offsets = (number_in(factors, first, np.dtype(np.float32)) for first in (0, 4))
+    return codes.astype(np.float32) * scales + offsets
 
-    def number_at(first: int) -> jax.Array:
-        low, *others = (factors[..., first + at].astype(np.uint32) << 8 * at for at in range(4))
-        return lax.bitcast_convert_type(sum(others, low), np.float32)
 
-    return codes.astype(np.float32) * number_at(0) + number_at(4)
+def number_in(fields: jax.Array, first: int, dtype: np.dtype) -> jax.Array:
+    """The little-endian float of `dtype` that starts at the byte `first` of the last axis, in float32."""
+    word = np.dtype(f"u{dtype.itemsize}")
+    low, *others = (fields[..., first + at].astype(word) << 8 * at for at in range(dtype.itemsize))
+    return lax.bitcast_convert_type(sum(others, low), dtype).astype(np.float32)

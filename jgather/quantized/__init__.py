@@ -13,8 +13,10 @@ from jgather._base.canonical import is_static
 from jgather._base.packing import Packing
 from jgather._base.table import Table, table_of
 from jgather.quantized import _huge_pages
+from jgather.quantized._checking import first_bad_block
+from jgather.quantized._foreign import from_gguf, from_torch
 
-__all__ = ["Table", "quantize"]
+__all__ = ["Table", "from_gguf", "from_torch", "quantize"]
 
 _NAME = "quantized.quantize"
 
@@ -59,8 +61,11 @@ def quantize(data: ArrayLike, *, bits: int = 8, block_size: int | None = None) -
         raise ValueError(f"{_NAME}: block_size must be 1 or more, or None for whole rows; got {block_size}.")
     packing = Packing(bits, width, max(min(block_size or width, width), 1))
     records, is_finite = _encode(packing, data)
-    if not isinstance(is_finite, jax.core.Tracer) and not is_finite.all():
-        _refuse_block(is_finite, packing)
+    if place := first_bad_block(is_finite, packing):
+        raise ValueError(
+            f"{_NAME}: data must be finite, but data[{place}] holds a NaN or an infinity, or its values or "
+            "their range overflow float32. Mend or clip those values first."
+        )
     _huge_pages.move_to(records)
     return table_of(records, packing, data.dtype)
 
@@ -76,14 +81,4 @@ def _refuse_gradient(*_: Any) -> NoReturn:
     raise TypeError(
         f"{_NAME}: a quantised table has no gradient, since its codes are rounded. Train the float table and "
         "quantise it afterwards, or pass jax.lax.stop_gradient(data) to hold it fixed."
-    )
-
-
-def _refuse_block(is_finite: jax.Array, packing: Packing) -> NoReturn:
-    *row, block = map(int, jnp.unravel_index(jnp.argmin(sharding.whole(is_finite)), is_finite.shape))
-    start = block * packing.block_size
-    place = ", ".join([*map(str, row), f"{start}:{min(start + packing.block_size, packing.width)}"])
-    raise ValueError(
-        f"{_NAME}: data must be finite, but data[{place}] holds a NaN or an infinity, or its values or "
-        "their range overflow float32. Mend or clip those values first."
     )
