@@ -13,6 +13,7 @@ with _naming_a_newer_jax():
     from jgather._operators.gathers import gather, gather_elements, gather_nd
     from jgather._operators.grids import deposit, interpolate
     from jgather._operators.indices.counting import count_out_of_range
+    from jgather._operators.matmuls import gather_matmul
     from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
     from jgather._operators.segments import (
         segment_logsumexp,
@@ -33,6 +34,7 @@ __all__ = [
     "gather",
     "gather_dot",
     "gather_elements",
+    "gather_matmul",
     "gather_nd",
     "gather_reduce",
     "interpolate",

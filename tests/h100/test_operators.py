@@ -97,6 +97,16 @@ def test_an_exact_bfloat16_sum_widens_the_smaller_of_the_table_and_the_lookups(n
     assert ours.temporary_bytes <= plain.temporary_bytes + wide_rows + bookkeeping, (ours, plain)
 
 
+@pytest.mark.parametrize(("count", "dtype"), [(16, "bfloat16"), (20_000, "float32")])
+def test_gather_matmul_stores_no_matrix_for_each_lookup(count, dtype):
+    lookups, width = 65_536, 128
+    loss = lambda *operands: (jgather.gather_matmul(*operands).astype("float32") ** 2).sum()
+    arguments = array(lookups, width, dtype=dtype), array(count, width, width, dtype=dtype), ids(lookups)
+    ours = compiled(jax.grad(loss, (0, 1)), *arguments)
+    assert (ours.loops, ours.kernels) == (0, set())
+    assert ours.temporary_bytes <= 4 * 6 * lookups * width, ours
+
+
 def test_an_int8_table_is_not_widened():
     bags = partial(jgather.gather_reduce, dtype="float32")
     plain = lambda t, i: t[i].astype("float32").sum(1)
