@@ -134,6 +134,11 @@ def varying_axes(x: jax.Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def unvarying(array: Any) -> Any:
+    """A type of JAX's, without its `shard_map` axes."""
+    return array.update(manual_axis_type=jax.sharding.ManualAxisType())
+
+
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """The arrays, all varying over the same `shard_map` axes.
 

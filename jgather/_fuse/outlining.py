@@ -1,22 +1,28 @@
-"""Rewrites a program so that each match is one region. Types and effects stay, so no loop needs a rule."""
+"""Rewrites a program so that each stage with a lookup is one region. Types and effects stay as they were."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jgather._fuse.matching import Match, Total, cover
-from jgather._fuse.region import Region, region_p
-from jgather._jaxpr.inlining import Inliner
-from jgather._jaxpr.known import is_float
-from jgather._jaxpr.walking import Graph, evaluate, opened, variables
+from jgather._fuse import staging
+from jgather._fuse.analysis.cuts import compares_floats
+from jgather._fuse.analysis.primitives import doubt, doubt_on_types
+from jgather._fuse.graph import Graph, jaxpr_of
+from jgather._fuse.inlining import Inliner, copy_body
+from jgather._fuse.region import Options, Region, region_p
+from jgather._fuse.staging import Stage
+from jgather._jaxpr.access import is_indexing
+from jgather._jaxpr.walking import opened, variables
 
 # The parameters that hold the bodies to rewrite. A user's derivative rule is another one, and is left alone.
 BODIES = {
     "closed_call": ("call_jaxpr",),
     "cond": ("branches",),
     "custom_jvp_call": ("call_jaxpr",),
+    "custom_linear_solve": ("jaxprs",),
     "custom_vjp_call": ("call_jaxpr",),
     "eval_jaxpr": ("jaxpr", "call_jaxpr"),
     "jit": ("jaxpr",),
@@ -25,88 +31,131 @@ BODIES = {
     "shard_map": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
-_EQUALITIES = ("eq", "ne", "ge", "le")
+SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "bcoo_dot_general_sampled")
+
+_TERMS = {"reduce_max": 0, "reduce_min": 0, "scatter-max": 2, "scatter-min": 2}
 
 
-class Outliner:
-    def __init__(self) -> None:
-        self._inliner = Inliner()
+def has_lookups(eqn: JaxprEqn) -> bool:
+    return is_indexing(eqn) or eqn.primitive.name in SPARSE_PRODUCTS
+
+
+def outline(program: Any, options: Options, late: Collection[Var] = (), is_checked: bool = False) -> Any:
+    """The same program with regions, and the very same object if it has no lookup.
+
+    No region mixes what depends on the inputs `late` with what does not. If it `is_checked`, each region's
+    equations stay beside it, unused: `checkify` adds its tests to them, and otherwise they are dropped.
+    """
+    return _Outliner(program, options, late, is_checked).rewrite(program)
+
+
+def bodies_of(eqn: JaxprEqn) -> dict[str, tuple[Any, ...]]:
+    held = {key: eqn.params[key] for key in BODIES.get(eqn.primitive.name, ()) if key in eqn.params}
+    return {key: value if isinstance(value, tuple) else (value,) for key, value in held.items()}
+
+
+class _Outliner:
+    def __init__(self, program: Any, options: Options, late: Collection[Var], is_checked: bool) -> None:
+        self._options, self._is_checked = options, is_checked
+        self._inliner, self._values_inliner = Inliner(), Inliner(keeps_derivatives=False)
+        self._stages: dict[Jaxpr, list[Stage]] = {}
         self._done: dict[Jaxpr, Jaxpr] = {}
-        self._searched: set[Jaxpr] = set()
-        self._compared: set[int] = set()
-        self.matches: dict[Region, Match] = {}
+        self._divide(opened(program)[0], late)
+        self._compared_apart = _sizes_compared_apart([s.eqns for own in self._stages.values() for s in own])
+
+    def _divide(self, jaxpr: Jaxpr, late: Collection[Var] = ()) -> None:
+        if jaxpr not in self._stages:
+            self._stages[jaxpr] = staging.stages_of(self._inliner.flatten(jaxpr), self._is_known, late)
+            for eqn in (eqn for stage in self._stages[jaxpr] if not stage.is_open for eqn in stage.eqns):
+                for body in (body for own in bodies_of(eqn).values() for body in own if body is not None):
+                    self._divide(opened(body)[0])
+
+    def _is_known(self, eqn: JaxprEqn) -> bool:
+        if eqn.effects:
+            return False
+        if eqn.primitive.name in SPARSE_PRODUCTS:
+            return not doubt_on_types(eqn)
+        if eqn.primitive.name != "custom_jvp_call":
+            return not doubt(eqn)
+        body, consts = opened(eqn.params["call_jaxpr"])
+        inner = self._values_inliner.flatten(body).eqns
+        is_plain = all(not doubt(step) and not has_lookups(step) and step.ctx == eqn.ctx for step in inner)
+        return is_plain and not consts and not doubt_on_types(eqn)
 
     def rewrite(self, program: Any) -> Any:
-        """The same program, and the very same object if it has no match."""
+        if program is None:
+            return None
         jaxpr, consts = opened(program)
         if jaxpr not in self._done:
-            self._find_comparisons(jaxpr)
             self._done[jaxpr] = self._rewritten(jaxpr)
         if self._done[jaxpr] is jaxpr:
             return program
         return self._done[jaxpr] if program is jaxpr else ClosedJaxpr(self._done[jaxpr], consts)
 
-    def _find_comparisons(self, jaxpr: Jaxpr) -> None:
-        if jaxpr in self._searched:
-            return
-        self._searched.add(jaxpr)
-        for eqn in jaxpr.eqns:
-            operands: list[Any] = variables(eqn.invars)
-            if eqn.primitive.name in _EQUALITIES and len(operands) == 2 and is_float(operands[0]):
-                self._compared.update(operand.aval.size for operand in operands)
-            for body in jaxprs_in_params(eqn.params):
-                self._find_comparisons(body)
-
     def _rewritten(self, jaxpr: Jaxpr) -> Jaxpr:
-        flat = self._inliner.flatten(jaxpr)
-        graph = Graph(flat)
-        steps = cover(graph, compared=self._compared)
-        eqns: list[JaxprEqn] = []
-        readers: dict[Var, list[JaxprEqn]] = {}
-        for step in steps:
-            eqns.append(
-                self._within(step) if isinstance(step, JaxprEqn) else self._outline(graph, step, readers)
-            )
-            for var in variables(eqns[-1].invars):
-                readers.setdefault(var, []).append(eqns[-1])
-        return (
-            jaxpr
-            if all(new is old for new, old in zip(eqns, steps, strict=True))
-            else flat.replace(eqns=eqns)
-        )
+        flat, stages = self._inliner.flatten(jaxpr), self._stages[jaxpr]
+        needed = set(variables(flat.outvars))
+        backwards: list[JaxprEqn] = []
+        has_changed = False
+        for number, stage in reversed(list(enumerate(stages))):
+            if stage.is_open:
+                earlier = [eqn for other in stages[:number] if other.is_open for eqn in other.eqns]
+                results = [var for eqn in stage.eqns for var in eqn.outvars if var in needed]
+                old = _in_order(stage.eqns, results)
+                new = self._as_region(old, earlier, results) or old
+            else:
+                old, new = stage.eqns, [self._within(eqn) for eqn in stage.eqns]
+            has_changed |= new != old
+            needed.update(var for eqn in new for var in variables(eqn.invars))
+            backwards += new[::-1]
+        return flat.replace(eqns=backwards[::-1]) if has_changed else jaxpr
 
     def _within(self, eqn: JaxprEqn) -> JaxprEqn:
         changed = {}
-        for key in eqn.params.keys() & BODIES.get(eqn.primitive.name, ()):
-            old = eqn.params[key]
-            bodies = old if isinstance(old, tuple) else (old,)
+        for key, bodies in bodies_of(eqn).items():
             new = tuple(map(self.rewrite, bodies))
             if any(after is not before for after, before in zip(new, bodies, strict=True)):
-                changed[key] = new if isinstance(old, tuple) else new[0]
+                old = eqn.params[key]
+                changed[key] = getattr(old, "_make", tuple)(new) if isinstance(old, tuple) else new[0]
         return eqn.replace(params=eqn.params | changed) if changed else eqn
 
-    def _outline(self, graph: Graph, match: Match, readers: dict[Var, list[JaxprEqn]]) -> JaxprEqn:
-        (result,) = match.root.outvars
-        inputs, eqns = graph.cut(result, set(variables(match.atoms())))
-        inputs += [var for var in _to_await(match, readers) if var not in inputs]
-        region = Region.of(inputs, eqns, result, f"fused_{len(self.matches)}")
-        self.matches[region] = match
-        return match.root.replace(primitive=region_p, invars=list(inputs), params={"region": region})
+    def _as_region(self, own: list[JaxprEqn], earlier: list[JaxprEqn], results: list[Var]) -> list[JaxprEqn]:
+        eqns = _in_order([*staging.recomputed(own, earlier), *own], results)
+        if not (lookups := list(filter(has_lookups, eqns))):
+            return []
+        made = {var for eqn in eqns for var in eqn.outvars}
+        inputs = list(dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made))
+        is_compared = not self._compared_apart.isdisjoint(_compared_sizes(eqns) | _extreme_sizes(eqns))
+        options = replace(self._options, keeps_bits=self._options.keeps_bits or is_compared)
+        region = Region(jaxpr_of(inputs, results, eqns), options)
+        source = lookups[0].source_info.replace(name_stack=lookups[0].source_info.name_stack[:0])
+        call = lookups[0].replace(
+            list(inputs), list(results), region_p, {"region": region}, source_info=source
+        )
+        return [*(_unused_twin(call) if self._is_checked else ()), call]
 
 
-def _to_await(match: Match, readers: dict[Var, list[JaxprEqn]]) -> list[Var]:
-    """What was read from the array that a match may overwrite, unless a copy of it would be smaller."""
-    if not isinstance(match, Total) or len(match.starts) != 1 or not isinstance(match.starts[0].atom, Var):
-        return []
-    table: Any = match.starts[0].atom
-    read: list[Any] = [
-        var for eqn in readers.pop(table, ()) if eqn.primitive is region_p for var in eqn.outvars
-    ]
-    return list(dict.fromkeys(read)) if sum(var.aval.size for var in read) < table.aval.size else []
+def _in_order(eqns: Sequence[JaxprEqn], results: Sequence[Var]) -> list[JaxprEqn]:
+    live = set(Graph(eqns, results).equations())
+    return [eqn for eqn in eqns if eqn in live]
 
 
-def run_outlined(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with its matches as regions."""
-    program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    results = evaluate(Outliner().rewrite(program), *jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+def _unused_twin(call: Any) -> list[JaxprEqn]:
+    """Its operands have no tangents, so differentiating it costs nothing."""
+    eqns = [call.replace([var], [Var(var.aval)], lax.stop_gradient_p, {}) for var in call.invars]
+    copy_body(call.replace([eqn.outvars[0] for eqn in eqns]), call.params["region"].jaxpr, (), eqns)
+    return eqns
+
+
+def _compared_sizes(eqns: Sequence[Any]) -> set[int]:
+    return {max(atom.aval.size for atom in eqn.invars) for eqn in eqns if compares_floats(eqn)}
+
+
+def _extreme_sizes(eqns: Sequence[Any]) -> set[int]:
+    return {eqn.invars[_TERMS[eqn.primitive.name]].aval.size for eqn in eqns if eqn.primitive.name in _TERMS}
+
+
+def _sizes_compared_apart(stages: Sequence[Sequence[JaxprEqn]]) -> set[int]:
+    """Of terms whose extreme one stage takes, while another may make them again to find the winners."""
+    extremes = set().union(*map(_extreme_sizes, stages))
+    return extremes & set().union(*(_compared_sizes(eqns) - _extreme_sizes(eqns) for eqns in stages))

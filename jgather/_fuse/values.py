@@ -1,25 +1,36 @@
-"""The arrays behind the parts of a term, made on demand while a region is lowered."""
+"""The arrays of a region's variables, made on demand while a rewrite's replacement is traced."""
 
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Literal, Var
 
-from jgather._jaxpr.axes import Axes, align
-from jgather._jaxpr.terms import Factor, Mask, Place
-from jgather._jaxpr.walking import Atom, Graph, bind
+from jgather._fuse.analysis.axes import Axes, align
+from jgather._fuse.analysis.terms import Factor, Mask, Place
+from jgather._fuse.graph import Graph
+from jgather._jaxpr import walking
+from jgather._jaxpr.walking import Atom
 
 
 def opaque(factor: jax.Array) -> jax.Array:
     """Changes no bit, but keeps XLA from making 0 of a NaN times a mask cast from booleans."""
     return lax.reduce_precision(factor, jnp.finfo(factor.dtype).nexp, jnp.finfo(factor.dtype).nmant)
+
+
+def only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """`change(array)` or `array`. XLA may copy for a bare `cond`, and hoists work out of a bare loop."""
+
+    def turn(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return ~state[0], lax.cond(state[0], change, lambda x: x, state[1])
+
+    return lax.while_loop(lambda state: state[0], turn, (is_needed, array))[1]
 
 
 class Values:
@@ -29,21 +40,12 @@ class Values:
     def __getitem__(self, atom: Atom) -> jax.Array:
         if isinstance(atom, Literal):
             return jnp.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
-        if atom not in self._known and (maker := self._graph.maker(atom)):
-            self.run(maker)
+        walking.run(self._graph.cut([atom], self._known)[1], self._known)
         return self._known[atom]
 
     def apart(self) -> "Values":
         """For a loop's body, whose own arrays must not leak out."""
         return Values(self._graph, ChainMap({}, self._known))
-
-    def run(self, eqn: JaxprEqn) -> None:
-        operands = [self[atom] for atom in eqn.invars]
-        with eqn.ctx.manager:
-            self._known.update(zip(eqn.outvars, bind(eqn, operands), strict=True))
-
-    def store(self, var: Var, array: jax.Array) -> None:
-        self._known[var] = array
 
     def product(self, constant: float, factors: Iterable[Factor], axes: Axes, dtype: np.dtype) -> jax.Array:
         """With one axis for each of `axes`, of length 1 where no factor has it. Small factors go first."""

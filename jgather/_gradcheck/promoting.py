@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jgather._gradcheck.programs import Call
 from jgather._jaxpr import walking
@@ -27,18 +27,13 @@ def promoted(call: Call, point: list[np.ndarray]) -> Call:
 
 
 def _run(program: Any, *args: Any) -> list[Any]:
-    jaxpr, consts = walking.opened(program)
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [_widened(_constant(atom) if isinstance(atom, Literal) else values[atom]) for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        results = _step(eqn, read(eqn.invars))
+    def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        results = _step(eqn, list(map(_widened, operands)))
         if [np.shape(y) for y in results] != [_type(var).shape for var in eqn.outvars]:
             raise TypeError(f"{eqn.primitive.name} depends on the width of its operands.")
-        values.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+        return results
+
+    return list(map(_widened, walking.evaluate(program, *args, step=step, lift=_constant)))
 
 
 def _step(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -74,8 +69,8 @@ def _type(atom: Any) -> Any:
     return atom.aval
 
 
-def _constant(literal: Literal) -> np.ndarray:
-    return np.asarray(literal.val, _type(literal).dtype)
+def _constant(value: Any, aval: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
 
 
 def _wide(dtype: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,41 +70,64 @@ def is_indexing(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "gather" or eqn.primitive.name.startswith("scatter")
 
 
-def access_of(eqn: JaxprEqn) -> Access | None:
-    """None if the equation takes a part of some axis, or has a mode that is not known here."""
+class Windows(NamedTuple):
+    """The dimension numbers of any gather or scatter. Its values are what it reads or writes."""
+
+    table: Shape
+    values: Shape
+    components: tuple[int, ...]  # The table's axis that each component of an index runs along.
+    sliced: dict[int, int]  # The table's axes that a window spans, each with its axis in the values.
+    batches: dict[int, int]  # The table's axes that run in step with an axis of the values.
+    lookups: tuple[int, ...]  # The values' axes along which the indices vary.
+    clamps: bool | None  # Whether a bad index names the nearest window, or none. None for an unknown mode.
+
+    def length(self, axis: int) -> int:
+        """Of a window, along one of the table's axes."""
+        return self.values[self.sliced[axis]] if axis in self.sliced else 1
+
+
+def windows_of(eqn: JaxprEqn) -> Windows:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     reads = eqn.primitive.name == "gather"
     if reads:
-        windows, dropped, components = (
-            numbers.offset_dims,
-            numbers.collapsed_slice_dims,
-            numbers.start_index_map,
-        )
-        index_batches = numbers.start_indices_batching_dims
+        windows, dropped = numbers.offset_dims, numbers.collapsed_slice_dims
+        components, index_batches = numbers.start_index_map, numbers.start_indices_batching_dims
     else:
         windows, dropped = numbers.update_window_dims, numbers.inserted_window_dims
-        components, index_batches = (
-            numbers.scatter_dims_to_operand_dims,
-            numbers.scatter_indices_batching_dims,
-        )
-    if mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
-        return None
+        components = numbers.scatter_dims_to_operand_dims
+        index_batches = numbers.scatter_indices_batching_dims
     table: Any = eqn.invars[0].aval
-    values: Any = (eqn.outvars[0] if reads else eqn.invars[2]).aval
+    values = values_of(eqn).aval
     lookups = tuple(axis for axis in range(values.ndim) if axis not in windows)
-    shared = {int(t): lookups[i] for t, i in zip(numbers.operand_batching_dims, index_batches, strict=True)}
-    sliced = [axis for axis in range(table.ndim) if axis not in dropped and axis not in shared]
-    window_of = dict(zip(sliced, map(int, windows), strict=True))
-    indexed = []
-    for axis in (axis for axis in range(table.ndim) if axis not in shared):
-        length = values.shape[window_of[axis]] if axis in window_of else 1
-        if axis in components and length == 1:
-            indexed.append(axis)
-        elif length != table.shape[axis]:
-            return None
-        elif axis in window_of:
-            shared[axis] = window_of[axis]
+    batches = {int(t): lookups[i] for t, i in zip(numbers.operand_batching_dims, index_batches, strict=True)}
+    sliced = [axis for axis in range(table.ndim) if axis not in dropped and axis not in batches]
     # A broken promise is treated as XLA treats it: a read is clamped, and a write is dropped.
-    clamps = mode == _Mode.CLIP or (reads and mode == _Mode.PROMISE_IN_BOUNDS)
-    parts = tuple(map(int, components)), tuple(indexed), tuple(sorted(shared.items())), lookups
-    return Access(table.shape, *parts, clamps, reads)
+    clamps = {_Mode.CLIP: True, _Mode.FILL_OR_DROP: False, _Mode.PROMISE_IN_BOUNDS: reads}.get(mode)
+    window_of = dict(zip(sliced, map(int, windows), strict=True))
+    return Windows(
+        table.shape, values.shape, tuple(map(int, components)), window_of, batches, lookups, clamps
+    )
+
+
+def values_of(eqn: JaxprEqn) -> Any:
+    """What a gather reads, or a scatter writes."""
+    return eqn.outvars[0] if eqn.primitive.name == "gather" else eqn.invars[2]
+
+
+def access_of(eqn: JaxprEqn) -> Access | None:
+    """None if the equation takes a part of some axis, or has a mode that is not known here."""
+    windows = windows_of(eqn)
+    if windows.clamps is None:
+        return None
+    indexed, shared = [], dict(windows.batches)
+    for axis, whole in enumerate(windows.table):
+        if axis in windows.batches:
+            continue
+        if axis in windows.components and windows.length(axis) == 1:
+            indexed.append(axis)
+        elif windows.length(axis) != whole:
+            return None
+        elif axis in windows.sliced:
+            shared[axis] = windows.sliced[axis]
+    parts = windows.components, tuple(indexed), tuple(sorted(shared.items())), windows.lookups
+    return Access(windows.table, *parts, windows.clamps, eqn.primitive.name == "gather")

@@ -1,7 +1,7 @@
-"""Running, searching and cutting jaxprs. A program is a jaxpr, closed or not."""
+"""Opening and running jaxprs. A program is a jaxpr, closed or not."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import partial_eval
 
 Atom = Any  # A variable or a literal.
+Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]  # An equation's results, from its operands.
+Lift = Callable[[Any, Any], Any]  # What stands for a constant, from its value and its type.
 
 REGION = "jgather_fused"
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
@@ -46,8 +48,30 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(program: Any, *args: Any) -> list[Any]:
-    return jax.core.eval_jaxpr(*opened(program), *args)
+def _as_it_is(value: Any, _: Any) -> Any:
+    return value
+
+
+def run(
+    eqns: Iterable[JaxprEqn], known: MutableMapping[Var, Any], step: Step = bind, lift: Lift = _as_it_is
+) -> None:
+    """Adds the results of the equations to `known`, which holds their inputs."""
+    for eqn in eqns:
+        with context_of(eqn):
+            known.update(zip(eqn.outvars, step(eqn, read(eqn.invars, known, lift)), strict=True))
+
+
+def read(atoms: Iterable[Atom], known: MutableMapping[Var, Any], lift: Lift = _as_it_is) -> list[Any]:
+    return [known[atom] if isinstance(atom, Var) else lift(atom.val, atom.aval) for atom in atoms]
+
+
+def evaluate(program: Any, *args: Any, step: Step = bind, lift: Lift = _as_it_is) -> list[Any]:
+    """The program's results. With a `step` and a `lift` of their own, values need not be arrays."""
+    jaxpr, consts = opened(program)
+    known = {var: lift(const, var.aval) for var, const in zip(jaxpr.constvars, consts, strict=True)}
+    known.update(zip(jaxpr.invars, args, strict=True))
+    run(jaxpr.eqns, known, step, lift)
+    return read(jaxpr.outvars, known, lift)
 
 
 def without_dead_code(function: Callable[[], Any]) -> Any:
@@ -59,37 +83,19 @@ def without_dead_code(function: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, consts))
 
 
-class Graph:
-    """The live equations of one jaxpr, with each variable's maker and users."""
+def descendants(eqns: Iterable[JaxprEqn], sources: Iterable[Var]) -> set[Var]:
+    """The sources, and every variable that the equations compute from one."""
+    found = set(sources)
+    for eqn in eqns:
+        if not found.isdisjoint(variables(eqn.invars)):
+            found.update(eqn.outvars)
+    return found
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.results = set(variables(jaxpr.outvars))
-        self.users: dict[Var, list[JaxprEqn]] = {var: [] for var in self.results}
-        self.eqns: list[JaxprEqn] = []
-        for eqn in reversed(jaxpr.eqns):
-            if eqn.effects or any(var in self.users for var in eqn.outvars):
-                self.eqns.append(eqn)
-                for var in variables(eqn.invars):
-                    self.users.setdefault(var, []).append(eqn)
-        self.eqns.reverse()
-        self._places = {var: place for place, eqn in enumerate(self.eqns) for var in eqn.outvars}
 
-    def maker(self, atom: Atom) -> JaxprEqn | None:
-        return self.eqns[self._places[atom]] if isinstance(atom, Var) and atom in self._places else None
-
-    def is_used_once(self, var: Var) -> bool:
-        return var not in self.results and len(self.users[var]) == 1
-
-    def cut(self, result: Atom, known: Collection[Var]) -> tuple[list[Var], list[JaxprEqn]]:
-        """The inputs and the equations that make `result`, going back no further than `known`."""
-        inputs: dict[Var, None] = {}
-        places: set[int] = set()
-        waiting = variables([result])
-        while waiting:
-            var = waiting.pop()
-            if var in known or var not in self._places:
-                inputs[var] = None
-            elif self._places[var] not in places:
-                places.add(self._places[var])
-                waiting += variables(self.eqns[self._places[var]].invars)
-        return list(inputs), [self.eqns[place] for place in sorted(places)]
+def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    needed, eqns = set(variables(jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            eqns.append(eqn)
+    return eqns[::-1]

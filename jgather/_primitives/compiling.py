@@ -38,11 +38,16 @@ def x64_for(types: Iterable[Any]) -> AbstractContextManager[Any]:
     return jax.enable_x64(is_wide or bool(jax.config.jax_enable_x64))  # type: ignore[attr-defined]
 
 
-def lower_through(primitive: Primitive, function: Callable[..., Any]) -> None:
-    """Lowers `primitive` by tracing `function(*operands, site=..., **params)`."""
+def lower_through(primitive: Primitive, function: Callable[..., Any], is_local: bool = False) -> None:
+    """Lowers `primitive` by tracing `function(*operands, site=..., **params)`.
+
+    A function that `is_local` has no collectives, so inside `shard_map` it is not told which operands vary.
+    """
 
     def rule(platform: str, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         at_site = functools.partial(function, site=Site.of(context, platform), **params)
+        if is_local:
+            context = context.replace(avals_in=[sharding.unvarying(array) for array in context.avals_in])
         with x64_for((*context.avals_in, *context.avals_out)):
             return mlir.lower_fun(at_site, multiple_results=primitive.multiple_results)(context, *operands)
 

@@ -32,7 +32,7 @@ def check_acts_by_row(
 
     def trace(shape_of: Callable[[Rows], tuple[int, ...]]) -> Any:
         types = [jax.ShapeDtypeStruct(shape_of(rows), dtype) for _, rows, dtype in (*gradients, *stored)]
-        return jax.make_jaxpr(update)(types).jaxpr
+        return jax.make_jaxpr(update)(types)
 
     try:
         on_tables = trace(lambda rows: rows.shape)
@@ -70,29 +70,22 @@ def _arithmetic(jaxpr: Any) -> Iterator[str]:
 
 def _follow(operator: str, program: Any, inputs: Sequence[Origin]) -> list[Origin]:
     """The origin of each result. Absent rows have no gradient, but do count in a norm of what is stored."""
-    jaxpr, _ = walking.opened(program)
-    origins = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Origin]:
-        return [None if isinstance(atom, Literal) else origins.get(atom) for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
+    def step(eqn: JaxprEqn, operands: list[Origin]) -> list[Origin]:
         if body := walking.callee(eqn):
-            results = _follow(operator, body, operands)
-        elif eqn.primitive.name == "cond":
+            return _follow(operator, body, operands)
+        if eqn.primitive.name == "cond":
             branches = [_follow(operator, branch, operands[1:]) for branch in eqn.params["branches"]]
-            results = list(map(_joined, zip(*branches, strict=True)))
-        else:
-            origin = _joined(operands)
-            if isinstance(origin, tuple) and any(axis < origin[1].row_axes for axis in _reduced_axes(eqn)):
-                raise ValueError(
-                    f"{operator}: the transformation measures the whole of params{keystr(origin[0])} or of "
-                    f"its state, as LAMB and LARS do, but would see only the rows of one step. {_WAY_ROUND}"
-                )
-            results = [origin] * len(eqn.outvars)
-        origins.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+            return list(map(_joined, zip(*branches, strict=True)))
+        origin = _joined(operands)
+        if isinstance(origin, tuple) and any(axis < origin[1].row_axes for axis in _reduced_axes(eqn)):
+            raise ValueError(
+                f"{operator}: the transformation measures the whole of params{keystr(origin[0])} or of "
+                f"its state, as LAMB and LARS do, but would see only the rows of one step. {_WAY_ROUND}"
+            )
+        return [origin] * len(eqn.outvars)
+
+    return walking.evaluate(program, *inputs, step=step, lift=lambda *_: None)
 
 
 def _joined(origins: Sequence[Origin]) -> Origin:

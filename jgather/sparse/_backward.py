@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jgather._base import sharding
 from jgather._base.canonical import Plan, Shape
@@ -45,22 +45,12 @@ class Interpreter:
 
     def run(self, program: Any, args: Sequence[Any], notes: Notes) -> Results:
         """The outputs of a jaxpr, closed or not, and a note on each."""
-        jaxpr, consts = walking.opened(program)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-        noted = dict(zip(jaxpr.invars, notes, strict=True))
 
-        def read(atoms: Sequence[Any]) -> Results:
-            return (
-                [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms],
-                [_note_on_literal(atom) if isinstance(atom, Literal) else noted.get(atom) for atom in atoms],
-            )
+        def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            return list(zip(*self._step(eqn, *_apart(operands)), strict=True))
 
-        for eqn in jaxpr.eqns:
-            with walking.context_of(eqn):
-                results, result_notes = self._step(eqn, *read(eqn.invars))
-            values.update(zip(eqn.outvars, results, strict=True))
-            noted.update(zip(eqn.outvars, result_notes, strict=True))
-        return read(jaxpr.outvars)
+        noted = zip(args, notes, strict=True)
+        return _apart(walking.evaluate(program, *noted, step=step, lift=_noted_constant))
 
     def _step(self, eqn: JaxprEqn, args: Sequence[Any], notes: Notes) -> Results:
         name = eqn.primitive.name
@@ -115,9 +105,13 @@ class Interpreter:
         return plus(start, Sum((addends,))) if addends else None
 
 
-def _note_on_literal(literal: Literal) -> Note:
-    is_number = np.ndim(literal.val) == 0 and jnp.issubdtype(jax.typeof(literal.val).dtype, jnp.number)
-    return ZERO if is_number and literal.val == 0 else None
+def _apart(noted: Sequence[tuple[Any, Note]]) -> Results:
+    return [value for value, _ in noted], [note for _, note in noted]
+
+
+def _noted_constant(value: Any, aval: Any) -> tuple[Any, Note]:
+    is_known = not isinstance(value, jax.Array) and np.ndim(value) == 0
+    return value, ZERO if is_known and jnp.issubdtype(aval.dtype, jnp.number) and value == 0 else None
 
 
 def _over_devices(eqn: JaxprEqn, note: Note) -> Note:

@@ -1,7 +1,7 @@
 import pytest
 
 from jgather._backends.cpu import edges
-from jgather._fuse import lowering
+from jgather._fuse import cost
 from jgather._fuse.calling import wrapper
 
 
@@ -13,6 +13,14 @@ def nothing_compiled(monkeypatch, request):
 
 @pytest.fixture
 def any_size(monkeypatch, on_cpu):
-    """Sends even the smallest match to the kernels."""
-    monkeypatch.setattr(lowering, "SMALL", 0)
+    """Makes every rewrite that matches, however little it gains."""
+    for name, value in {
+        "SMALL": 0,
+        "FEWEST_EDGES": 2,
+        "SHORTEST_TILE": 5,
+        "TILE_BYTES": 1,
+        "CALL": 0,
+    }.items():
+        monkeypatch.setattr(cost, name, value)
+    monkeypatch.setattr(cost, "gains", lambda before, after: None)
     monkeypatch.setattr(edges, "why_prefer_xla", lambda problem, site: None)

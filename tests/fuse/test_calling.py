@@ -11,8 +11,7 @@ from jax.experimental import checkify, io_callback
 
 import jgather
 from jgather._base import upgrades
-from jgather._fuse import matching
-from jgather._jaxpr import known, reading
+from jgather._fuse.analysis import primitives, reading
 from tests.fuse.comparing import assert_same, fates, graph, propagate
 from tests.lowering import kernels_in
 
@@ -132,7 +131,7 @@ def test_effects_happen_once_and_in_order():
     assert_same(jgather.fuse(f)(*graph()), propagate(*graph()))
     jax.effects_barrier()
     assert log == [(40, 8), (10, 8)]
-    assert fates(f, *graph()) == ["gather", "edge sum", "edge sum"]
+    assert fates(f, *graph()) == ["edge sum", None, "edge sum"]
 
 
 def test_a_reference_is_read_before_it_is_overwritten():
@@ -205,7 +204,8 @@ def test_a_newer_jax_is_left_alone(monkeypatch):
 
 
 def test_an_unknown_parameter_is_left_alone(monkeypatch):
-    monkeypatch.setitem(known._PARAMETERS, "gather", "dimension_numbers mode")
+    rule = primitives.RULES["gather"]
+    monkeypatch.setitem(primitives.RULES, "gather", rule._replace(parameters={"dimension_numbers", "mode"}))
     (gather, _) = jgather.explain(propagate, *graph()).entries
     assert gather.became is None
     assert "no rule for `gather` with" in gather.reason
@@ -247,12 +247,12 @@ def nested_calls(length):
 @pytest.mark.parametrize("program", [chain_of_products, chain_of_updates, nested_calls])
 def test_the_work_of_matching_is_linear(program, monkeypatch):
     looks = []
-    for module in (reading, matching):
-        monkeypatch.setattr(module, "doubt", lambda eqn: looks.append(1) or known.doubt(eqn))
+    monkeypatch.setattr(reading, "_MOST_STEPS", 8)
+    monkeypatch.setattr(primitives, "doubt_on_types", lambda eqn: looks.append(1))
 
     def work(length):
         looks.clear()
-        jax.eval_shape(jgather.fuse(program(length)), *graph())
+        jax.jit(jgather.fuse(program(length))).lower(*graph())
         return len(looks)
 
-    assert 0 < work(320) < 2.5 * work(160)
+    assert 0 < work(48) < 2.5 * work(24)

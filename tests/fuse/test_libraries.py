@@ -88,6 +88,6 @@ def test_jraph(name):
     check(
         loss,
         RNG.normal(size=(8, 8)).astype(np.float32) / 3,
-        "edge sum",
+        "edge program" if name == "network" else "edge sum",
         *["edge dot"] * (name == "attention"),
     )

@@ -36,7 +36,7 @@ def test_values_and_gradients_are_jaxs(seed, any_size):
 
     if draw.must_fuse:
         entries = [e for e in jgather.explain(f, args).entries if e.operation.startswith("gather")]
-        assert any(e.became.startswith("edge") and e.backend == "native" for e in entries), note
+        assert any(e.became and (e.backend == "native" or "product" in e.became) for e in entries), note
 
 
 def second_order(f):

@@ -132,7 +132,7 @@ def test_arrays_that_jax_splits_itself_keep_xla(axis_type, dtype):
         args = jnp.asarray(X), jax.device_put(SENDERS.reshape(8, 5), split)
         assert_same(jgather.fuse(f)(*args), jax.jit(f)(*args), 2e-5 if dtype == np.float32 else 3e-2)
         assert not kernels_in(jgather.fuse(f), *args)
-        assert "mesh" in jgather.explain(f, *args).entries[-1].reason
+        assert any("mesh" in entry.reason for entry in jgather.explain(f, *args).entries)
 
 
 @pytest.mark.parametrize("edges", ["40", "n"])

@@ -68,7 +68,8 @@ class _Kind:
 
 
 class Cache(Unwatched):
-    def __init__(self) -> None:
+    def __init__(self, memory: int | None) -> None:
+        self._memory = memory
         self._kinds, self._programs = _Table(), _Table()
 
     def run(self, f: Callable[..., Any], call: Call) -> Any:
@@ -115,11 +116,11 @@ class Cache(Unwatched):
         program = self._programs.get(key)
         varying = program.literals_to_vary(mark) if program else []
         if program is None or varying != program.varying:
-            self._programs.put(key, program := Program(jaxpr, mark, varying, donated))
+            self._programs.put(key, program := Program(jaxpr, mark, varying, donated, self._memory))
         return program
 
     def __reduce__(self) -> Any:
-        return Cache, ()
+        return Cache, (self._memory,)
 
 
 def _forwarded(found: Trace, call: Call, donated: set[Var]) -> dict[int, int]:

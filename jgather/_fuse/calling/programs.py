@@ -8,9 +8,10 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, Literal, Var
 
+from jgather._fuse.analysis.primitives import doubt_on_jax
 from jgather._fuse.calling.fingerprints import Fingerprint, literals_of
-from jgather._fuse.outlining import Outliner
-from jgather._jaxpr.known import doubt_on_jax
+from jgather._fuse.outlining import outline
+from jgather._fuse.region import Options
 from jgather._jaxpr.walking import evaluate
 
 _is_fresh: ContextVar[bool] = ContextVar("jgather_trace_is_fresh", default=False)
@@ -20,15 +21,20 @@ class StaleTraceError(Exception):
     """`jit` has no program for these types and settings, so the function may trace differently too."""
 
 
-def rewritten(program: ClosedJaxpr) -> Any:
-    return program if doubt_on_jax() else Outliner().rewrite(program)
+def rewritten(program: ClosedJaxpr, memory: int | None) -> Any:
+    return program if doubt_on_jax() else outline(program, Options(memory), is_checked=True)
 
 
 class Program:
     """A jaxpr without constants. Those of its literals that are `varying` are its last inputs."""
 
     def __init__(
-        self, jaxpr: Jaxpr, mark: Fingerprint, varying: Sequence[int], donated: Sequence[int]
+        self,
+        jaxpr: Jaxpr,
+        mark: Fingerprint,
+        varying: Sequence[int],
+        donated: Sequence[int],
+        memory: int | None,
     ) -> None:
         self.varying = varying
         self._literals = mark.literals
@@ -37,7 +43,7 @@ class Program:
         def fused(*operands: Any) -> list[Any]:
             if not _is_fresh.get():
                 raise StaleTraceError
-            return evaluate(rewritten(program), *operands)
+            return evaluate(rewritten(program, memory), *operands)
 
         self.run = jax.jit(fused, donate_argnums=tuple(donated))
 

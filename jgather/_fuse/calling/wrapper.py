@@ -2,15 +2,17 @@
 
 import functools
 import inspect
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from jgather._base.upgrades import warn_once
+from jgather._fuse.analysis.primitives import doubt_on_jax
 from jgather._fuse.calling.arguments import Call
 from jgather._fuse.calling.cache import Cache
 from jgather._fuse.calling.nnx_objects import unbound
 from jgather._fuse.calling.tracing import trace
-from jgather._jaxpr.known import doubt_on_jax
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,8 +20,8 @@ R = TypeVar("R")
 CACHE_ATTRIBUTE = "_jgather_cache"
 
 
-def fuse(f: Callable[P, R]) -> Callable[P, R]:
-    """`f`, with its gathers and scatters, and the products and sums between them, run by jgather.
+def fuse(f: Callable[P, R], *, memory: int | None = None) -> Callable[P, R]:
+    """`f`, with its gathers and scatters, and the work between them, run by jgather.
 
     >>> def propagate(x, weights, senders, receivers):
     ...     return jax.ops.segment_sum(x[senders] * weights[:, None], receivers, len(x))
@@ -27,7 +29,7 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
     >>> jgather.fuse(propagate)(x, weights, jnp.array([0, 1]), jnp.array([1, 1])).tolist()
     [[0.0, 0.0], [31.0, 42.0]]
 
-    The looked-up rows are never stored, in either direction. Speed, memory and rounding change, and nothing
+    It avoids storing the looked-up rows, in both directions. Speed, memory and rounding change, and nothing
     else: bad indices, NaN, effects and derivative rules behave as in JAX. What cannot be shown to be equal,
     or would not gain, is left alone, and `explain` says which. Every transform works on either side.
 
@@ -36,6 +38,9 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
             traced, and other arguments are static. It is traced again when an object that it reads has
             changed, and compiled again only if the trace differs. Its changes to flax nnx objects among its
             arguments reach the caller.
+        memory: A number of bytes that the arrays along one set of edges should stay under. `fuse` then works
+            through the edges a tile at a time, which it otherwise does only on a CPU, where that is faster.
+            A bound that cannot be met is no error: `explain` says what is still stored.
 
     Raises:
         TypeError: From the fused function, if `f` changes any other argument, stores an array outside its
@@ -45,7 +50,7 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
     if reason := doubt_on_jax():
         warn_once("is leaving fused functions as they are", reason)
     function, bound_args, bound_kwargs = unbound(f)
-    cache = _cache_of(function)
+    cache = _cache_of(function, _checked_memory(memory))
 
     @functools.wraps(f, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -67,11 +72,24 @@ def check_callable(operator: str, f: Any) -> None:
         raise TypeError(f"{operator}: pass the function itself, not its result; got {type(f).__name__}.")
 
 
-def _cache_of(f: Callable[..., Any]) -> Cache:
+def _checked_memory(memory: Any) -> int | None:
+    if memory is None:
+        return None
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
+        raise TypeError(f"fuse: memory must be a number of bytes, such as 2**28; got {memory!r}.")
+    if not 1 <= float(memory) < math.inf:
+        raise ValueError(
+            f"fuse: memory must be a positive number of bytes, or None for no bound; got {memory}."
+        )
+    return int(float(memory))
+
+
+def _cache_of(f: Callable[..., Any], memory: int | None) -> Cache:
     """Every `fuse(f)` shares a cache. It refers to `f`, so `f` holds it, and they are freed together."""
     if not inspect.isfunction(f):
-        return Cache()
-    owner, cache = vars(f).get(CACHE_ATTRIBUTE, (None, None))
+        return Cache(memory)
+    name = f"{CACHE_ATTRIBUTE}_{memory}"
+    owner, cache = vars(f).get(name, (None, None))
     if owner is not f:  # `functools.wraps` copies attributes.
-        vars(f)[CACHE_ATTRIBUTE] = f, (cache := Cache())
+        vars(f)[name] = f, (cache := Cache(memory))
     return cache

@@ -11,8 +11,8 @@ from jgather._backends.site import Site
 from jgather._base import ordering
 from jgather._base.dtypes import accumulator
 from jgather._base.rows import Grouping, RowCall, Slots
+from jgather._primitives.composite import Arrays, shortcut
 from jgather._primitives.rows import plain
-from jgather._primitives.rows.shortcuts import Arrays, shortcut
 
 
 class Wait(NamedTuple):

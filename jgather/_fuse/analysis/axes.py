@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jgather._fuse.analysis.primitives import RULES
 
 
 class Axis:
@@ -59,6 +63,38 @@ def regroup(dims: Dims, shape: Sequence[int]) -> Dims | None:
             length //= axis.size
         result.append(tuple(dim))
     return tuple(result)
+
+
+def shape_of(dims: Dims) -> tuple[int, ...]:
+    return tuple(map(size, dims))
+
+
+def follow(eqn: JaxprEqn, place: int, dims: Dims) -> list[Dims] | None:
+    """The dims of each operand and result of a known equation, from those of the one at `place`.
+
+    An axis that corresponds to none of `dims` gets a name of its own. None for a reshape that mixes axes.
+    """
+    arrays: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    signature = RULES[eqn.primitive.name].signature
+    if signature is None:
+        other = regroup(dims, arrays[1 - place].shape)
+        return None if other is None else [other, dims] if place else [dims, other]
+    labels = signature(eqn)
+    named = {label: dim for label, dim in zip(labels[place], dims, strict=True) if dim and label is not None}
+
+    def dim_of(label: int | None, length: int) -> Axes:
+        if length == 1:
+            return ()
+        return (Axis(length),) if label is None else named.setdefault(label, (Axis(length),))
+
+    found = [tuple(map(dim_of, own, array.shape)) for own, array in zip(labels, arrays, strict=True)]
+    found[place] = dims
+    return found
+
+
+def operand_dims(eqn: JaxprEqn, result_dims: Dims) -> list[Dims] | None:
+    found = follow(eqn, len(eqn.invars), result_dims)
+    return found and found[: len(eqn.invars)]
 
 
 def align(array: jax.Array, own: Axes, wanted: Axes) -> jax.Array:

@@ -9,11 +9,11 @@ from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
 from jgather._base.edges import Edges, End
 from jgather._base.sharding import ArrayType
-from jgather._fuse.plain import COMBINE
-from jgather._fuse.reductions import Reduction, Route
+from jgather._fuse.analysis.axes import Axes, Dims, align, among, arrange, flat, size, without
+from jgather._fuse.analysis.terms import Factor, Lookup, Mask, Place, Product
+from jgather._fuse.rules.products.plain import COMBINE
+from jgather._fuse.rules.products.reductions import Reduction, Route
 from jgather._fuse.values import Values, opaque
-from jgather._jaxpr.axes import Axes, Dims, align, among, arrange, flat, size, without
-from jgather._jaxpr.terms import Factor, Lookup, Mask, Place, Product
 from jgather._primitives import edges
 
 _PLAN = Plan("fuse", axis=0)

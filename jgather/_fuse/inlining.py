@@ -1,6 +1,5 @@
 """Replaces calls by their bodies, so that a match can span them. JAX wraps much of `jnp` in `jit`."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +9,18 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import REGION, Atom, callee, opened
 
-_SHORT = 32  # Equations. A call this short may be a step between a lookup and its sum, as `jnp.where` is.
-_LONG = 4096  # Calls that nest and repeat would grow without bound.
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# In equations. Calls that nest and repeat would grow without bound, and JAX lowers a call only once.
+_SHORT, _LONG, _LONG_WITH_LOOKUPS, _MANY = 32, 512, 4096, 20_000
+
+OWN_CALL = "jgather_"  # Starts the name of a call that a rewrite made, and that stays whole.
 
 
 class Inliner:
     """Remembers each body, so that one that is called many times is flattened once."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_derivatives: bool = True) -> None:
         self._flat: dict[Jaxpr, Jaxpr] = {}
+        self._keeps_derivatives = keeps_derivatives
 
     def flatten(self, jaxpr: Jaxpr) -> Jaxpr:
         if jaxpr not in self._flat:
@@ -31,31 +32,41 @@ class Inliner:
         renamed: dict[Var, Atom] = {}
         for eqn in jaxpr.eqns:
             eqn = eqn.replace(invars=_rename(eqn.invars, renamed))
-            if _is_only_a_call(eqn):
-                original, consts = opened(callee(eqn))
+            if (program := self._body(eqn)) is not None:
+                original, consts = opened(program)
                 body = self.flatten(original)
-                indexes = any(is_indexing(inner) for inner in body.eqns)
-                fits = len(body.eqns) <= (_LONG if indexes else _SHORT)
+                longest = _LONG if len(eqns) < _MANY else _SHORT
+                longest = _LONG_WITH_LOOKUPS if any(map(is_indexing, body.eqns)) else longest
+                fits = (
+                    len(body.eqns) <= longest or eqn.primitive.name == REGION or not self._keeps_derivatives
+                )
                 if fits and all(inner.ctx == eqn.ctx for inner in body.eqns):
-                    renamed.update(zip(eqn.outvars, _copy(eqn, body, consts, eqns), strict=True))
+                    renamed.update(zip(eqn.outvars, copy_body(eqn, body, consts, eqns), strict=True))
                     continue
             eqns.append(eqn)
         return jaxpr.replace(eqns=eqns, outvars=_rename(jaxpr.outvars, renamed), debug_info=jaxpr.debug_info)
+
+    def _body(self, eqn: JaxprEqn) -> Any | None:
+        if eqn.primitive.name == "custom_jvp_call" and not self._keeps_derivatives:
+            return eqn.params["call_jaxpr"]
+        return callee(eqn) if _is_only_a_call(eqn) else None
 
 
 def _is_only_a_call(eqn: JaxprEqn) -> bool:
     """Whether the call has no effect, and asks for no sharding, layout or compiler option."""
     if eqn.primitive.name == REGION:
-        return True
-    if eqn.primitive.name != "jit" or eqn.effects or eqn.params["compiler_options_kvs"]:
+        return eqn.params["region"].options.memory is None
+    if eqn.primitive.name != "jit" or not eqn.invars or eqn.effects or eqn.params["compiler_options_kvs"]:
         return False
     params = eqn.params
+    if params["name"].startswith(OWN_CALL):
+        return False
     shardings = (*params["in_shardings"], *params["out_shardings"])
     has_layout = any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
     return not has_layout and not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
 
 
-def _copy(call: JaxprEqn, body: Jaxpr, consts: Sequence[Any], eqns: list[JaxprEqn]) -> list[Atom]:
+def copy_body(call: JaxprEqn, body: Jaxpr, consts: Sequence[Any], eqns: list[JaxprEqn]) -> list[Atom]:
     """Appends the body to `eqns` with variables of its own, and returns its results."""
     renamed: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
 
@@ -69,11 +80,12 @@ def _copy(call: JaxprEqn, body: Jaxpr, consts: Sequence[Any], eqns: list[JaxprEq
         with call.ctx.manager:
             (holder,) = jax.make_jaxpr(jax.jit(lambda: list(consts)))().eqns
         eqns.append(holder.replace(outvars=fresh(body.constvars)))
-    # JAX traces its own functions once, so their equations name the line of whoever called first.
-    is_jaxs_own = _JAX_FOLDER in (body.debug_info.func_src_info or "")
     for eqn in body.eqns:
-        origin = call.source_info if is_jaxs_own else eqn.source_info
-        source = origin.replace(name_stack=call.source_info.name_stack + eqn.source_info.name_stack)
+        # An equation's source is relative to the call around it.
+        inner, outer = eqn.source_info, call.source_info
+        both = inner.traceback and outer.traceback and call.primitive.name != REGION
+        traceback = inner.traceback + outer.traceback if both else inner.traceback or outer.traceback
+        source = inner.replace(traceback=traceback, name_stack=outer.name_stack + inner.name_stack)
         operands = _rename(eqn.invars, renamed)
         eqns.append(eqn.replace(invars=operands, outvars=fresh(eqn.outvars), source_info=source))
     return _rename(body.outvars, renamed)

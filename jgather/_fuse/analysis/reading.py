@@ -7,12 +7,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jgather._base.limits import MAX_ROWS
-from jgather._jaxpr import axes
+from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.axes import Dims
+from jgather._fuse.analysis.primitives import doubt, is_float
+from jgather._fuse.analysis.terms import Factor, Lookup, Mask, Place, Product, Term, has_lookup, times
+from jgather._fuse.graph import Graph
 from jgather._jaxpr.access import access_of
-from jgather._jaxpr.axes import Dims
-from jgather._jaxpr.known import doubt, is_float
-from jgather._jaxpr.terms import Factor, Lookup, Mask, Place, Product, Term, has_lookup, times
-from jgather._jaxpr.walking import Atom, Graph
+from jgather._jaxpr.walking import Atom
 
 # These bound the work for one value, which keeps the time for a program linear.
 _MOST_STEPS = 64
@@ -20,8 +21,7 @@ _MOST_MOVES = 16
 _MOST_PRODUCTS = 8
 
 # Derivatives are always taken from the original equations, so only values matter here.
-_SAME_VALUE = ("copy", "pvary", "stop_gradient")
-_SAME_ORDER = ("reshape", "squeeze")
+MOVES = ("copy", "pvary", "stop_gradient", "reshape", "squeeze", "broadcast_in_dim", "transpose")
 
 
 def known_maker(graph: Graph, atom: Atom) -> JaxprEqn | None:
@@ -43,9 +43,8 @@ def constant(graph: Graph, atom: Atom) -> float | None:
                     value = value.astype(dtype)
             return float(value)
         eqn = known_maker(graph, atom)
-        moves = (*_SAME_VALUE, *_SAME_ORDER, "broadcast_in_dim", "transpose", "convert_element_type")
         # NumPy and XLA cast some floats to different integers.
-        if eqn is None or eqn.primitive.name not in moves or not is_float(atom):
+        if eqn is None or eqn.primitive.name not in (*MOVES, "convert_element_type") or not is_float(atom):
             return None
         atom = eqn.invars[0]
     return None
@@ -55,7 +54,7 @@ def stored(graph: Graph, atom: Atom, dims: Dims) -> Factor:
     """The array whose elements `atom` only moves or repeats."""
     for _ in range(_MOST_MOVES):
         eqn = known_maker(graph, atom)
-        moved = None if eqn is None else _before_move(eqn, dims)
+        moved = None if eqn is None else before_move(eqn, dims)
         if eqn is None or moved is None:
             break
         atom, dims = eqn.invars[0], moved
@@ -82,37 +81,14 @@ def fill_of(gather: JaxprEqn) -> float:
     return math.nan if value is None else float(np.asarray(value).astype(result.aval.dtype))
 
 
-def operand_dims(atom: Atom, dims: Dims) -> Dims:
-    """An elementwise primitive takes scalars, and axes of length 1."""
-    return tuple(dim if length > 1 else () for length, dim in zip(atom.aval.shape, dims, strict=False))
-
-
-def dot_dims(eqn: JaxprEqn, result_dims: Dims) -> tuple[list[Dims], Dims]:
-    """The dims of both operands of a `dot_general`, and those that it sums over."""
-    contracted, batches = eqn.params["dimension_numbers"]
-    first: Atom = eqn.invars[0]
-    summed = axes.name([first.aval.shape[axis] for axis in contracted[0]])
-    free = iter(result_dims[len(batches[0]) :])
-    both = []
-    atom: Atom
-    for atom, own_summed, own_batches in zip(eqn.invars, contracted, batches, strict=True):
-        named = dict(zip((*own_summed, *own_batches), (*summed, *result_dims), strict=False))
-        both.append(tuple(named[axis] if axis in named else next(free) for axis in range(atom.aval.ndim)))
-    return both, summed
-
-
-def _before_move(eqn: JaxprEqn, dims: Dims) -> Dims | None:
-    name, params = eqn.primitive.name, eqn.params
-    operand: Atom = eqn.invars[0]
-    if name in _SAME_VALUE:
-        return dims
-    if name == "transpose":
-        return tuple(dims[place] for place in np.argsort(params["permutation"]))
-    if name == "broadcast_in_dim":
-        return operand_dims(operand, tuple(dims[axis] for axis in params["broadcast_dimensions"]))
-    if name in _SAME_ORDER or (name == "reduce_sum" and operand.aval.size == axes.size(axes.flat(dims))):
-        return axes.regroup(dims, operand.aval.shape)
-    return None
+def before_move(eqn: JaxprEqn, dims: Dims) -> Dims | None:
+    """The operand's dims, if the equation only moves or repeats all of its elements."""
+    name = eqn.primitive.name
+    operand: Atom = eqn.invars[0] if eqn.invars else None
+    if name not in MOVES and not (name == "reduce_sum" and operand.aval.size == axes.size(axes.flat(dims))):
+        return None
+    found = axes.operand_dims(eqn, dims)
+    return found[0] if found else None
 
 
 class Reader:
@@ -150,20 +126,21 @@ class Reader:
 
     def _parts(self, eqn: JaxprEqn, whole: Factor) -> Term | None:
         name = eqn.primitive.name
-
-        def operand(number: int) -> Term:
-            return self.read(eqn.invars[number], operand_dims(eqn.invars[number], whole.dims))
-
-        def plain(number: int) -> Factor:
-            return stored(self._graph, eqn.invars[number], operand_dims(eqn.invars[number], whole.dims))
-
         if name == "gather":
             return self._lookup(eqn, whole)
+        if len(eqn.outvars) > 1 or not (dims := axes.operand_dims(eqn, whole.dims)):
+            return None
+
+        def operand(number: int) -> Term:
+            return self.read(eqn.invars[number], dims[number])
+
+        def plain(number: int) -> Factor:
+            return stored(self._graph, eqn.invars[number], dims[number])
+
         if name == "dot_general":
-            (first, second), summed = dot_dims(eqn, whole.dims)
-            if axes.flat(summed) or not all(map(is_float, eqn.invars)):
+            if axes.without(axes.flat(dims[0]), whole.axes) or not all(map(is_float, eqn.invars)):
                 return None
-            return times(self.read(eqn.invars[0], first), self.read(eqn.invars[1], second))
+            return times(operand(0), operand(1))
         if name == "select_n" and _is_bool(eqn.invars[0]) and len(eqn.invars) == 3:
             if self._is_full(test := plain(0)):
                 return None

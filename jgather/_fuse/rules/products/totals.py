@@ -2,23 +2,20 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jgather._base import sharding
 from jgather._base.dtypes import accumulator
-from jgather._fuse import kernels, plain
-from jgather._fuse.matching import Total
-from jgather._fuse.reductions import Reduction, is_filler, route_of
-from jgather._fuse.updates import Addend
-from jgather._fuse.values import Values
-from jgather._jaxpr.axes import size
-from jgather._jaxpr.terms import Product
+from jgather._fuse.analysis.axes import size
+from jgather._fuse.analysis.terms import Product
+from jgather._fuse.rules.products import kernels, plain
+from jgather._fuse.rules.products.matching import Total
+from jgather._fuse.rules.products.reductions import Reduction, is_filler, route_of
+from jgather._fuse.rules.products.updates import Addend
+from jgather._fuse.values import Values, only_if
 
 _LOOKS_PER_WRITE = 4
 
@@ -36,9 +33,8 @@ def compute_total(match: Total, values: Values) -> jax.Array:
     if scales:
         # A scale that is not finite also spoils the rows that no update touches.
         nothing = sum(values.product(0.0, factors, (), accumulator(result.dtype)) for factors in scales)
-        total = _only_if(jnp.isnan(nothing), lambda x: jnp.full_like(x, np.nan), total)
-    missing = result.manual_axis_type.varying - sharding.varying_axes(total)
-    return lax.pcast(total, tuple(sorted(missing, key=str)), to="varying")
+        total = only_if(jnp.isnan(nothing), lambda x: jnp.full_like(x, np.nan), total)
+    return total
 
 
 def _start(start: Addend, values: Values, dtype: np.dtype) -> jax.Array:
@@ -57,9 +53,8 @@ def _reduce(
         onto = functools.partial(_onto, product * scale, reduction, dtype)
         if is_filler(product):
             total = plain.nothing(reduction, dtype) if total is None else total
-            total = _vary_as(total, product * scale, reduction, values)
             is_needed = _is_needed(product * scale, reduction, values, dtype)
-            total = _only_if(is_needed, functools.partial(onto, values.apart()), total)
+            total = only_if(is_needed, functools.partial(onto, values.apart()), total)
         else:
             total = onto(values, total)
     return plain.nothing(reduction, dtype) if total is None else total
@@ -81,18 +76,3 @@ def _is_needed(filler: Product, reduction: Reduction, values: Values, dtype: np.
         terms = values.product(filler.constant, filler.factors, reduction.axes, accumulator(dtype))
         is_needed &= terms != plain.IDENTITY[reduction.combine]
     return is_needed.any()
-
-
-def _vary_as(total: jax.Array, product: Product, reduction: Reduction, values: Values) -> jax.Array:
-    """Inside `shard_map`, a loop's carry must start with the type that it ends with."""
-    used = [*product.atoms(), *([reduction.target.indices] if reduction.target else [])]
-    return sharding.vary_together(total, *(values[atom] for atom in used))[0]
-
-
-def _only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
-    """`change(array)` or `array`. XLA may copy for a bare `cond`, and hoists work out of a bare loop."""
-
-    def turn(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return ~state[0], lax.cond(state[0], change, lambda x: x, state[1])
-
-    return lax.while_loop(lambda state: state[0], turn, tuple(sharding.vary_together(is_needed, array)))[1]

@@ -8,10 +8,10 @@ import numpy as np
 
 from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
-from jgather._fuse.reductions import Reduction, is_filler
+from jgather._fuse.analysis.axes import Axes, among, arrange, flat, size, without
+from jgather._fuse.analysis.terms import Place, Product
+from jgather._fuse.rules.products.reductions import Reduction, is_filler
 from jgather._fuse.values import Values
-from jgather._jaxpr.axes import Axes, among, arrange, flat, size, without
-from jgather._jaxpr.terms import Place, Product
 from jgather._primitives import pair
 
 IDENTITY = {"sum": 0.0, "max": -np.inf, "min": np.inf}

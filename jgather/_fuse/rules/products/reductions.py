@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jgather._base.limits import MAX_ROWS
-from jgather._jaxpr.axes import Axes, Dims, among, flat, size, without
-from jgather._jaxpr.terms import Factor, Lookup, Place, Product, Term
+from jgather._fuse import cost
+from jgather._fuse.analysis.axes import Axes, Dims, among, flat, size, without
+from jgather._fuse.analysis.terms import Factor, Lookup, Place, Product, Term
 
 Combine = Literal["sum", "max", "min"]
-
-_NARROWEST_LOOKED_UP_ROW, _NARROWEST_STORED_ROW = 3, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +77,8 @@ def _is_worth_a_scatter(
     """XLA makes the updates in one pass, and a plain scatter of narrow rows is faster than an edge sum."""
     stored = sum(size(factor.axes) == whole for factor in factors)
     if stored:
-        return stored == 1 and width >= _NARROWEST_STORED_ROW
-    return not lookups or width >= _NARROWEST_LOOKED_UP_ROW
+        return stored == 1 and width >= cost.NARROWEST_STORED_ROW
+    return not lookups or width >= cost.NARROWEST_LOOKED_UP_ROW
 
 
 def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) -> Route | None:

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
-from jgather._jaxpr import axes
-from jgather._jaxpr.known import doubt, is_float
-from jgather._jaxpr.reading import constant, stored
-from jgather._jaxpr.terms import Product
-from jgather._jaxpr.walking import Atom, Graph
+from jgather._fuse import cost
+from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.primitives import doubt, is_float
+from jgather._fuse.analysis.reading import constant, stored
+from jgather._fuse.analysis.terms import Product
+from jgather._fuse.graph import Graph
+from jgather._jaxpr.walking import Atom
 
 _SCATTERS = ("scatter-add", "scatter-sub")
 _SUMS = ("add", "add_any", "sub")
-_MOST_LOOKUPS_PER_ROW = 4  # With more, a pass over the table is a small part of the work.
-_COST_OF_A_WEIGHT = 4  # In elements of the table. A scale becomes a weight for each lookup.
 _MOST_SCALES = 8
 
 
@@ -46,7 +46,7 @@ class Updates:
     def __init__(self, graph: Graph, why_left: Callable[[JaxprEqn], str | None], for_speed: bool) -> None:
         self._graph, self._why_left, self._for_speed = graph, why_left, for_speed
         self._worth_opening: set[Var] = set()
-        for eqn in graph.eqns:
+        for eqn in graph.equations():
             if self._gains_from_a_start(eqn) or self._holds_a_scatter(eqn):
                 self._worth_opening.add(eqn.outvars[0])
 
@@ -94,15 +94,15 @@ class Updates:
         values: Atom = eqn.invars[2]
         indices: Atom = eqn.invars[1]
         lookups = math.prod(indices.aval.shape[:-1])
-        is_sparse = values.aval.size <= _MOST_LOOKUPS_PER_ROW * table.aval.size
+        is_sparse = values.aval.size <= cost.MOST_LOOKUPS_PER_ROW * table.aval.size
         return is_half(table) or (
-            self._for_speed and is_sparse and lookups * _COST_OF_A_WEIGHT <= table.aval.size
+            self._for_speed and is_sparse and lookups * cost.COST_OF_A_WEIGHT <= table.aval.size
         )
 
     def _operands(self, eqn: JaxprEqn, addend: Addend) -> list[Addend]:
         """The addends that make up `addend`, apart from a scatter's updates. Empty if there is no rule."""
         name, first, minus = eqn.primitive.name, eqn.invars[0], Product(-1.0)
-        if name in _SCATTERS or name in ("copy", "pvary"):
+        if name in _SCATTERS or name == "copy":
             return [addend.of(first)]
         if name == "neg":
             return [addend.of(first, minus)]

@@ -7,8 +7,8 @@ A product is absent where one of its masks fails, whatever its parts hold there.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from jgather._fuse.analysis.axes import Axes, Dims, flat, name, without
 from jgather._jaxpr.access import Access
-from jgather._jaxpr.axes import Axes, Dims, flat, name, without
 from jgather._jaxpr.walking import Atom
 
 

@@ -1,0 +1,215 @@
+"""The primitives that `fuse` knows: one row for each, which says how its axes correspond.
+
+A signature labels axes as an einsum does. Axes with one label run in step. A label that the results lack is
+reduced, and one that the operands lack is broadcast. `None` marks an axis that the primitive cannot be split
+along, such as the one that it concatenates.
+"""
+
+import enum
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jgather._base import upgrades
+from jgather._base.canonical import is_static
+from jgather._jaxpr.access import windows_of
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+Labels = Sequence[int | None]
+Signature = list[Labels]  # For each operand, and then for each result.
+
+
+class Kind(enum.Enum):
+    VIEW = enum.auto()  # Moves or repeats elements, and changes none.
+    CHEAP = enum.auto()  # Element by element, in an instruction or two.
+    COSTLY = enum.auto()  # Element by element, in many.
+    REDUCTION = enum.auto()
+    PRODUCT = enum.auto()
+    GATHER = enum.auto()
+    SCATTER = enum.auto()
+
+
+class Rule(NamedTuple):
+    kind: Kind
+    signature: Callable[[Any], Signature] | None  # None for a reshape, whose axes merge and split.
+    parameters: frozenset[str]  # One that a later JAX adds may change the meaning, unless it is None.
+
+
+def _rank(atom: Any) -> int:
+    return atom.aval.ndim
+
+
+def _aligned(eqn: Any, blocked: Iterable[int] = ()) -> Signature:
+    """Every array has the first result's axes, or is a scalar."""
+    apart = set(blocked)
+    labels = [None if axis in apart else axis for axis in range(_rank(eqn.outvars[0]))]
+    return [labels[: _rank(atom)] for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def _along(parameter: str) -> Callable[[Any], Signature]:
+    return lambda eqn: _aligned(eqn, np.ravel(eqn.params[parameter]).tolist())
+
+
+def _where_shapes_agree(eqn: Any) -> Signature:
+    """A slice takes an axis whole, or works along it."""
+    arrays = [atom.aval.shape for atom in (*eqn.invars, *eqn.outvars) if _rank(atom)]
+    return _aligned(
+        eqn, [axis for axis, sizes in enumerate(zip(*arrays, strict=True)) if len(set(sizes)) > 1]
+    )
+
+
+def _pad(eqn: Any) -> Signature:
+    return _aligned(eqn, [axis for axis, padding in enumerate(eqn.params["padding_config"]) if any(padding)])
+
+
+def _broadcast(eqn: Any) -> Signature:
+    return [eqn.params["broadcast_dimensions"], range(_rank(eqn.outvars[0]))]
+
+
+def _transpose(eqn: Any) -> Signature:
+    return [range(_rank(eqn.invars[0])), eqn.params["permutation"]]
+
+
+def _dropping(parameter: str, reduces: bool) -> Callable[[Any], Signature]:
+    def signature(eqn: Any) -> Signature:
+        dropped, axes = np.ravel(eqn.params[parameter]).tolist(), range(_rank(eqn.invars[0]))
+        operand = [None if axis in dropped and not reduces else axis for axis in axes]
+        return [operand, *[[axis for axis in axes if axis not in dropped]] * len(eqn.outvars)]
+
+    return signature
+
+
+def _stack(eqn: Any) -> Signature:
+    parts: list[int | None] = list(range(_rank(eqn.invars[0])))
+    return [*[parts] * len(eqn.invars), [*parts[: eqn.params["axis"]], None, *parts[eqn.params["axis"] :]]]
+
+
+def _dot(eqn: Any) -> Signature:
+    contracted, batches = eqn.params["dimension_numbers"]
+    rank = _rank(eqn.outvars[0])
+    free = itertools.count(len(batches[0]))
+    operands: Signature = []
+    for atom, own_contracted, own_batches in zip(eqn.invars, contracted, batches, strict=True):
+        named = {axis: rank + n for n, axis in enumerate(own_contracted)}
+        named |= {axis: n for n, axis in enumerate(own_batches)}
+        operands.append([named[axis] if axis in named else next(free) for axis in range(_rank(atom))])
+    return [*operands, range(rank)]
+
+
+def _indexing(eqn: Any) -> Signature:
+    """The labels are the axes of the values that are read or written."""
+    windows = windows_of(eqn)
+    whole = {
+        axis: own for axis, own in windows.sliced.items() if windows.values[own] == windows.table[axis]
+    } | windows.batches
+    table = [None if axis in windows.components else whole.get(axis) for axis in range(len(windows.table))]
+    values = [
+        axis if axis in windows.lookups or axis in table else None for axis in range(len(windows.values))
+    ]
+    indices = [*windows.lookups, None]
+    return [table, indices, values] if eqn.primitive.name == "gather" else [table, indices, values, table]
+
+
+def _rules(names: str, kind: Kind, signature: Any = _aligned, parameters: str = "") -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), Rule(kind, signature, frozenset(parameters.split())))
+
+
+_INDEXING = "dimension_numbers mode indices_are_sorted unique_indices"
+
+RULES = {
+    **_rules("copy stop_gradient", Kind.VIEW),
+    **_rules("pvary", Kind.VIEW, parameters="axes"),
+    **_rules("broadcast_in_dim", Kind.VIEW, _broadcast, "shape broadcast_dimensions"),
+    **_rules("iota", Kind.VIEW, parameters="dtype shape dimension"),
+    **_rules("transpose", Kind.VIEW, _transpose, "permutation"),
+    **_rules("reshape", Kind.VIEW, None, "new_sizes"),
+    **_rules("squeeze", Kind.VIEW, _dropping("dimensions", reduces=False), "dimensions"),
+    **_rules("unstack", Kind.VIEW, _dropping("axis", reduces=False), "axis"),
+    **_rules("stack", Kind.VIEW, _stack, "axis"),
+    **_rules("concatenate", Kind.VIEW, _along("dimension"), "dimension"),
+    **_rules("split", Kind.VIEW, _along("axis"), "axis sizes"),
+    **_rules("rev", Kind.VIEW, _along("dimensions"), "dimensions"),
+    **_rules("pad", Kind.VIEW, _pad, "padding_config"),
+    **_rules("slice", Kind.VIEW, _where_shapes_agree, "start_indices limit_indices strides"),
+    **_rules("dynamic_slice", Kind.VIEW, _where_shapes_agree, "slice_sizes"),
+    **_rules("tile", Kind.VIEW, _where_shapes_agree, "reps"),
+    **_rules("add add_any sub neg abs sign max min clamp square select_n nextafter", Kind.CHEAP),
+    **_rules("floor ceil is_finite eq ne lt le gt ge and or xor not one_minus_square", Kind.CHEAP),
+    **_rules("shift_left shift_right_logical shift_right_arithmetic population_count clz", Kind.CHEAP),
+    **_rules("mul", Kind.CHEAP, parameters="out_dtype"),
+    **_rules("round", Kind.CHEAP, parameters="rounding_method"),
+    **_rules("integer_pow", Kind.CHEAP, parameters="y"),
+    **_rules("convert_element_type", Kind.CHEAP, parameters="new_dtype weak_type"),
+    **_rules("reduce_precision", Kind.CHEAP, parameters="exponent_bits mantissa_bits"),
+    **_rules("div rem pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic", Kind.COSTLY),
+    **_rules("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh", Kind.COSTLY),
+    **_rules("erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e", Kind.COSTLY),
+    **_rules(
+        "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or",
+        Kind.REDUCTION,
+        _dropping("axes", reduces=True),
+        "axes",
+    ),
+    **_rules("argmax argmin", Kind.REDUCTION, _dropping("axes", reduces=False), "axes index_dtype"),
+    **_rules("cumsum cumprod cummax cummin", Kind.REDUCTION, _along("axis"), "axis reverse"),
+    **_rules("dot_general", Kind.PRODUCT, _dot, "dimension_numbers precision preferred_element_type"),
+    **_rules("gather", Kind.GATHER, _indexing, f"{_INDEXING} slice_sizes fill_value"),
+    **_rules(
+        "scatter scatter-add scatter-sub scatter-max scatter-min",
+        Kind.SCATTER,
+        _indexing,
+        f"{_INDEXING} update_jaxpr update_consts",
+    ),
+}
+_SHOWN_BY_TYPES = ("sharding", "out_sharding")
+
+
+def kind_of(eqn: JaxprEqn | None) -> Kind | None:
+    rule = RULES.get(eqn.primitive.name) if eqn else None
+    return rule.kind if rule else None
+
+
+def doubt_on_jax() -> str | None:
+    """A later series of releases may give a primitive a new meaning, which no parameter would show."""
+    is_known = jax.__version_info__[:2] <= upgrades.NEWEST_JAX[:2]
+    return None if is_known else f"fuse does not know the primitives of jax {jax.__version__}"
+
+
+def is_float(atom: Any) -> bool:
+    return atom.aval.dtype.name in FLOATS
+
+
+def doubt(eqn: JaxprEqn) -> str | None:
+    """Why the equation must be taken as it stands, if it must."""
+    name = eqn.primitive.name
+    if name not in RULES:
+        return f"fuse has no rule for `{name}`"
+    for key, value in eqn.params.items():
+        if value is not None and key not in RULES[name].parameters and key not in _SHOWN_BY_TYPES:
+            return f"fuse has no rule for `{name}` with `{key}`"
+    return doubt_on_types(eqn)
+
+
+def doubt_on_types(eqn: JaxprEqn) -> str | None:
+    return next(filter(None, (_doubt_on_type(atom.aval) for atom in (*eqn.invars, *eqn.outvars))), None)
+
+
+def _doubt_on_type(array: Any) -> str | None:
+    if not isinstance(array, jax.core.ShapedArray) or not isinstance(array.dtype, np.dtype):
+        return "an operand is not an array of numbers"
+    if array.dtype == jax.dtypes.float0:
+        return "an operand is the tangent of integers"
+    if not is_static(array.shape):
+        return "its shapes are symbolic"
+    if not array.size:
+        return "an array is empty"
+    if array.sharding.mesh.explicit_axes:
+        return "its arrays are on an explicit mesh; inside jax.shard_map it can be fused"
+    if array.memory_space != jax.memory.Space.Device:
+        return "an array is not in the device's memory"
+    return None

@@ -1,0 +1,123 @@
+"""A program without effects, as a graph that rewrites can change."""
+
+from collections.abc import Container, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Var
+
+from jgather._fuse.analysis.primitives import doubt
+from jgather._jaxpr.walking import Atom, variables
+
+
+def jaxpr_of(inputs: Sequence[Var], results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Jaxpr:
+    return Jaxpr([], inputs, results, eqns, debug_info=DebugInfo("fuse", "region", None, None))
+
+
+class Graph:
+    """The equations that the outputs need, with each variable's maker and users."""
+
+    def __init__(self, eqns: Iterable[JaxprEqn], outputs: Sequence[Atom]) -> None:
+        self.outputs = list(outputs)
+        self.results = set(variables(outputs))
+        self._makers = {var: eqn for eqn in eqns for var in eqn.outvars}
+        self.users: dict[Var, list[JaxprEqn]] = {var: [] for var in self.results}
+        for eqn in self.equations():
+            self._link(eqn)
+
+    def equations(self) -> list[JaxprEqn]:
+        return self.cut(self.outputs, ())[1]
+
+    def maker(self, atom: Atom) -> JaxprEqn | None:
+        return self._makers.get(atom) if isinstance(atom, Var) else None
+
+    def is_live(self, eqn: JaxprEqn) -> bool:
+        return any(var in self.users and self._makers.get(var) is eqn for var in eqn.outvars)
+
+    def is_used_once(self, var: Var) -> bool:
+        return var not in self.results and len(self.users[var]) == 1
+
+    def cut(self, results: Iterable[Atom], known: Container[Var]) -> tuple[list[Var], list[JaxprEqn]]:
+        """The inputs and, in order, the equations that make `results`, going back no further than `known`."""
+        inputs: dict[Var, None] = {}
+        eqns: dict[JaxprEqn, None] = {}
+        waiting: list[tuple[Var, bool]] = [(var, False) for var in variables(results)[::-1]]
+        while waiting:
+            var, has_operands = waiting.pop()
+            eqn = self._makers.get(var)
+            if eqn is None or var in known:
+                inputs[var] = None
+            elif has_operands:
+                eqns[eqn] = None
+            elif eqn not in eqns:
+                waiting += [(var, True), *((operand, False) for operand in variables(eqn.invars)[::-1])]
+        return list(inputs), list(eqns)
+
+    def redefine(self, eqns: Sequence[JaxprEqn]) -> None:
+        """Makes these the makers of their results, and forgets what is then unused."""
+        replaced = {self._makers[var]: None for eqn in eqns for var in eqn.outvars if var in self._makers}
+        replaced = {eqn: None for eqn in replaced if self.is_live(eqn)}
+        self._makers.update((var, eqn) for eqn in eqns for var in eqn.outvars)
+        for eqn in replaced:
+            eqn.outvars = [var if self._makers[var] is eqn else Var(var.aval) for var in eqn.outvars]
+        waiting = [eqn for eqn in eqns if self.is_live(eqn)]
+        while waiting:
+            eqn = waiting.pop()
+            for var in variables(eqn.invars):
+                if (maker := self._makers.get(var)) and not self.is_live(maker):
+                    waiting.append(maker)
+                self.users.setdefault(var, []).append(eqn)
+        waiting = [eqn for eqn in replaced if not self.is_live(eqn)]
+        while waiting:
+            eqn = waiting.pop()
+            for var in variables(eqn.invars):
+                self.users[var].remove(eqn)
+                if not self.users[var] and var not in self.results:
+                    del self.users[var]
+                    if (maker := self._makers.get(var)) and not self.is_live(maker):
+                        waiting.append(maker)
+
+    def _link(self, eqn: JaxprEqn) -> None:
+        for var in variables(eqn.invars):
+            self.users.setdefault(var, []).append(eqn)
+
+
+def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom]) -> Graph:
+    """The same values with no copies and nothing computed twice, in equations that are the graph's own."""
+    same: dict[Var, Atom] = {}
+    seen: dict[Hashable, JaxprEqn] = {}
+    kept = []
+
+    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+        return [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+    for eqn in eqns:
+        eqn = eqn.replace(invars=renamed(eqn.invars))
+        if _changes_nothing(eqn):
+            same[eqn.outvars[0]] = eqn.invars[0]
+        elif not doubt(eqn) and (first := seen.setdefault(_key(eqn), eqn)) is not eqn:
+            same.update(zip(eqn.outvars, first.outvars, strict=True))
+        else:
+            kept.append(eqn)
+    return Graph(kept, renamed(outputs))
+
+
+def _changes_nothing(eqn: Any) -> bool:
+    if eqn.primitive.name not in ("copy", "stop_gradient", "reshape", "convert_element_type") or doubt(eqn):
+        return False
+    old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    return (old.shape, old.dtype) == (new.shape, new.dtype)
+
+
+def _key(eqn: Any) -> Hashable:
+    operands = tuple(
+        atom if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes()) for atom in eqn.invars
+    )
+    # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+    params = tuple(
+        (key, repr(value))
+        for key, value in sorted(eqn.params.items())
+        if key not in ("update_jaxpr", "sharding", "out_sharding")
+    )
+    has_own_rule = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"]
+    return eqn.primitive, operands, params, has_own_rule, eqn.ctx

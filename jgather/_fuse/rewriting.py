@@ -1,0 +1,131 @@
+"""The one form of a rewrite, and the driver that weighs, applies and records each."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.core.primitives import copy_p
+
+from jgather._fuse import cost
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph, simplified
+from jgather._fuse.inlining import OWN_CALL, Inliner, copy_body
+from jgather._fuse.values import Values
+from jgather._jaxpr.walking import Atom, variables
+
+
+class Setting(NamedTuple):
+    """Where a region will run, and what its user asked for."""
+
+    platform: str
+    why_no_kernels: str | None
+    memory: int | None
+    keeps_bits: bool
+    is_partitioned: bool  # XLA will split it over devices.
+
+
+class Step(NamedTuple):
+    """Computes `results` anew. `emit` may ask its values for the `inputs`, and for what follows from them."""
+
+    results: Sequence[Var]
+    inputs: Sequence[Atom]
+    emit: Callable[[Values], Sequence[jax.Array]]
+    call: str = ""  # With a name, it stays one call, which later rules do not look into.
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What a rule matched, what that costs before and after, how to emit it, and how to describe it."""
+
+    lookups: Sequence[JaxprEqn]  # The gathers and scatters that it takes over.
+    before: Cost
+    after: Cost
+    steps: Sequence[Step]
+    became: str
+    is_needed: bool = False  # For exactness or for `memory=`, whatever it costs.
+    listings: Callable[[], list[str]] | None = None
+    stores: Sequence[tuple[JaxprEqn, Var, str]] = ()  # Edges' arrays that it writes: maker, array and reason.
+    calls_kernels: bool = True
+
+
+class Refusal(NamedTuple):
+    lookups: Sequence[JaxprEqn]
+    reason: str
+
+
+# A rule is given the graph again after each rewrite that it yields has been applied, or turned down.
+Rule = Callable[[Graph, Setting], Iterable[Rewrite | Refusal]]
+
+
+@dataclass
+class Record:
+    """The decisions on one region."""
+
+    setting: Setting
+    graph: Graph
+    made: list[tuple[Rewrite, list[str]]] = field(default_factory=list)  # Each with its calls' names.
+    refusals: dict[Any, str] = field(default_factory=dict)  # The first reason, by the lookup's result.
+
+
+_NUMBERS = itertools.count()
+
+
+def backwards(graph: Graph) -> Iterator[JaxprEqn]:
+    """Last to first, without those that a rewrite has meanwhile made needless."""
+    return filter(graph.is_live, reversed(graph.equations()))
+
+
+def apply(rules: Iterable[Rule], graph: Graph, setting: Setting, numbered: bool = False) -> Record:
+    """Calls are `numbered` only for a report, so that a program is otherwise always lowered to one text."""
+    record = Record(setting, graph)
+    for rule in rules:
+        count = len(record.made)
+        for found in rule(record.graph, setting):
+            reason = found.reason if isinstance(found, Refusal) else None
+            if isinstance(found, Rewrite) and not found.is_needed:
+                reason = cost.gains(found.before, found.after)
+                reason = reason and f"as {found.became}, {reason}"
+            if reason:
+                record.refusals = {eqn.outvars[0]: reason for eqn in found.lookups} | record.refusals
+            elif isinstance(found, Rewrite):
+                # Splicing changes the equations that it replaces.
+                kept = replace(found, lookups=[eqn.replace() for eqn in found.lookups])
+                record.made.append((kept, _splice(record.graph, found, numbered)))
+        if len(record.made) > count:
+            record.graph = simplified(record.graph.equations(), record.graph.outputs)
+    return record
+
+
+def _splice(graph: Graph, rewrite: Rewrite, numbered: bool) -> list[str]:
+    names = [
+        s.call and f"{OWN_CALL}{s.call}{f'_{next(_NUMBERS)}' if numbered else ''}" for s in rewrite.steps
+    ]
+    model = next(filter(None, (graph.maker(var) for step in rewrite.steps for var in step.results)))
+    traced = [_traced(graph, step, name, model) for step, name in zip(rewrite.steps, names, strict=True)]
+    graph.redefine([eqn for eqns in traced for eqn in eqns])
+    return list(filter(None, names))
+
+
+def _traced(graph: Graph, step: Step, name: str, model: JaxprEqn) -> list[JaxprEqn]:
+    inputs: list[Any] = list(dict.fromkeys(variables(step.inputs)))
+
+    def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return step.emit(Values(graph, dict(zip(inputs, arrays, strict=True))))
+
+    function.__name__ = function.__qualname__ = name or "rewritten"
+    with model.ctx.manager:
+        program = jax.make_jaxpr(jax.jit(function) if name else function)(*(var.aval for var in inputs))
+    eqns: list[JaxprEqn] = []
+    body = Inliner(keeps_derivatives=False).flatten(program.jaxpr)
+    results = copy_body(model.replace(invars=inputs), body, program.consts, eqns)
+    var: Any
+    for var, result in zip(step.results, results, strict=True):
+        assert (var.aval.shape, var.aval.dtype) == (result.aval.shape, result.aval.dtype), (
+            var.aval,
+            result.aval,
+        )
+        eqns.append(model.replace([result], [var], copy_p, {}))
+    return eqns

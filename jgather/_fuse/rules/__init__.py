@@ -1,0 +1,26 @@
+"""The rewrites, in the order in which they are tried. Each is a `rewriting.Rule`."""
+
+from jgather._fuse.rewriting import Rule
+from jgather._fuse.rules.casts import casts_after_lookups
+from jgather._fuse.rules.loops import edge_programs, tiles
+from jgather._fuse.rules.means import float16_means
+from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, sums_of_products
+from jgather._fuse.rules.ordering import reads_before_updates
+from jgather._fuse.rules.products import half_sums, products, scatters, wide_products
+from jgather._fuse.rules.sparse_matrices import sparse_matrices
+
+RULES: tuple[Rule, ...] = (
+    sparse_matrices,
+    float16_means,
+    slices_of_products,
+    sums_of_products,
+    products_of_lookups,
+    wide_products,
+    tiles,
+    edge_programs,
+    products,
+    scatters,
+    half_sums,
+    casts_after_lookups,
+    reads_before_updates,
+)

@@ -1,0 +1,236 @@
+"""A product with looked-up rows becomes a product with their table.
+
+concatenate([x[i], y[j], e]) @ w    (x @ w1)[i] + (y @ w2)[j] + e @ w3
+x[i].T @ g                          x.T @ segment_sum(g, i)
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jgather._base.dtypes import accumulator
+from jgather._fuse import cost
+from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.axes import Axes, Dims, among, flat, size, without
+from jgather._fuse.analysis.primitives import Kind, doubt, is_float
+from jgather._fuse.analysis.reading import fill_of, known_maker, place_of, stored
+from jgather._fuse.analysis.terms import Factor
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rewriting import Rewrite, Setting, Step
+from jgather._fuse.rules.moves import algebra
+from jgather._fuse.rules.moves.algebra import Named, Plan, Segments
+from jgather._fuse.values import Values
+from jgather._jaxpr.access import is_indexing
+from jgather._jaxpr.walking import Atom, context_of, variables
+
+_DEEPEST = 6
+
+Shift = Callable[[Values, Named], Named]
+
+
+def products_of_lookups(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
+    for eqn in graph.equations():
+        if eqn.primitive.name != "dot_general" or setting.keeps_bits or not graph.is_live(eqn) or doubt(eqn):
+            continue
+        if all(map(is_float, (*eqn.invars, *eqn.outvars))):
+            found = filter(None, (_rewrite(graph, eqn, side) for side in (0, 1)))
+            if best := min(found, key=lambda rewrite: rewrite.after.time - rewrite.before.time, default=None):
+                yield best
+
+
+def _rewrite(graph: Graph, dot: Any, side: int) -> Rewrite | None:
+    (result,) = dot.outvars
+    result_dims = axes.name(result.aval.shape)
+    dims = axes.operand_dims(dot, result_dims)
+    assert dims
+    planner = _Planner(graph, accumulator(result.aval.dtype), dot.params["precision"])
+    plan = planner.plan(
+        dot.invars[side], dims[side], _Other(dot.invars[1 - side], dims[1 - side]), result_dims
+    )
+    replaced = list(dict.fromkeys(plan.replaced))
+    lookups = list(filter(is_indexing, replaced))
+    if not plan.moves or cost.is_small(lookups):
+        return None
+    step = Step([result], plan.atoms, lambda x: [plan.emit(x).to(result_dims).astype(result.aval.dtype)])
+    before = cost.on_xla(graph, [dot, *replaced])
+    return Rewrite(lookups, before, plan.cost, [step], "a product on the table's rows", calls_kernels=False)
+
+
+class _Other(NamedTuple):
+    """The product's other operand, or the part of it that meets one piece of a concatenation."""
+
+    atom: Atom
+    dims: Dims
+    starts: tuple[tuple[int, int], ...] = ()  # Of the axes that have been sliced.
+
+    def named(self, values: Values, dtype: np.dtype) -> Named:
+        first = [sum(start for own, start in self.starts if own == axis) for axis in range(len(self.dims))]
+        last = [start + length for start, length in zip(first, axes.shape_of(self.dims), strict=True)]
+        array = lax.slice(values[self.atom], first, last) if self.starts else values[self.atom]
+        return Named.of(array.astype(dtype), self.dims)
+
+
+def _unshifted(_: Values, table: Named) -> Named:
+    return table
+
+
+class _Planner:
+    def __init__(self, graph: Graph, dtype: np.dtype, precision: Any) -> None:
+        self._graph, self._dtype, self._precision = graph, dtype, precision
+
+    def plan(
+        self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0, shift: Shift = _unshifted
+    ) -> Plan:
+        """The cheaper of multiplying the array as it is, and of taking it apart."""
+        whole = stored(self._graph, atom, dims)
+        plain = self._as_it_is(whole, other, out, shift)
+        eqn = known_maker(self._graph, whole.atom)
+        parts = self._apart(eqn, whole, other, out, depth, shift) if eqn and depth < _DEEPEST else None
+        if parts and parts.moves and parts.cost.time < plain.cost.time + self._making(parts):
+            plain = parts
+        views = self._graph.cut([atom], set(variables([whole.atom])))[1]
+        return plain._replace(replaced=[*views, *plain.replaced])
+
+    def _making(self, parts: Plan) -> float:
+        return cost.on_xla(self._graph, dict.fromkeys(parts.replaced)).time
+
+    def _as_it_is(self, whole: Factor, other: _Other, out: Dims, shift: Shift) -> Plan:
+        def emit(values: Values) -> Named:
+            own = shift(values, Named.of(values[whole.atom].astype(self._dtype), whole.dims))
+            return self._product(own, other.named(values, self._dtype), flat(out))
+
+        own = algebra.product_cost(whole.axes, flat(other.dims), flat(out), self._dtype.itemsize)
+        return Plan(own + cost.forcing(self._graph, [whole.atom]), [whole.atom, other.atom], [], emit)
+
+    def _product(self, first: Named, second: Named, kept: Axes) -> Named:
+        return algebra.contracted(first, second, kept, self._precision)
+
+    def _apart(
+        self, eqn: Any, whole: Factor, other: _Other, out: Dims, depth: int, shift: Shift
+    ) -> Plan | None:
+        name = eqn.primitive.name
+        if name == "gather":
+            return self._lookup(eqn, whole, other, out, shift)
+        if name not in (*algebra.SIGNED, "concatenate", "convert_element_type") or shift is not _unshifted:
+            return None
+        if not all(map(is_float, eqn.invars)) or not (dims := axes.operand_dims(eqn, whole.dims)):
+            return None
+        if name == "concatenate":
+            return self._pieces(eqn, whole, dims, other, out, depth)
+        operands = list(map(Factor, eqn.invars, dims))
+        atoms: list[Atom] = []
+        if name == "sub":
+            if not (centred := self._centred(operands, other)):
+                return None
+            shift, atoms = centred
+        plans = [self.plan(x.atom, x.dims, other, out, depth + 1, shift) for x in operands]
+        plan = algebra.joined(
+            plans, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
+        )
+        return plan._replace(atoms=[*plan.atoms, *atoms])
+
+    def _pieces(
+        self, eqn: Any, whole: Factor, dims: list[Dims], other: _Other, out: Dims, depth: int
+    ) -> Plan | None:
+        axis = eqn.params["dimension"]
+        along = flat([whole.dims[axis]])
+        in_other, in_out = (
+            [n for n, dim in enumerate(own) if among(flat([dim]), along)] for own in (other.dims, out)
+        )
+        if [flat([other.dims[n]]) for n in in_other] + [flat([out[n]]) for n in in_out] != [along]:
+            return None
+        starts = itertools.accumulate((atom.aval.shape[axis] for atom in eqn.invars), initial=0)
+        plans, outs = [], []
+        for atom, own, start in zip(eqn.invars, dims, starts, strict=False):
+            sliced = (*other.starts, *((n, start) for n in in_other))
+            part = _Other(other.atom, _with_dim(other.dims, in_other, own[axis]), sliced)
+            outs.append(_with_dim(out, in_out, own[axis]))
+            plans.append(self.plan(atom, own, part, outs[-1], depth + 1))
+
+        def join(*parts: Named) -> Named:
+            if not in_out:
+                return functools.reduce(functools.partial(algebra.combined, jnp.add), parts)
+            return Named.of(jnp.concatenate(list(map(Named.to, parts, outs)), in_out[0]), out)
+
+        return algebra.joined(plans, eqn, join)
+
+    def _centred(self, operands: list[Factor], other: _Other) -> tuple[Shift, list[Atom]] | None:
+        """What to subtract from both sides of a difference, so that a shared offset costs no digits.
+
+        In each column it is the number nearest to 0 in the range of their tables, so no value grows.
+        """
+        tables = [self._table_of(operand) for operand in operands]
+        if min(size(table.axes) for table in tables) == 1:
+            return None
+        columns = tuple(axis for axis in tables[0].axes if axis in tables[1].axes)
+        edges = without(operands[0].axes + operands[1].axes, columns)
+        if size(columns) < cost.NARROWEST_DIFFERENCE or not edges:
+            return None
+        columns = columns[-1:]
+
+        def shift(values: Values, table: Named) -> Named:
+            lows, highs = [], []
+            for factor in tables:
+                own = Named.of(values[factor.atom].astype(self._dtype), factor.dims)
+                rows = own.to((without(own.axes, flat([columns])), columns))
+                lows.append(jnp.where(jnp.isfinite(rows), rows, np.inf).min(0))
+                highs.append(jnp.where(jnp.isfinite(rows), rows, -np.inf).max(0))
+            low, high = jnp.minimum(*lows), jnp.maximum(*highs)
+            centre = jnp.where(low <= high, jnp.clip(0, low, high), 0)
+            return algebra.combined(jnp.subtract, table, Named.of(centre, (columns,)))
+
+        return shift, [table.atom for table in tables]
+
+    def _table_of(self, operand: Factor) -> Factor:
+        whole = stored(self._graph, operand.atom, operand.dims)
+        eqn = known_maker(self._graph, whole.atom)
+        place = place_of(eqn, whole.dims) if eqn and eqn.primitive.name == "gather" else None
+        return Factor(eqn.invars[0], place.table_dims) if eqn and place else whole
+
+    def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims, shift: Shift) -> Plan | None:
+        if not (place := place_of(gather, whole.dims)):
+            return None
+        segments, theirs, kept = Segments(place), flat(other.dims), flat(out)
+        edges, itemsize = segments.edges, self._dtype.itemsize
+        table_axes = (*place.shared, segments.rows)
+
+        def table(values: Values) -> Named:
+            own = Named.of(values[gather.invars[0]].astype(self._dtype), place.table_dims)
+            return shift(values, segments.padded(own, fill_of(gather)))
+
+        def looked_up(values: Values) -> Named:
+            wanted = segments.leading + without(flat(out), segments.batches + segments.edges)
+            product = self._product(table(values), other.named(values, self._dtype), wanted)
+            with context_of(gather):
+                return segments.take(values, product)
+
+        def summed(values: Values) -> Named:
+            with context_of(gather):
+                sums = segments.sum(values, other.named(values, self._dtype))
+                counts = segments.sum(values, algebra.one(self._dtype))
+            return self._product(algebra.where_reached(counts, table(values)), sums, flat(out))
+
+        found = cost.writing(size(table_axes) * itemsize)
+        if not edges:
+            return None
+        if not among(edges, theirs) and not without(place.axes, kept):
+            found += algebra.product_cost(table_axes, theirs, (*kept, segments.rows), itemsize)
+            found, emit = found + Cost(cost.lookups(Kind.GATHER, size(place.axes), size(kept))), looked_up
+        elif not without(edges, theirs) and not among(edges, kept):
+            found += segments.sum_cost(theirs, itemsize) + segments.sum_cost((), itemsize)
+            sums = (*without(theirs, edges), segments.rows)
+            found, emit = found + algebra.product_cost(table_axes, sums, kept, itemsize), summed
+        else:
+            return None
+        return Plan(found, [*gather.invars, other.atom], [gather], emit, moves=True)
+
+
+def _with_dim(dims: Dims, places: list[int], dim: Axes) -> Dims:
+    return tuple(dim if n in places else old for n, old in enumerate(dims))

@@ -1,0 +1,163 @@
+"""Arrays with named axes, and the lookups and sums by segment that the moves are written in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jgather._fuse import cost
+from jgather._fuse.analysis.axes import Axes, Axis, Dims, align, among, arrange, flat, size, without
+from jgather._fuse.analysis.terms import Place
+from jgather._fuse.cost import Cost
+from jgather._fuse.values import Values
+from jgather._jaxpr.walking import Atom
+
+
+class Named(NamedTuple):
+    array: jax.Array  # With one axis for each name.
+    axes: Axes
+
+    @classmethod
+    def of(cls, array: jax.Array, dims: Dims) -> "Named":
+        return cls(array.reshape([axis.size for axis in flat(dims)]), flat(dims))
+
+    def to(self, dims: Dims) -> jax.Array:
+        return arrange(self.array, self.axes, dims)
+
+
+def combined(operation: Callable[..., jax.Array], *parts: Named) -> Named:
+    """Element by element, with the axes of all the parts."""
+    widest = max(parts, key=lambda part: part.array.size)
+    axes = tuple(dict.fromkeys(axis for part in (widest, *parts) for axis in part.axes))
+    return Named(operation(*(align(*part, axes) for part in parts)), axes)
+
+
+def contracted(first: Named, second: Named, kept: Axes, precision: Any) -> Named:
+    numbers = {axis: n for n, axis in enumerate(dict.fromkeys(first.axes + second.axes))}
+    axes = among(kept, numbers)
+    labels = [[numbers[axis] for axis in own] for own in (first.axes, second.axes, axes)]
+    return Named(
+        jnp.einsum(first.array, labels[0], second.array, labels[1], labels[2], precision=precision), axes
+    )
+
+
+def product_cost(first: Axes, second: Axes, kept: Axes, itemsize: int) -> Cost:
+    # An axis that only one operand has, and that is not kept, is summed first.
+    both = set(among(first, second + kept) + among(second, first + kept))
+    time = cost.product(size(both), size(first) + size(second) + size(among(kept, both)))
+    return Cost(time) + cost.writing(size(among(kept, both)) * itemsize)
+
+
+class Plan(NamedTuple):
+    """One way to compute a part of a product or a sum."""
+
+    cost: Cost
+    atoms: Sequence[Atom]  # What it reads.
+    replaced: Sequence[JaxprEqn]
+    emit: Callable[[Values], Named]
+    moves: bool = False
+
+
+def joined(plans: Sequence[Plan], eqn: JaxprEqn, join: Callable[..., Named]) -> Plan:
+    return Plan(
+        cost.total(plan.cost for plan in plans),
+        [atom for plan in plans for atom in plan.atoms],
+        [eqn, *(other for plan in plans for other in plan.replaced)],
+        lambda values: join(*(plan.emit(values) for plan in plans)),
+        any(plan.moves for plan in plans),
+    )
+
+
+SIGNED: dict[str, Callable[..., jax.Array]] = {
+    "add": jnp.add,
+    "add_any": jnp.add,
+    "sub": jnp.subtract,
+    "neg": jnp.negative,
+}
+
+
+class Segments:
+    """A table's rows, with one more at each end for the ids that fall outside it.
+
+    A lookup clamps such ids and its transpose drops them. In this form both share one sum by segment.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self.rows = Axis(place.access.row_count + 2)
+
+    @property
+    def batches(self) -> Axes:
+        return among(self._place.axes, self._place.shared)
+
+    @property
+    def edges(self) -> Axes:
+        return without(self._place.axes, self.batches)
+
+    @property
+    def leading(self) -> Axes:
+        return (*self.batches, self.rows)
+
+    def _ids(self, values: Values) -> jax.Array:
+        access, indices = self._place.access, values[self._place.indices]
+        if len(access.components) == len(access.indexed) == 1 and indices.dtype == np.int32:
+            ids = lax.clamp(np.int32(-1), indices[..., 0], np.int32(access.row_count))
+        else:
+            ids = access.rows(indices)
+        return align(ids + np.int32(1), self._place.axes, self.batches + self.edges)[..., None]
+
+    def padded(self, table: Named, fill: float) -> Named:
+        """The table, with what a bad id reads at each end."""
+        row, axis = without(self._place.shared, self.batches), len(self.batches)
+        array = table.to((*((a,) for a in self.batches), self._place.indexed, *((a,) for a in row)))
+        ends = [lax.index_in_dim(array, end, axis) for end in (0, array.shape[axis] - 1)]
+        if not self._place.access.clamps:
+            ends = [jnp.full_like(end, fill) for end in ends]
+        return Named(jnp.concatenate([ends[0], array, ends[1]], axis), self.leading + row)
+
+    def unpadded(self, sums: Named) -> Named:
+        """The sums, with those of the bad ids dropped or added to the nearest rows."""
+        row, axis = without(sums.axes, self.leading), len(self.batches)
+        array = jnp.moveaxis(sums.to(tuple((a,) for a in self.leading + row)), axis, 0)
+        inner = array[1:-1]
+        if self._place.access.clamps:
+            number = lax.broadcasted_iota(np.int32, inner.shape, 0)
+            inner += jnp.where(number == 0, array[:1], 0) + jnp.where(number == len(inner) - 1, array[-1:], 0)
+        return Named.of(jnp.moveaxis(inner, 0, axis), (self.batches, self._place.indexed, row))
+
+    def take(self, values: Values, table: Named) -> Named:
+        row, first = without(table.axes, self.leading), len(self.batches + self.edges)
+        array, batches = table.to(tuple((a,) for a in self.leading + row)), tuple(range(len(self.batches)))
+        windows, indexed = tuple(range(first, first + len(row))), (len(batches),)
+        numbers = lax.GatherDimensionNumbers(windows, indexed, indexed, batches, batches)
+        sizes = (1,) * len(self.leading) + array.shape[len(self.leading) :]
+        rows = lax.gather(array, self._ids(values), numbers, sizes, mode="clip")
+        return Named(rows, self.batches + self.edges + row)
+
+    def sum(self, values: Values, terms: Named) -> Named:
+        edges = self.batches + self.edges
+        row, batches = without(terms.axes, edges), tuple(range(len(self.batches)))
+        windows, indexed = tuple(range(len(edges), len(edges + row))), (len(batches),)
+        numbers = lax.ScatterDimensionNumbers(windows, indexed, indexed, batches, batches)
+        zeros = jnp.zeros([axis.size for axis in self.leading + row], terms.array.dtype)
+        updates = terms.to(tuple((axis,) for axis in edges + row))
+        return Named(lax.scatter_add(zeros, self._ids(values), updates, numbers), self.leading + row)
+
+    def sum_cost(self, axes: Axes, itemsize: int) -> Cost:
+        edges = self.batches + self.edges
+        width = size(without(axes, edges))
+        time = cost.lookups(cost.Kind.SCATTER, size(edges), size(edges) * width)
+        return Cost(time) + cost.writing(size(self.leading) * width * itemsize)
+
+
+def one(dtype: np.dtype) -> Named:
+    return Named(jnp.ones((), dtype), ())
+
+
+def where_reached(counts: Named, rows: Named) -> Named:
+    """A row that no edge reaches takes no part, even if it holds a NaN."""
+    return combined(lambda count, x: jnp.where(count > 0, x, 0), counts, rows)

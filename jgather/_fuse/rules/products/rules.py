@@ -1,0 +1,142 @@
+"""Four passes over the same matches, from those that gain the most to those that only become more exact."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgather._fuse import cost
+from jgather._fuse.analysis.axes import among, size
+from jgather._fuse.analysis.primitives import Kind
+from jgather._fuse.analysis.terms import Product
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rewriting import Refusal, Rewrite, Setting, Step, backwards
+from jgather._fuse.rules.means import may_stall
+from jgather._fuse.rules.ordering import UPDATE
+from jgather._fuse.rules.products.matching import Matcher, Total
+from jgather._fuse.rules.products.reductions import Reduction, Route, is_filler, route_of
+from jgather._fuse.rules.products.totals import compute_total
+from jgather._fuse.rules.products.updates import is_half
+from jgather._fuse.values import Values, only_if
+from jgather._jaxpr.access import is_indexing, values_of
+from jgather._jaxpr.walking import variables
+
+Found = Iterator[Rewrite | Refusal]
+
+
+def wide_products(graph: Graph, setting: Setting) -> Found:
+    """Those that an edge program could not beat: wide rows with nothing else as large, and sparse updates."""
+
+    def is_best(match: Total) -> bool:
+        return all(
+            _is_wide_and_whole(reduction) or (bool(match.starts) and _is_sparse(reduction))
+            for _, reduction in match.reductions
+        )
+
+    return _for_speed(graph, setting, Matcher(graph), is_best)
+
+
+def products(graph: Graph, setting: Setting) -> Found:
+    return _for_speed(graph, setting, Matcher(graph), lambda _: True)
+
+
+def scatters(graph: Graph, setting: Setting) -> Found:
+    """Of updates that XLA computes and stores."""
+    return _for_speed(graph, setting, Matcher(graph, reads_terms=False), lambda _: True)
+
+
+def half_sums(graph: Graph, _: Setting) -> Found:
+    """On every platform and at every size, a scatter in half precision is summed in float32."""
+    matcher = Matcher(graph, reads_terms=False, for_speed=False)
+    for match in filter(None, map(matcher.match, backwards(graph))):
+        yield _rewrite(graph, match, is_needed=True)
+
+
+def _for_speed(graph: Graph, setting: Setting, matcher: Matcher, is_wanted: Callable[[Total], bool]) -> Found:
+    if setting.why_no_kernels or (setting.keeps_bits and matcher.reads_terms):
+        return
+    for match in filter(is_wanted, filter(None, map(matcher.match, backwards(graph)))):
+        rewrite = _rewrite(graph, match)
+        if cost.is_small(rewrite.lookups):
+            yield Refusal(rewrite.lookups, "it is too small to gain")
+        elif any(cost.is_updated_in_place(graph, eqn) for eqn in rewrite.lookups):
+            yield Refusal(rewrite.lookups, "XLA updates these few rows in place")
+        else:
+            yield rewrite
+
+
+def _routes(reduction: Reduction) -> list[tuple[Product, Route]]:
+    return [(p, route) for p in reduction.term if not is_filler(p) and (route := route_of(p, reduction))]
+
+
+def _is_wide_and_whole(reduction: Reduction) -> bool:
+    routes, whole = _routes(reduction), size(reduction.axes)
+    has_full_factor = any(size(factor.axes) == whole for _, route in routes for factor in route.factors)
+    return bool(routes) and not has_full_factor and all(size(r.row) >= cost.WIDE_ROW for _, r in routes)
+
+
+def _is_sparse(reduction: Reduction) -> bool:
+    return size(reduction.axes) <= size(reduction.result_axes)
+
+
+def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
+    (result,) = match.root.outvars
+    atoms = variables(match.atoms())
+    inputs, eqns = graph.cut([result], set(atoms))
+    lookups = list(filter(is_indexing, eqns))
+    first = match.reductions[0][1]
+    overwritten = (
+        [match.starts[0].atom, first.target.indices] if len(match.starts) == 1 and first.target else []
+    )
+    is_update = len(variables(overwritten)) == 2
+
+    def emit(values: Values) -> list[jax.Array]:
+        total = compute_total(match, values)
+        if any(map(may_stall, lookups)):
+            # JAX's sum may be finite where the exact one overflows. Then the program gets JAX's.
+            as_written = lambda x: jnp.where(jnp.isinf(x), values.apart()[result], x)  # noqa: E731
+            total = only_if(jnp.isinf(total).any(), as_written, total)
+        return [total]
+
+    step = Step([result], [*overwritten, *atoms, *inputs], emit, UPDATE if is_update else "sum")
+    after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
+    after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
+    is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
+    # A plain scatter has its own rule for when XLA is better, and half precision gains exactness.
+    is_needed |= is_plain and (len(lookups) == 1 or any(is_half(values_of(eqn)) for eqn in lookups))
+    return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
+
+
+def _kernel_cost(reduction: Reduction) -> Cost:
+    """With the ids, weights and transposed tables that the kernels must be given."""
+    whole = size(reduction.axes)
+    found = Cost(cost.CALL)
+    for _, route in _routes(reduction):
+        edges = size(route.edge)
+        places: list[Any] = [lookup.place for lookup in route.lookups] + [reduction.target] * bool(
+            reduction.target
+        )
+        elements = sum(edges for place in places if size(place.axes) < edges)
+        elements += sum(
+            size(p.table_axes) for p in places if p.table_axes != p.leading(route.row) + route.row
+        )
+        spanned = {axis for factor in route.factors for axis in factor.axes}
+        is_stored = [size(factor.axes) for factor in route.factors] == [size(spanned)]
+        weights = (
+            size(spanned) if route.is_dot or not route.lookups else edges * size(among(route.row, spanned))
+        )
+        elements += weights if spanned and not (is_stored and weights == size(spanned)) else 0
+        found += Cost(cost.lookups(Kind.GATHER, edges, whole)) + cost.writing(4 * elements)
+    return found if _routes(reduction) else Cost(cost.CALL + cost.lookups(Kind.SCATTER, 0, whole))
+
+
+def _described(match: Total) -> str:
+    kinds = []
+    for _, reduction in match.reductions:
+        routes = [route for product in reduction.term if (route := route_of(product, reduction))]
+        kinds += ["edge dot" if route.is_dot else f"edge {reduction.combine}" for route in routes]
+        kinds += [] if routes else [f"scatter {reduction.combine}"]
+    is_in_place = match.starts and match.reductions[0][1].combine == "sum"
+    return " and ".join(dict.fromkeys(kinds)) + (" onto an array" if is_in_place else "")

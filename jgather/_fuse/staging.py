@@ -1,0 +1,118 @@
+"""Divides a flat program into stages, each of which can be one region.
+
+An equation that `fuse` does not know, such as a loop, an effect or an FFT, is a barrier. It stays outside the
+regions, where JAX transforms it as ever, and what needs its results comes in a later stage.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jgather._fuse import cost
+from jgather._fuse.analysis import cuts
+from jgather._fuse.analysis.primitives import Kind, kind_of
+from jgather._jaxpr.access import is_indexing
+from jgather._jaxpr.walking import descendants, live_equations, variables
+
+_ELEMENTWISE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY)
+_MOVED_PRODUCT = 1 / 16  # Of a product with looked-up rows, whose work will probably move to the table.
+
+
+class Stage(NamedTuple):
+    eqns: list[JaxprEqn]
+    is_open: bool  # Otherwise it holds barriers, and stays as it is.
+
+
+def stages_of(jaxpr: Jaxpr, is_known: Callable[[JaxprEqn], bool], late: Collection[Var]) -> list[Stage]:
+    """In order. What depends on the inputs `late` shares no stage with what does not."""
+    eqns = live_equations(jaxpr)
+    known = {eqn for eqn in eqns if is_known(eqn)}
+    lookups = (var for eqn in eqns if eqn in known and is_indexing(eqn) for var in eqn.outvars)
+    after_lookups, after_late = descendants(eqns, lookups), descendants(eqns, late)
+    # Open stages have odd ranks. Barriers that need no lookup, such as random numbers, all come first.
+    ranks: dict[JaxprEqn, int] = {}
+    ready = dict.fromkeys(late, 2 * len(eqns) + 2)
+    last_effect = 0
+    for eqn in eqns:
+        operands = variables(eqn.invars)
+        rank = max((ready.get(var, 0) for var in operands), default=0)
+        if eqn in known:
+            rank |= 1
+        elif any(var in after_lookups or var in after_late for var in operands) or (
+            eqn.effects and last_effect
+        ):
+            rank = max(rank + rank % 2, last_effect if eqn.effects else 0, 2)
+            last_effect = rank if eqn.effects else last_effect
+            after_lookups |= descendants(eqns, eqn.outvars) if eqn.effects else set()
+        else:
+            rank = 0
+        ranks[eqn] = rank
+        ready.update(dict.fromkeys(eqn.outvars, rank))
+    _move_to_users(eqns, ranks, known, jaxpr, after_late)
+    grouped: dict[int, list[JaxprEqn]] = defaultdict(list)
+    for eqn in eqns:
+        grouped[ranks[eqn]].append(eqn)
+    return [Stage(members, rank % 2 == 1) for rank, members in sorted(grouped.items())]
+
+
+def _move_to_users(
+    eqns: Sequence[JaxprEqn], ranks: dict[JaxprEqn, int], known: set[JaxprEqn], jaxpr: Jaxpr, late: set[Var]
+) -> None:
+    """Moves the first barriers' operands before them, and what XLA would fuse into the stage that uses it."""
+    results = set(variables(jaxpr.outvars))
+    users: dict[Var, list[JaxprEqn]] = defaultdict(list)
+    for eqn in reversed(eqns):
+        own = [user for var in eqn.outvars for user in users[var]]
+        first = min((ranks[user] for user in own), default=ranks[eqn])
+        is_fused = eqn in known and kind_of(eqn) in _ELEMENTWISE and results.isdisjoint(eqn.outvars)
+        stays_early = late.isdisjoint(eqn.outvars) and any(not late.isdisjoint(user.outvars) for user in own)
+        if first == 0 or (is_fused and first % 2 and not stays_early):
+            ranks[eqn] = first
+        for var in variables(eqn.invars):
+            users[var].append(eqn)
+
+
+def recomputed(stage: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Those of the `earlier` equations that the stage should run again, so that less is stored for it."""
+    own = {var for eqn in stage for var in eqn.outvars}
+    needed = [var for eqn in stage for var in variables(eqn.invars) if var not in own]
+    together = cuts.compared_extremes([*earlier, *stage])
+    lookups = [eqn for eqn in earlier if kind_of(eqn) == Kind.GATHER]
+    linear = [eqn for eqn in earlier if kind_of(eqn) == Kind.VIEW or eqn.primitive.name in ("add", "sub")]
+    rows = descendants(linear, (eqn.outvars[0] for eqn in lookups))
+    if descendants(earlier, rows).isdisjoint(needed):
+        return []
+    makers = {var: eqn for eqn in earlier for var in eqn.outvars}
+    stored_steps: set[JaxprEqn] = set()
+
+    def storing(var: Var) -> float:
+        return cuts.NEVER if var in together and var in makers else cost.SAVED_BYTE * cost.nbytes(var)
+
+    def computing(eqn: JaxprEqn) -> float:
+        if eqn in stored_steps or (kind_of(eqn) == Kind.SCATTER and together.isdisjoint(eqn.outvars)):
+            return cuts.NEVER / 1e3
+        if kind_of(eqn) is None:  # A function with a derivative rule of its own, such as `relu`.
+            return cost.CACHED_BYTE * sum(map(cost.nbytes, eqn.outvars))
+        is_moved = kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
+        return cost.work(eqn) * (_MOVED_PRODUCT if is_moved else 1)
+
+    while True:
+        chosen = cuts.cheapest_cut(needed, makers, lambda eqn: variables(eqn.invars), storing, computing)
+        again = [eqn for eqn in earlier if eqn in chosen]
+        if not (torn := _torn_steps(again, earlier, needed) - stored_steps):
+            return again
+        stored_steps |= torn
+
+
+def _torn_steps(
+    again: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn], needed: Sequence[Var]
+) -> set[JaxprEqn]:
+    """Steps that might come out otherwise this time, beside stored values that hold the first outcome."""
+    made = {var for eqn in again for var in eqn.outvars}
+    stored = {*needed, *(var for eqn in again for var in variables(eqn.invars))} - made
+    sums = (var for eqn in again if not cuts.is_exact(eqn) and not cuts.is_a_step(eqn) for var in eqn.outvars)
+    rounded = descendants(again, sums)
+    steps = [eqn for eqn in again if cuts.is_a_step(eqn) and not rounded.isdisjoint(variables(eqn.invars))]
+    return {eqn for eqn in steps if not stored.isdisjoint(descendants(earlier, eqn.outvars))}
