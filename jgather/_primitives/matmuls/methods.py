@@ -1,8 +1,8 @@
 """Picks how a call is computed, from its shapes."""
 
+import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +111,7 @@ def _by_lookup(call: MatmulCall) -> jax.Array:
     rows, axis = (call.y, 2) if call.result_role == "x" else (call.x, 1)
     if math.prod(looked_up.shape[1:]) <= _TINY_MATRIX:  # Written out, the sum fuses with the lookup.
         terms = zip(jnp.unstack(looked_up, axis=axis), jnp.unstack(rows.astype(wide), axis=1), strict=True)
-        sums: Any = sum(part * factor[:, None] for part, factor in terms)
+        sums = functools.reduce(jnp.add, (part * factor[:, None] for part, factor in terms))
     else:
         dimensions = ((axis,), (1,)), ((0,), (0,))
         sums = lax.dot_general(looked_up, rows.astype(wide), dimensions, call.precision)
