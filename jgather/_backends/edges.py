@@ -6,13 +6,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jgather._backends import flat_edges
-from jgather._backends.choice import choose
+from jgather._backends import flat_edges, pair
+from jgather._backends.choice import choose, why_no_edge_kernels
+from jgather._backends.cpu.edges import is_sparse_scatter
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
 from jgather._backends.xla import edges as xla
+from jgather._backends.xla import terms
 from jgather._base.canonical import is_static
 from jgather._base.edge_counts import needs_counts, unfused
-from jgather._base.edges import EdgeCall
+from jgather._base.edges import EdgeCall, End
 
 
 def run(call: EdgeCall, site: Site) -> jax.Array:
@@ -28,6 +30,8 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
 def _run_flat(call: EdgeCall, site: Site) -> jax.Array:
     has_static_shapes = all(map(is_static, (call.edges.shape, call.source.shape, call.shape_of("target"))))
     problem = flat_edges.EdgeProblem(call) if has_static_shapes else None
+    if problem and is_sparse_scatter(call) and not why_no_edge_kernels(site):
+        return _scatter_terms(call, site)
     choice = choose("edges", problem, site, call.plan.backend)
     if call.operation in ("sum", "dot"):
         choice.insist(call.plan, f"this {call.operation}")
@@ -35,6 +39,16 @@ def _run_flat(call: EdgeCall, site: Site) -> jax.Array:
     if needs_counts(call) and (choice.kernels is None or (call.mean and call.edges.target.ids is not None)):
         return unfused(call, partial(_run_flat, site=site))
     return choice.kernels.run(problem) if choice.kernels else xla.run(call, site)
+
+
+def _scatter_terms(call: EdgeCall, site: Site) -> jax.Array:
+    shape, (rows, *row) = call.edges.shape, call.result.shape
+    own_rows = replace(call.edges, target=End(tuple(range(len(shape)))))
+    like = call.result._replace(shape=(*shape, *row), dtype=call.wide)
+    values = _run_flat(replace(call, edges=own_rows, result=like), site)
+    ids, zeros = terms.as_tuples(call.edges.target, rows, 1 + len(row)), jnp.zeros(*call.result[:2])
+    plan = replace(call.plan, axis=0, wrap_negative=False)
+    return pair.scatter(zeros, ids, values, plan=plan, combine="sum", onto_zeros=True, site=site)
 
 
 def _with_an_unused_row(call: EdgeCall) -> EdgeCall:

@@ -50,4 +50,6 @@ def scatter(
         return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
     if combine == "sum":
         choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
+        if problem and (merging := choose("merging", problem, site, plan.backend).kernels):
+            values = merging.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
     return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)

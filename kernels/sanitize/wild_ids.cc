@@ -17,7 +17,7 @@ constexpr Shape kShapes[] = {
     {1, 1, 90000, 20000, 5, false}, {900, 1, 4, 3, 3, false},      {2, 37, 300, 200, 1, false},
     {1, 6, 7, 70000, 1, false},     {2, 2, 1800, 300, 300, false}, {1, 1, 1100, 5000, 520, false},
     {1, 1, 33, 135, 17000, false},  {2, 3, 20000, 1500, 7, false}, {2, 1, 30, 2000, 37, true},
-    {1, 1, 9, 20, 700, true},       {2, 1, 200000, 300, 3, true},
+    {1, 1, 9, 20, 700, true},       {2, 1, 200000, 300, 3, true},  {2, 3, 9000, 5000, 2, false},
 };
 
 struct Kind {
@@ -31,6 +31,7 @@ constexpr Kind kKinds[] = {
     {Operation::kGather, Dtype::kBytes, Dtype::kBytes, 2, 2, false},
     {Operation::kSet, Dtype::kBytes, Dtype::kBytes, 4, 4, false},
     {Operation::kSum, Dtype::kFloat32, Dtype::kFloat32, 4, 4, true},
+    {Operation::kSum, Dtype::kFloat32, Dtype::kFloat32, 4, 4, false},
     {Operation::kSum, Dtype::kBfloat16, Dtype::kBfloat16, 2, 2, true},
     {Operation::kSum, Dtype::kFloat16, Dtype::kFloat16, 2, 2, false},
     {Operation::kSum, Dtype::kFloat32, Dtype::kBfloat16, 4, 2, false},
@@ -54,6 +55,11 @@ void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::s
                             random_numbers(random, sizes[1], kind.value_bytes)};
   if (start != Start::kEmpty) inputs.push_back(random_numbers(random, sizes[2], kind.table_bytes));
   checked_result<PairFamily>(problem, inputs, &shape - kShapes);
+  if (kind.onto_zeros && kind.table_dtype == Dtype::kFloat32) {
+    Problem merging = problem;
+    merging.start = Start::kInPlace;
+    checked_result<MergingFamily>(merging, inputs, &shape - kShapes);
+  }
   methods.insert(choose_method(Job(problem, {}, Threads(), InstructionSet::kBaseline)));
 }
 
@@ -95,7 +101,8 @@ int main() {
   for (const Shape& shape : kShapes) {
     for (const Kind& kind : kKinds) check(random, shape, kind, methods);
   }
-  const std::set<Method> all{Method::kGather, Method::kStreamed, Method::kBucketed, Method::kSparse};
+  const std::set<Method> all{Method::kGather, Method::kStreamed, Method::kInPlace, Method::kBucketed,
+                             Method::kSparse};
   require(methods == all, "every method ran");
   std::printf("%zu problems with wild ids passed.\n", std::size(kShapes) * std::size(kKinds));
 }

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
+from tests.lowering import compiled, kernels_in
 
 pytestmark = pytest.mark.optimized
 
@@ -61,3 +62,81 @@ def test_gradients_of_broadcast_operands(dtype):
 def test_a_million_small_additions_do_not_drift(backend):
     total = jgather.scatter(jnp.zeros(4), np.zeros(10**6, np.int32), 0.1, backend=backend)[0]
     assert_allclose(total, 1e5, rtol=1e-4)
+
+
+def with_hot_rows(rng, rows, shape):
+    """Ids of which most name row 7 and a fifth the last row. Some are bad."""
+    ids = rng.choice([7, -1, 0, rows], shape, p=[0.6, 0.2, 0.19, 0.01])
+    return np.where(ids == 0, rng.integers(rows, size=shape), ids).astype(np.int32)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_hot_segment_among_many_neither_drifts_nor_costs_a_table():
+    add = lambda totals, data, ids: totals + jgather.segment_sum(data, ids, totals.size)
+    operands = jnp.zeros(5 * 10**6), np.full(10**6, 0.1, "float32"), np.full(10**6, 3, np.int32)
+    program = compiled(add, *operands, donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < operands[0].nbytes / 2
+    assert_allclose(np.asarray(program(*operands))[:5], [0, 0, 0, 1e5, 0], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    ("shape", "ids_shape", "read", "dtype"),
+    [
+        ((400_000, 3), (100_000, 1), lambda x, i: jgather.gather(x, i[:, 0]), "float32"),
+        ((400_000, 3), (15_000, 1), lambda x, i: jgather.gather(x, i[:, 0]), "float16"),
+        ((400_000, 3), (100_000, 1), lambda x, i: jgather.gather_reduce(x, i.reshape(-1, 8)), "float32"),
+        ((400_000, 3), (100_000, 3), jgather.gather_elements, "float32"),
+        (
+            (2, 3, 250_000, 1),
+            (2, 1, 40_000, 1),
+            lambda x, i: jgather.gather(x, i[:, 0, :, 0], axis=2, batch_dims=1),
+            "float32",
+        ),
+    ],
+)
+def test_hot_rows_of_a_table_that_is_read_twice_do_not_drift(shape, ids_shape, read, dtype):
+    rows, term = shape[-2], np.array(0.1, dtype)
+    ids = with_hot_rows(np.random.default_rng(0), rows, (2, *ids_shape))
+    total = lambda x, ids: sum((read(x, i) * term).sum() for i in ids)
+    assert "jgather_cpu_merging" in kernels_in(jax.grad(total), np.zeros(shape, dtype), ids)
+    hits = np.zeros((*shape[:-2], rows + 1, shape[-1]))
+    for part in np.where(ids < 0, rows - 1, ids):
+        part = np.broadcast_to(part, (*shape[:-2], ids_shape[-2], shape[-1]))
+        *before, _, columns = np.indices(part.shape, sparse=True)
+        np.add.at(hits, (*before, part, columns), 1)
+    gradient = jax.jit(jax.grad(total))(np.zeros(shape, dtype), ids)
+    assert_allclose(gradient, hits[..., :-1, :] * term, rtol=2e-5 if dtype == "float32" else 2e-3)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("width", [1, 3, 40])
+@pytest.mark.parametrize("rows", [64, 12_000, 60_000])
+def test_many_small_updates_are_not_lost_on_a_large_table(rows, width):
+    ids = np.random.default_rng(0).integers(50, size=20_000, dtype=np.int32) * (rows // 50)
+    table, updates = np.ones((rows, width), "float32"), np.full((ids.size, width), 2**-26, "float32")
+    table[-1] = -0.0
+    expected = table.copy()
+    expected[np.unique(ids)] += np.unique_counts(ids).counts[:, None].astype("float32") * 2**-26
+    add = lambda *operands: jgather.scatter(*operands, reduce="sum")
+    for result in (add(*map(jnp.array, (table, ids, updates))), jax.jit(add)(table, ids, updates)):
+        assert np.asarray(result).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla", "native"])
+@pytest.mark.parametrize(("bags", "size", "width"), [(70, 70, 1), (40, 20, 64), (2, 2100, 3), (300, 60, 64)])
+def test_the_extreme_of_a_long_bag_shows_a_nan_or_a_bad_id_in_any_place(bags, size, width, backend):
+    """From 4,096 terms on, XLA reduces by another method, and from 2**20 on the bags are taken in chunks."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(51, width)).astype("float32")
+    table[50, 0] = np.nan
+    both = jax.jit(
+        lambda x, i: [jgather.gather_reduce(x, i, reduce=r, backend=backend) for r in ("max", "min")]
+    )
+    places = np.unique(np.r_[: min(size, 35), size - min(size, 35) : size])
+    for culprit in (50, 51):
+        for some in np.array_split(places, -(-places.size // (bags - 1))):
+            ids = rng.integers(50, size=(bags, size), dtype=np.int32)
+            ids[bags - 1 - np.arange(some.size), some] = culprit
+            rows = np.r_[table, np.full((1, width), np.nan, "float32")][ids]
+            assert_array_equal(both(table, ids), [rows.max(1), rows.min(1)])

@@ -1,5 +1,7 @@
 """A call chooses its back end from its own shapes and options, so that no program around it can lose much."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,3 +104,30 @@ def test_the_order_of_gradients_changes_no_derivative(mesh):
     if mesh == "manual":
         program = jax.shard_map(program, mesh=one, out_specs=jax.P("x"))
     assert [np.unique(x).tolist() for x in jax.jit(program)(tables)] == [[2], [1], [2], [1]]
+
+
+@pytest.mark.parametrize("edges", [12, 600])
+def test_few_edges_in_a_loop_add_to_their_gradient_in_place(edges):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(20_000, 16)).astype("float32")
+    ids, weights = rng.integers(-40, 40, (2, edges), np.int32), rng.normal(size=edges).astype("float32")
+    offsets = np.arange(0, edges, 5)
+
+    def loss(x, backend):
+        def of_part(i):
+            bags = partial(jgather.gather_reduce, x, backend=backend)
+            parts = bags(i.reshape(-1, 4)), bags(i, offsets=offsets, weights=weights, reduce="max")
+            return sum((part**2).sum() for part in parts)
+
+        return jax.lax.map(of_part, jnp.asarray(ids)).sum()
+
+    program = compiled(jax.grad(partial(loss, backend="auto")), table)
+    assert program.memory_analysis().temp_size_in_bytes < table.nbytes / 2
+    assert_allclose(program(table), jax.jit(jax.grad(partial(loss, backend="xla")))(table), atol=1e-3)
+
+
+def test_a_bad_id_shows_in_its_segment_among_many_empty_ones():
+    table, ids, segments = jnp.ones((5, 16)), np.arange(600) % 5, np.arange(600) // 2 * 50
+    ids[3] = 5
+    add = lambda x, i: jgather.gather_reduce(x, i, segment_ids=segments, num_segments=15_000)
+    assert_array_equal(jax.jit(add)(table, ids)[[0, 1, 50, 100], :], np.outer([2, 0, np.nan, 2], np.ones(16)))

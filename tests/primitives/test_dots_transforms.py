@@ -132,12 +132,15 @@ def test_a_donated_array_is_added_to_in_place():
     assert temporary_bytes(update, table, np.ones((8, 64), "f"), ids, donate_argnums=0) < 2**20
 
 
-@pytest.mark.parametrize("rows", [3, 5000, 100_000])
-def test_small_weighted_terms_are_not_lost_on_a_large_start(rows):
-    start, ids = np.ones((rows, 16), np.float32), np.zeros(2**14, np.int32)
-    start[1] = -0.0
+@pytest.mark.parametrize("rows", [3, 5000, 600_000])
+@pytest.mark.parametrize("width", [1, 3, 16])
+def test_small_weighted_terms_are_not_lost_on_a_large_start(rows, width):
+    start, ids = np.ones((rows, width), np.float32), np.arange(2**14, dtype=np.int32) % min(rows - 1, 2048)
+    start[-1] = -0.0
     weights = np.full(ids.shape, 2**-26, np.float32)
-    result = jax.jit(added_to, static_argnums=5)(start, np.ones((1, 16), "f"), weights, ids, ids, "auto")
+    result = jax.jit(added_to, static_argnums=5)(
+        start, np.ones((2048, width), "f"), weights, ids, ids, "auto"
+    )
     expected = start.copy()
-    expected[0] += 2**-12
+    expected[: ids.max() + 1] += 2**-12 / (int(ids.max()) + 1)
     assert np.asarray(result).tobytes() == expected.tobytes()

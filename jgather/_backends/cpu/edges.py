@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jgather._backends.cpu import calling
 from jgather._backends.cpu.calling import DTYPES
 from jgather._backends.flat_edges import EdgeProblem
 from jgather._backends.site import Site
-from jgather._backends.xla import indexing, terms
 from jgather._base.dtypes import accumulator, is_half
 from jgather._base.edges import EdgeCall, End, Role
 from jgather._base.limits import MAX_COUNT
@@ -25,7 +24,6 @@ _SOURCES = {
 }
 
 _TINY = (1024, 2**14)  # Edges and work.
-_ROWS_PER_RARE_EDGE = 3
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
 
@@ -61,15 +59,11 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     work = _WORK_PER_ELEMENT * edges * math.prod(call.row_shape)
     if takes_one_pass and calling.is_tiny(edges, work, _TINY, call.plan.stands_alone):
         return "so few edges cost less than the fusion that a kernel would prevent"
-    if _left_to_xla(problem) == "everything":
-        return "with few edges beside the rows, XLA adds in place to the other terms of a gradient"
     return None
 
 
 def run(problem: EdgeProblem) -> jax.Array:
     call = _narrow_end_first(problem.call)
-    if _left_to_xla(problem) == "scatter":
-        return _scatter_terms_with_xla(call)
     if call.operation == "sum" and call.target is not None:
         if call.edges.target.ids is not None and _stored_dtype(call) == call.result.dtype:
             return _call(call, "in place")
@@ -78,33 +72,22 @@ def run(problem: EdgeProblem) -> jax.Array:
     return _call(call, "zeros").astype(call.result.dtype)
 
 
-def _left_to_xla(problem: EdgeProblem) -> Literal["nothing", "scatter", "everything"]:
-    """XLA's part of a gradient that may have other terms.
+def is_sparse_scatter(call: EdgeCall) -> bool:
+    """Whether a sum is better made as a scatter of its terms, because it has few edges beside its rows.
 
-    With few edges beside the rows, its scatter in place beats writing a table for each term.
+    It may be one part of a gradient. XLA then adds the terms in place, where a kernel would write a table.
     """
-    call, edges = problem.call, math.prod(problem.call.edges.shape)
     is_fresh_scatter = call.operation == "sum" and call.edges.target.ids is not None and call.target is None
-    may_be_shared = is_fresh_scatter and not call.plan.stands_alone and not call.poison
-    if (
-        call.plan.backend != "auto"
-        or not may_be_shared
-        or edges * _ROWS_PER_RARE_EDGE > call.all_rows_of("target")
-    ):
-        return "nothing"
-    if call.result.dtype == call.wide:
-        return "scatter"
-    return "nothing" if call.result.dtype == jnp.bfloat16 else "everything"
-
-
-def _scatter_terms_with_xla(call: EdgeCall) -> jax.Array:
-    """XLA joins the scatters of one sum, and would compute their terms far more slowly inside the join."""
-    shape, (rows, *row) = call.edges.shape, call.result.shape
-    own_rows = replace(call.edges, target=End(tuple(range(len(shape)))))
-    like = call.result._replace(shape=(*shape, *row))
-    values = _call(replace(call, edges=own_rows, result=like), "zeros")
-    ids = terms.as_tuples(call.edges.target, rows, 1 + len(row))
-    return indexing.scatter(jnp.zeros(call.result.shape, call.wide), ids, values, 0, "sum")
+    terms, row_bytes = math.prod(call.edges.shape), math.prod(call.row_shape) * call.result.dtype.itemsize
+    return (
+        is_fresh_scatter
+        and call.plan.backend == "auto"
+        and not (call.plan.stands_alone or call.mean)
+        and call.result.dtype in (np.float16, np.float32, np.float64)  # XLA widens a whole bfloat16 table.
+        and calling.is_sparse(
+            terms + terms // 2, call.all_rows_of("target"), row_bytes
+        )  # They are stored first.
+    )
 
 
 def _narrow_end_first(call: EdgeCall) -> EdgeCall:

@@ -14,11 +14,10 @@ from jgather._backends.xla import gathers
 from jgather._base.dtypes import is_half
 from jgather._base.limits import MAX_COUNT
 
-# Lookups, too few for a plain sum to drift, and elements, which a loop of XLA's keeps in one core's cache.
-_TINY = (4096, 2**18)
+# Lookups and elements. A loop of XLA's keeps so many in one core's cache from step to step.
+_TINY = (calling.MOST_PLAIN_ADDITIONS, 2**18)
 _SMALL_TABLE = 2**18
-_ROWS_PER_RARE_LOOKUP = 2
-_ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
+_FLOAT16_PASSES = 4  # XLA must first merge the repeats in float32.
 
 _FEWEST_COPIED_ROWS, _FEWEST_COPIED_ELEMENTS = 8, 640
 _FEW_COPIED_ROWS = 512
@@ -61,7 +60,7 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     shape = problem.values_shape if problem.operation == "gather" else table.shape
     start, result = _start(problem), jax.ShapeDtypeStruct(shape, problem.table_dtype)
     operands = (ids, values) if start == "zeros" else (ids, values, table)
-    return calling.call(calling.PAIR, _fields(problem), operands, result, start == "in place")
+    return calling.call(calling.PAIR, fields(problem), operands, result, start == "in place")
 
 
 def _copies_faster(problem: Problem) -> bool:
@@ -95,11 +94,10 @@ def _xla_widens_a_large_table(problem: Problem) -> bool:
 def _has_rare_lookups(problem: Problem) -> bool:
     if problem.table_dtype == jnp.bfloat16:
         return False  # XLA widens the whole table for any scatter into it.
-    rows_per_lookup = (
-        _ROWS_PER_RARE_FLOAT16_LOOKUP if problem.table_dtype == np.float16 else _ROWS_PER_RARE_LOOKUP
-    )
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
-    return problem.lookups * rows_per_lookup * (1 if problem.outer == 1 else 2) <= problem.rows
+    cost = (_FLOAT16_PASSES if problem.table_dtype == np.float16 else 1) * (1 if problem.outer == 1 else 2)
+    row_bytes = problem.outer * (1 if problem.per_column else problem.width) * problem.table_dtype.itemsize
+    return calling.is_sparse(cost * problem.lookups, problem.rows, row_bytes)
 
 
 def _only_copies(problem: Problem) -> bool:
@@ -113,7 +111,7 @@ def _has_loops(problem: Problem) -> bool:
         is_whole_bytes = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
         return is_whole_bytes or dtype == np.bool_
     has_dtypes = {dtype.name, problem.values_dtype.name} <= set(DTYPES)
-    return has_dtypes and calling.scratch_bytes(calling.PAIR, _fields(problem)) >= 0
+    return has_dtypes and calling.scratch_bytes(calling.PAIR, fields(problem)) >= 0
 
 
 def _start(problem: Problem) -> str:
@@ -125,7 +123,7 @@ def _start(problem: Problem) -> str:
     return "in place" if problem.operation != "gather" and may_overwrite else "table"
 
 
-def _fields(problem: Problem) -> calling.Fields:
+def fields(problem: Problem) -> calling.Fields:
     """The `Problem` of kernels/cpu/scatter/problem.h."""
     return {
         "operation": calling.OPERATIONS.index(problem.operation),

@@ -81,7 +81,11 @@ def _step(call: EdgeCall, totals: jax.Array, site: Site, is_new: Any = None, ont
         values = _terms_in_one_list(call) if may_flatten else terms.terms(call, is_kept)
         reduce, combine = _REDUCTIONS[call.operation]
         lacking = tuple(range(len(target.axes), len(call.edges.shape)))
-        return combine(totals, reduce(values, lacking).astype(totals.dtype))
+        reduced = reduce(values, lacking)
+        if call.operation != "sum" and site.platform == "cpu" and jnp.issubdtype(call.wide, jnp.floating):
+            # XLA hands a long reduction to a library whose extremes skip a NaN.
+            reduced = jnp.where(jnp.isnan(values).any(lacking), jnp.nan, reduced)
+        return combine(totals, reduced.astype(totals.dtype))
     kept = End(ids=jnp.where(is_kept, target.from_start(totals.shape[0]), -1))
     ids, values = terms.as_tuples(kept, totals.shape[0], totals.ndim), terms.terms(call)
     if call.operation != "sum":

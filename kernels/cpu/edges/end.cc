@@ -102,7 +102,7 @@ void End::find_starts_of_ids(const Threads& threads, uint32_t* starts) const {
   for_each_part(threads, kept, kept.size(), [&](Range part) {
     const Range rows{rows_begun(part.begin), rows_begun(part.end)};
     std::fill(starts + rows.begin, starts + rows.end, UINT32_MAX);
-    const int64_t first = std::max(part.begin, first_from(rows.begin));
+    const int64_t first = std::max<int64_t>(part.begin, first_from(rows.begin));
     for (int64_t edge = part.end - 1; edge >= first; --edge) starts[ids[edge]] = edge;
     for (int64_t row = rows.end - 2; row >= rows.begin; --row)
       starts[row] = std::min(starts[row], starts[row + 1]);

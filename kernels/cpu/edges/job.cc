@@ -139,8 +139,8 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
               job.machine.instructions);
   scatter.lookups_per_private_row *= 4;  // Terms cost less than values, which come from memory.
   // A weighted update is mostly a small step on large parameters, whose terms would be lost one by one.
-  scatter.adds_table_last = problem.start == Start::kInPlace && problem.has_weights && scatter.direct() &&
-                            job.row_bytes() >= kCacheLine;
+  scatter.adds_table_last |= problem.has_weights && scatter.may_lose_terms();
+  scatter.values_in_order = !job.source.has_ids();
   scatter.combine = [&](char* tile, int64_t column, Entries entries, const Strides& strides) {
     combine_entries(job, scatter, tile, {column, column + strides.width}, entries);
   };

@@ -14,6 +14,9 @@ constexpr int64_t kSharedCacheTableBytes = 16 << 20;
 // Narrower rows of values share cache lines, so reading them out of order wastes most of each line.
 constexpr int64_t kWideRowBytes = 64;
 
+// Past this, a pass over the table is cheap beside the lookups.
+constexpr int64_t kDenseLookupsPerRow = 2;
+
 // Sorting a lookup and fetching its row costs as much as a pass over this many rows, or elements.
 constexpr int64_t kRowsPerSparseLookup = 2;
 constexpr int64_t kElementsPerSparseLookup = 32;
@@ -38,6 +41,7 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
   table = static_cast<const char*>(start == Start::kInPlace ? operands.output : operands.table);
   values = static_cast<const char*>(operands.values);
   output = static_cast<char*>(operands.output);
+  adds_table_last = may_lose_terms() && (start == Start::kTable || lookups > kDenseLookupsPerRow * rows);
   combine = [scatter = loops.scatter, first = values, bytes = loops.value_bytes](
                 char* tile, int64_t first_value, Entries entries, const Strides& strides) {
     scatter(tile, first + first_value * bytes, entries, strides);
@@ -47,9 +51,12 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
 Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
   if (job.start == Start::kInPlace) {
-    if (job.direct()) return Method::kStreamed;
-    // Such rows are wide and their values cheap, so a sort repays itself much sooner.
-    if (job.adds_table_last && job.lookups <= 2 * job.rows) return Method::kSparse;
+    if (job.direct()) return job.may_lose_terms() ? Method::kInPlace : Method::kStreamed;
+    // These values are computed and cheap, so for wide rows a sort repays itself much sooner.
+    if (job.adds_table_last && job.row_bytes() >= kWideRowBytes &&
+        job.lookups <= kDenseLookupsPerRow * job.rows) {
+      return Method::kSparse;
+    }
     if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <=
         job.rows * job.width) {
       return Method::kSparse;
@@ -57,7 +64,9 @@ Method choose_method(const Job& job) {
   }
   const int64_t row_bytes = job.row_bytes();
   if (job.rows * row_bytes <= kCachedTableBytes) return Method::kStreamed;
-  if (job.rows * row_bytes <= kSharedCacheTableBytes && job.affords_two_tables()) return Method::kStreamed;
+  if (job.values_in_order && job.rows * row_bytes <= kSharedCacheTableBytes && job.affords_two_tables()) {
+    return Method::kStreamed;
+  }
   const bool mostly_untouched = job.lookups * kWideRowBytes < job.rows * row_bytes;
   return row_bytes >= kWideRowBytes || mostly_untouched ? Method::kBucketed : Method::kStreamed;
 }
@@ -68,6 +77,8 @@ void run(const Job& job, Scratch& scratch) {
       return scratch.measuring() ? void() : gather(job);
     case Method::kStreamed:
       return scatter_streamed(job, scratch);
+    case Method::kInPlace:
+      return sum_in_place(job, scratch);
     case Method::kBucketed:
       return scatter_bucketed(job, scratch);
     case Method::kSparse:

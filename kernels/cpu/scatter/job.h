@@ -36,6 +36,11 @@ struct Job {
   int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }
   // Whether the output can be its own tile, for which the arithmetic must be in the table's type.
   bool direct() const { return loops.tile_bytes == loops.table_bytes && !adds_table_last; }
+  // Whether a row's small values would be rounded away if they were added to it one by one.
+  bool may_lose_terms() const {
+    return problem.operation == Operation::kSum && problem.table_dtype != Dtype::kInt32 &&
+           start != Start::kEmpty && direct();
+  }
   // Whether the lookups of one row may be shared among tiles. Overwriting has no identity to start from.
   bool mergeable() const { return loops.merge != nullptr; }
 
@@ -52,6 +57,13 @@ struct Job {
     Ids once = ids;
     once.outer = 1;
     return once;
+  }
+
+  // An entry of `batch_ids()`, renumbered for the arrays, where other outer slices lie between batch entries.
+  Entry with_outer_slices(Entry entry) const {
+    const int64_t skipped = problem.outer == 1 ? 0 : entry.lookup / lookups * (problem.outer - 1);
+    return {static_cast<uint32_t>(entry.row + skipped * rows),
+            static_cast<uint32_t>(entry.lookup + skipped * lookups)};
   }
 
   // Where the tile that begins at an element of the table lives: in the output if it can, or else `spare`.
@@ -91,8 +103,12 @@ struct Job {
   // Rounds a finished tile into the output.
   void close(const char* tile, Range elements) const {
     char* to = output + elements.begin * loops.table_bytes;
-    if (adds_table_last) return merge(to, tile, elements.size());
-    if (!direct()) loops.narrow(to, tile, elements.size());
+    if (adds_table_last) {
+      skip(elements);
+      merge(to, tile, elements.size());
+    } else if (!direct()) {
+      loops.narrow(to, tile, elements.size());
+    }
   }
 
   const Problem& problem;
@@ -101,8 +117,8 @@ struct Job {
   Start start;
   int64_t slices, rows, lookups, width;
   int64_t lookups_per_private_row = 32;  // For wide rows, so many repay a private table.
-  // For an update in place, in the type of the arithmetic: a row's values meet each other before they meet
-  // it.
+  bool values_in_order = true;  // Whether consecutive lookups' values are read from consecutive memory.
+  // For a sum onto a table in the type of the arithmetic: a row's values meet each other before they meet it.
   bool adds_table_last = false;
   Ids ids;
   const char* table;
@@ -117,8 +133,9 @@ void gather(const Job& job);
 void scatter_streamed(const Job& job, Scratch& scratch);
 void scatter_bucketed(const Job& job, Scratch& scratch);
 void scatter_sparse(const Job& job, Scratch& scratch);
+void sum_in_place(const Job& job, Scratch& scratch);
 
-enum class Method { kGather, kStreamed, kBucketed, kSparse };
+enum class Method { kGather, kStreamed, kInPlace, kBucketed, kSparse };
 
 // Depends on the problem's shape and types alone, as the bits of the result must.
 Method choose_method(const Job& job);

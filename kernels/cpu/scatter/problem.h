@@ -34,4 +34,11 @@ struct PairFamily {
   static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
 };
 
+// For a float32 sum. The buffers are the ids, and the values, which it rewrites in place (merging.cc).
+struct MergingFamily {
+  using Problem = jgather::Problem;
+  static std::vector<int64_t> buffer_bytes(const Problem& problem);
+  static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
+};
+
 }  // namespace jgather

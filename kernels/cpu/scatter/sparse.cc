@@ -51,18 +51,17 @@ class Sparse {
 
   // Renumbers each entry's row within its tile, and returns the number of distinct rows.
   int64_t deal_into_tiles() const {
-    const int64_t total = sorter_.total(), other_slices = job_.problem.outer - 1;
+    const int64_t total = sorter_.total();
     int64_t distinct = 0, tiles = 0, slot = tile_rows_ - 1, previous = -1;
     for (int64_t i = 0; i < total; ++i) {
       Entry& entry = entries_[i];
-      // The sort saw one slice for each batch entry. In the arrays, the other outer slices lie between.
-      const int64_t skipped = other_slices == 0 ? 0 : entry.lookup / job_.lookups * other_slices;
+      const Entry in_arrays = job_.with_outer_slices(entry);
       if (entry.row != previous) {
         previous = entry.row;
-        distinct_rows_[distinct++] = entry.row + skipped * job_.rows;
+        distinct_rows_[distinct++] = in_arrays.row;
         if (++slot == tile_rows_) slot = 0, tile_starts_[tiles++] = i;
       }
-      entry = {static_cast<uint32_t>(slot), static_cast<uint32_t>(entry.lookup + skipped * job_.lookups)};
+      entry = {static_cast<uint32_t>(slot), in_arrays.lookup};
     }
     tile_starts_[tiles] = total;
     return distinct;

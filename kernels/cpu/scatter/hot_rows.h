@@ -1,0 +1,70 @@
+// Finds the rows that many lookups hit, from a sample of the ids.
+//
+// A sum loses accuracy only in such rows, so they can be given care that would be too slow for all. The
+// sample depends on the lookups' positions alone (common/drift.h), so it is the same on every run.
+#pragma once
+
+#include <algorithm>
+
+#include "job.h"
+
+namespace jgather {
+
+// A number for each of some rows, by open addressing.
+class RowMap {
+ public:
+  RowMap(Scratch& scratch, int64_t most_rows)
+      : cells_(scratch.take<Cell>(int64_t{1} << bits_for(most_rows))) {}
+
+  // Empties the map, which then has room for so many rows.
+  void reset(int64_t rows) {
+    bits_ = bits_for(rows);
+    std::fill_n(cells_, int64_t{1} << bits_, Cell{kNoRow, 0});
+  }
+
+  // Starts at 0.
+  uint32_t& operator[](uint32_t row) {
+    Cell& cell = cell_of(row);
+    cell.row = row;
+    return cell.number;
+  }
+
+  uint32_t number_of(uint32_t row) const { return cell_of(row).number; }
+
+ private:
+  struct Cell {
+    uint32_t row, number;
+  };
+  static constexpr uint32_t kNoRow = UINT32_MAX;
+
+  static int bits_for(int64_t rows) { return floor_log2(std::max<int64_t>(rows, 1)) + 2; }
+
+  Cell& cell_of(uint32_t row) const {
+    uint32_t at = row * 0x9e3779b1u >> (32 - bits_);
+    // One branch for both tests, which is nearly always predicted.
+    while (std::min(cells_[at].row ^ row, cells_[at].row ^ kNoRow) != 0) at = (at + 1) & ((1u << bits_) - 1);
+    return cells_[at];
+  }
+
+  Cell* cells_;
+  int bits_ = 0;
+};
+
+class HotRows {
+ public:
+  // Samples one lookup in each `window`. A row is hot if `least` of the samples hit it.
+  HotRows(const Job& job, Scratch& scratch, int64_t window, int64_t least);
+
+  int64_t capacity() const { return samples_ / least_; }
+
+  // Each hot row, with one lookup that hits it. Both are numbered as for `job.batch_ids()`.
+  Entries find();
+
+ private:
+  const Ids ids_;
+  const int64_t window_, least_, samples_;
+  RowMap hits_;
+  Entry* const found_;
+};
+
+}  // namespace jgather
