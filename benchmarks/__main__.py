@@ -22,6 +22,7 @@ from benchmarks import (
     gathers,
     grids,
     harness,
+    interpreter,
     matmuls,
     quantized,
     report,
@@ -55,6 +56,7 @@ def suites(
         "serving": serving.JOBS,
         "grids": grids.JOBS,
         "sampling": sampling.JOBS,
+        "interpreter": interpreter.JOBS,
         "sparse": sparse_step.JOBS,
         "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds},
     }

@@ -9,6 +9,7 @@
 
 #include "common/drift.h"
 #include "program.h"
+#include "set_aside.h"
 
 namespace jgather::programs {
 namespace {
@@ -63,68 +64,6 @@ void fill_uniforms(const Program& program, const void* const* inputs, char* regi
   }
 }
 
-// The rows that a part's float32 sums have set aside, as common/drift.h describes. Each scatter has a record
-// for each stretch: a row's number, and then the columns that the scatter covers.
-class SetAside {
- public:
-  static int64_t record_floats(const Program& program) {
-    int64_t floats = 0;
-    for (const Step* step : program.float_sums) floats += 1 + step->access->columns;
-    return floats;
-  }
-
-  SetAside(const Program& program, float* records)
-      : program_(program), first_(records), next_(records), stride_(record_floats(program)) {}
-
-  // Runs a block, and sets aside the rows that the edge in `lane` hits.
-  void run_block(const Block& block, int lane) {
-    auto sum = program_.float_sums.begin();
-    for (const Step& step : program_.steps) {
-      step.loop(step, block);
-      if (sum == program_.float_sums.end() || *sum != &step) continue;
-      ++sum;
-      const Access& access = *step.access;
-      std::memcpy(next_, block.registers + step.operands[0] + lane * sizeof(uint32_t), sizeof(uint32_t));
-      if (float* row = row_of(next_, access, block.outputs)) {
-        std::copy_n(row, access.columns, next_ + 1);
-        std::fill_n(row, access.columns, 0.0f);
-      }
-      next_ += 1 + access.columns;
-    }
-  }
-
-  void add_back(char* const* outputs) const {
-    const int64_t floats = next_ - first_;
-    int64_t start = 0;
-    for (const Step* step : program_.float_sums) {
-      const Access& access = *step->access;
-      for (int64_t at = start; at < floats;) {
-        // Records of one row in turn, such as all those of a total, are rounded once.
-        float* const row = row_of(first_ + at, access, outputs);
-        double sums[kMaxColumns] = {};
-        for (; at < floats && row_of(first_ + at, access, outputs) == row; at += stride_) {
-          for (int i = 0; row && i < access.columns; ++i) sums[i] += first_[at + 1 + i];
-        }
-        for (int i = 0; row && i < access.columns; ++i) row[i] += sums[i];
-      }
-      start += 1 + access.columns;
-    }
-  }
-
- private:
-  static float* row_of(const float* record, const Access& access, char* const* outputs) {
-    uint32_t id;
-    std::memcpy(&id, record, sizeof(id));
-    if (id >= access.rows) return nullptr;
-    return reinterpret_cast<float*>(outputs[access.array]) + id * access.width + access.column;
-  }
-
-  const Program& program_;
-  float* const first_;
-  float* next_;
-  const int64_t stride_;
-};
-
 class Job {
  public:
   Job(const Program& program, const void* const* inputs, char* const* outputs, Scratch& scratch)
@@ -135,9 +74,9 @@ class Job {
         parts_(std::min(program.parts, blocks_)) {
     const int64_t threads = std::min(program.max_threads, parts_);
     const int64_t most_edges = ceil_div(blocks_, parts_) * kBlockEdges;
-    stretch_ = program.float_sums.empty() ? INT64_MAX : stretch_for(most_edges);
+    stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
     registers_ = scratch.take_slots(threads, program.register_bytes);
-    records_ = scratch.take_slots(threads, most_edges / stretch_ * SetAside::record_floats(program) * 4);
+    records_ = scratch.take_slots(threads, most_edges / stretch_ * program.record_floats * 4);
     for (const Output& output : program.outputs) {
       const int64_t copies = output.reduction == Reduction::kNone ? 0 : parts_ - 1 + output.is_rounded;
       copies_.push_back(scratch.take_slots(copies, output.bytes()));
@@ -163,27 +102,25 @@ class Job {
       tables[i] = table_of(i, part);
       fill_with_identity(program_.outputs[i], tables[i]);
     }
-    Block block{registers_[thread], inputs_, tables.data(), 0, 0};
+    Block block{registers_[thread], inputs_, tables.data(), nullptr, 0, 0, -1};
     std::memset(block.registers, 0, program_.register_bytes);
     fill_uniforms(program_, inputs_, block.registers);
 
     Range edges = Range{0, blocks_}.part(part, parts_) * kBlockEdges;
     edges.end = std::min(edges.end, program_.edges);
-    SetAside aside(program_, reinterpret_cast<float*>(records_[thread]));
+    block.records = reinterpret_cast<float*>(records_[thread]);
     for (int64_t begin = edges.begin; begin < edges.end;) {
       const Range stretch{begin, begin + std::min(stretch_, edges.end - begin)};
       const int64_t pick = stretch.size() == stretch_ ? pick_in(stretch, edges) : -1;
       for (; begin < stretch.end; begin += kBlockEdges) {
         block.first = begin;
         block.count = std::min<int64_t>(kBlockEdges, edges.end - begin);
-        if (begin <= pick && pick < begin + kBlockEdges) {
-          aside.run_block(block, pick - begin);
-        } else {
-          for (const Step& step : program_.steps) step.loop(step, block);
-        }
+        block.picked = begin <= pick && pick < begin + kBlockEdges ? pick - begin : -1;
+        run_steps(program_.steps.data(), program_.steps.size(), block);
+        if (block.picked >= 0) block.records += program_.record_floats;
       }
     }
-    aside.add_back(tables.data());
+    add_back(program_, reinterpret_cast<float*>(records_[thread]), edges.size() / stretch_, tables.data());
   }
 
   void merge(const Machine& machine) const {

@@ -214,7 +214,8 @@ class Decoder {
                    : find_writing<Set>(reduction, instruction.type, access);
     });
     if (form == Form::kScatter && reduction == Reduction::kSum && instruction.type == Type::kFloat32) {
-      program_.float_sums.push_back(&step);
+      access.record = program_.record_floats;
+      program_.record_floats += 1 + access.columns;
     }
   }
 

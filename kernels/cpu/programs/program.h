@@ -50,7 +50,7 @@ struct Program {
   std::vector<Output> outputs;
   std::vector<Uniform> uniforms;
   std::vector<Step> steps;
-  std::vector<const Step*> float_sums;  // The scatters that could drift.
+  int64_t record_floats = 0;  // In one stretch's records. See set_aside.h.
 
   // What the steps point to.
   std::vector<Access> accesses;

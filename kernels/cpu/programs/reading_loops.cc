@@ -1,5 +1,6 @@
 // The instructions that bring rows into registers.
 #include "common/memory.h"
+#include "runs.h"
 #include "tiles.h"
 
 namespace jgather::programs {
@@ -63,8 +64,41 @@ void read_in_order(const Step& step, const Block& block) {
   for (size_t at = 0; at < kBlockEdges * sizeof(T); at += kCacheLine) prefetch(from + kBlockEdges, at);
 }
 
+// Spreads one row over the lanes of each run, if the runs are long enough for that to be quicker.
+template <int kColumns>
+JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
+  const Access& access = *step.access;
+  const Runs runs(step, block);
+  if (block.count < kBlockEdges || runs.count() > kColumns / 2 + 3) return false;
+  // A result may take the ids' register.
+  const float* rows[kColumns / 2 + 3];
+  int run = 0;
+  runs.for_each([&](int32_t id, int, int) JGATHER_INLINE {
+    const int64_t row = id < 0 ? 0 : id < access.rows ? id : access.rows - 1;
+    rows[run++] = first_column<float>(access, block) + row * access.width;
+  });
+  constexpr int kAtOnce = kColumns < 8 ? kColumns : 8;
+  for (int column = 0; column < kColumns; column += kAtOnce) {
+    float* to[kAtOnce];
+    for (int i = 0; i < kAtOnce; ++i) to[i] = register_at<float>(block, access.column_registers[column + i]);
+    run = 0;
+    runs.for_each([&](uint32_t, int begin, int end) JGATHER_INLINE {
+      using V = Lanes<uint32_t, kTileEdges>;
+      V values[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i) values[i] = splat<V>(read<uint32_t>(rows[run] + column + i));
+      ++run;
+      // What spills past the run's end is overwritten by the next.
+      for (int lane = begin; lane < end; lane = (lane + kTileEdges) & -kTileEdges) {
+        for (int i = 0; i < kAtOnce; ++i) write(to[i] + lane, values[i]);
+      }
+    });
+  }
+  return true;
+}
+
 template <int kColumns, bool kHasIds>
 void read_tiles(const Step& step, const Block& block) {
+  if (kHasIds && spread_rows<kColumns>(step, block)) return;
   constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
   const Access& access = *step.access;
   const Rows numbers(step, block, kHasIds);

@@ -18,7 +18,7 @@ constexpr int kUniformLanes = 16;
 // The most columns that one instruction moves.
 constexpr int kMaxColumns = 16;
 
-// Loops may read this far past a register's last lane.
+// Loops may read and write this far past a register's last lane.
 constexpr int kRegisterPadding = 64;
 
 // What the instructions of one block work on.
@@ -26,8 +26,10 @@ struct Block {
   char* registers;
   const void* const* inputs;
   char* const* outputs;
-  int32_t first;  // Edge.
-  int32_t count;  // The lanes past these repeat the last edge, and reach no output.
+  float* records;  // For set_aside.h.
+  int32_t first;   // Edge.
+  int32_t count;   // The lanes past these repeat the last edge, and reach no output.
+  int32_t picked;  // The lane whose rows are set aside, or -1.
 };
 
 // The part of an array, seen as `[rows, width]`, that an instruction reads or writes.
@@ -36,6 +38,7 @@ struct Access {
   int64_t rows;
   int64_t width;
   int64_t column;
+  int64_t record = -1;  // Of a float32 sum: its place in a stretch's records.
   int32_t columns;
   int32_t factors;                   // Of a product: how many rows of the matrix it covers.
   const uint32_t* column_registers;  // These are offsets in bytes, as are all registers here.
@@ -55,6 +58,10 @@ struct Step {
 
 // Combines `count` elements of two tables into the first.
 using Merge = void (*)(char* into, const char* from, int64_t count);
+
+void run_steps(const Step* first, int64_t count, const Block& block);
+
+void set_aside(const Access& access, const Block& block, uint32_t id);
 
 // Each of these takes only what program.cc has checked.
 template <typename InstructionSet>

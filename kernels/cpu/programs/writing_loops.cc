@@ -1,5 +1,6 @@
 // The instructions that store registers as rows, or reduce them into rows.
 #include "common/memory.h"
+#include "runs.h"
 #include "tiles.h"
 
 namespace jgather::programs {
@@ -98,56 +99,6 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
   }
 }
 
-// A block's ids, and its runs: the stretches of lanes with one id.
-class Runs {
- public:
-  JGATHER_INLINE Runs(const Step& step, const Block& block)
-      : ids(register_at<uint32_t>(block, step.operands[0])) {
-    if (block.count < kBlockEdges) {
-      for (int lane = 0; lane <= kBlockEdges; ++lane)
-        padded_[lane] = lane < block.count ? ids[lane] : UINT32_MAX;
-      ids = padded_;
-    }
-    using V = Lanes<uint32_t, kLanes<uint32_t>>;
-    for (int word = 0; word < kWords; ++word) {
-      uint64_t same = 0;
-      for (int bit = 0; bit < 64; bit += kCount<V>) {
-        const uint32_t* const at = ids + 64 * word + bit;
-        same |= uint64_t{lane_bits(read<V>(at) == read<V>(at + 1))} << bit;
-      }
-      ends_[word] = ~same;
-    }
-    ends_[kWords - 1] |= uint64_t{1} << 63;
-  }
-
-  // Whether to reduce each run before it meets its row, where each lane would wait for the one before.
-  bool are_long() const {
-    int count = 0;
-    for (const uint64_t word : ends_) count += __builtin_popcountll(word);
-    return count <= kBlockEdges / 6;
-  }
-
-  template <typename Visit>
-  JGATHER_INLINE void for_each(Visit visit) const {
-    int begin = 0;
-    for (int word = 0; word < kWords; ++word) {
-      for (uint64_t ends = ends_[word]; ends; ends &= ends - 1) {
-        const int end = 64 * word + __builtin_ctzll(ends) + 1;
-        visit(ids[begin], begin, end);
-        begin = end;
-      }
-    }
-  }
-
-  const uint32_t* ids;
-
- private:
-  static constexpr int kWords = kBlockEdges / 64;
-
-  uint64_t ends_[kWords];
-  uint32_t padded_[kBlockEdges + 1];
-};
-
 // Reduces lanes [begin, end) of a few registers into `row`. Every instruction set keeps 32 bytes of partial
 // results for each, and folds them in the same order.
 template <Reduction kReduction, int kColumns, typename T>
@@ -196,10 +147,10 @@ JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, 
 
 template <Reduction kReduction, typename T, int kColumns>
 void scatter(const Step& step, const Block& block) {
-  if (step.access->rows == 0) return;
   const Runs runs(step, block);
-  const bool are_long = runs.are_long();
-  for (int first = 0; first < step.access->columns; first += kColumns) {
+  // A run is best reduced before it meets its row, where each lane would wait for the one before.
+  const bool are_long = runs.count() <= kBlockEdges / 6;
+  for (int first = 0; step.access->rows > 0 && first < step.access->columns; first += kColumns) {
     const Columns<T, kColumns> columns(*step.access, block, first);
     if (!are_long) {
       write_lanes<kReduction>(columns, [ids = runs.ids](int lane) JGATHER_INLINE { return ids[lane]; });
@@ -213,6 +164,7 @@ void scatter(const Step& step, const Block& block) {
       }
     });
   }
+  if (step.access->record >= 0 && block.picked >= 0) set_aside(*step.access, block, runs.ids[block.picked]);
 }
 
 template <typename T>

@@ -50,13 +50,14 @@ def _nanoseconds(instruction: Instruction) -> float:
     return row + column * count
 
 
-def parts(count: int, code: Sequence[Instruction], outputs: Sequence[Output]) -> int:
-    """Each part runs on one thread, and has its own copy of every output that is reduced.
+def parts(count: int, code: Sequence[Instruction], registers: int, outputs: Sequence[Output]) -> int:
+    """Into how many parts to cut the edges. Each has its own copy of every output that is reduced.
 
     The bits follow from the number of parts, so it must not depend on the machine.
     """
-    work = count * nanoseconds_per_edge(code)
-    copying = _COPY_BYTE * sum(x.bytes for x in outputs if x.reducer) + 1
-    # A second thread repays a dear copy. Further copies must stay cheap on a machine with no thread for them.
-    affordable = max(2 if copying < work else 1, 1 + 0.1 * work / copying)
+    work, copy_bytes = count * nanoseconds_per_edge(code), sum(x.bytes for x in outputs if x.reducer) + 1
+    # A second thread repays a dear copy. Further copies must be cheap even with no threads for them, and
+    # small beside the arrays that XLA would keep for the registers.
+    spare_bytes = min(0.05 * work / _COPY_BYTE, count * registers / 3)
+    affordable = max(2 if copy_bytes * _COPY_BYTE < work else 1, 1 + spare_bytes / copy_bytes)
     return 2 ** (int(max(min(work / _SMALLEST_PART, affordable, _MAX_PARTS), 1)).bit_length() - 1)

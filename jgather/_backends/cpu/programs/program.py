@@ -41,7 +41,7 @@ class Program:
     @property
     def parts(self) -> int:
         """The most threads that can share the edges."""
-        return costs.parts(self.loop.count, self.code, self.outputs)
+        return costs.parts(self.loop.count, self.code, self.registers, self.outputs)
 
     def listing(self) -> str:
         """A line for the whole program, and one for each instruction."""

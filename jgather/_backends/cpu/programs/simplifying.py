@@ -100,6 +100,8 @@ class SimplifyingGraph(Graph):
     def _simpler_float(self, name: str, type: str, a: int, b: int) -> int | None:
         value = self.value(b, type)
         if value is None:
+            if name in ("add", "sub") and (merged := self._merged_selects(name, type, a, b)) is not None:
+                return merged
             if name in ("add", "sub") and (negated := self._negated(b, type)) is not None:
                 return self.apply("sub" if name == "add" else "add", type, a, negated)
             if name == "add" and (negated := self._negated(a, type)) is not None:
@@ -112,6 +114,27 @@ class SimplifyingGraph(Graph):
             return self.apply("mul", type, a, self.constant(1 / value, type))
         if name == "mul" and (negated := self._negated(a, type)) is not None:
             return self.apply("mul", type, negated, self.constant(-value, type))
+        return None
+
+    def _merged_selects(self, name: str, type: str, a: int, b: int) -> int | None:
+        """The gradient of a `where` adds two terms, of which one is always zero."""
+        left, right = self._masked(a, type), self._masked(b, type)
+        if not (left and right and left[0] == right[0] and left[1] != right[1]):
+            return None
+        second = right[2] if name == "add" else self.apply("mul", type, right[2], self.constant(-1, type))
+        return self._select(type, left[0], *((left[2], second) if left[1] else (second, left[2])))
+
+    def _masked(self, position: int, type: str) -> tuple[int, bool, int] | None:
+        """For a node that is zero unless a mask has one value: the mask, that value, and what it then is."""
+        name, node_type, operands, _ = self.nodes[position]
+        if node_type != type:
+            return None
+        if name == "select" and any(zeros := [self.value(x, type) == 0 for x in operands[1:]]):
+            return operands[0], bool(zeros[1]), operands[1 if zeros[1] else 2]
+        factor = self.value(operands[1], type) if name == "mul" else None
+        if factor is not None and np.isfinite(factor) and self.nodes[operands[0]].name == "select":
+            masked = self._masked(operands[0], type)
+            return masked and (*masked[:2], self.apply("mul", type, masked[2], operands[1]))
         return None
 
     def _negated(self, position: int, type: str) -> int | None:
