@@ -5,6 +5,8 @@ VENV ?= .venv
 WITH ?=
 # A wheel of this checkout to install, which spares compiling the kernels again.
 WHEEL ?=
+# Set to 1 to install the libraries that the `library_steps` benchmarks call.
+LIBRARIES ?=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
@@ -28,7 +30,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.installed $(VENV)/.extra-benchmarks
+benchmark: $(VENV)/.installed $(VENV)/.extra-benchmarks $(if $(LIBRARIES),$(VENV)/.extra-libraries)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 notebooks: $(VENV)/.installed $(VENV)/.extra-notebooks

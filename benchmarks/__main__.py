@@ -35,17 +35,24 @@ from benchmarks import (
 )
 from benchmarks.cliffs import suite as cliffs
 from benchmarks.harness import Comparison
+from benchmarks.steps import catalogue
 from benchmarks.steps import suite as steps
 
 Job = Callable[[str], Iterator[Comparison]]  # From the device's name to the comparisons of one workload.
 
 
 def suites(
-    allocator: str | None = None, scale: float = 1.0, seeds: Sequence[int] = cliffs.SEEDS
+    allocator: str | None = None,
+    scale: float = 1.0,
+    seeds: Sequence[int] = cliffs.SEEDS,
+    only_fuse: bool = False,
 ) -> dict[str, dict[str, Job]]:
     allocators = [allocator] if allocator else list(steps.ALLOCATORS)
-    return {
-        "steps": {name: partial(steps.comparisons, name, allocators, scale) for name in steps.PROGRAMS},
+    whole_steps = {
+        suite: {name: partial(steps.comparisons, name, allocators, scale, only_fuse) for name in names}
+        for suite, names in catalogue.SUITES.items()
+    }
+    return whole_steps | {
         "models": {w.name: partial(gathers.comparisons, w) for w in workloads.MODELS},
         "awkward": {w.name: partial(gathers.comparisons, w) for w in workloads.AWKWARD},
         "programs": {p.__name__: partial(surroundings.comparisons, p) for p in surroundings.PROGRAMS},
@@ -96,6 +103,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=list(steps.ALLOCATORS),
         help="only this setting of malloc for steps (default: both)",
     )
+    parser.add_argument("--only-fuse", action="store_true", help="time steps only plain and under fuse")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of steps (default: 1)")
     parser.add_argument(
         "--seeds",
@@ -164,7 +172,9 @@ def main() -> None:
         print(f"PyTorch is not installed for the {device.upper()}, so it is left out.")
     chosen = [
         (suite, name, job)
-        for suite, jobs in suites(arguments.allocator, arguments.scale, arguments.seeds).items()
+        for suite, jobs in suites(
+            arguments.allocator, arguments.scale, arguments.seeds, arguments.only_fuse
+        ).items()
         for name, job in jobs.items()
         if not arguments.names or {suite, name} & set(arguments.names)
     ]
@@ -183,7 +193,8 @@ def main() -> None:
     if failed:
         sys.exit(f"These failed, with the errors above: {', '.join(failed)}")
     if not results["rows"]:
-        sys.exit(f"None of these workloads has the direction {arguments.direction!r}.")
+        direction = f" with the direction {arguments.direction!r}" if arguments.direction else ""
+        sys.exit(f"None of these workloads ran{direction}.")
 
 
 if __name__ == "__main__":

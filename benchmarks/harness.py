@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 OURS, JAX, TORCH, DETERMINISTIC_JAX = "jgather", "JAX", "PyTorch", "JAX, deterministic"
-FBGEMM = "FBGEMM"
+FBGEMM, COMPILED_TORCH = "FBGEMM", "PyTorch, compiled"
 
 
 class _LazyTorch:

@@ -4,7 +4,8 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.harness import DETERMINISTIC_JAX, FBGEMM, JAX, OURS, TORCH
+from benchmarks.harness import COMPILED_TORCH, DETERMINISTIC_JAX, FBGEMM, JAX, OURS, TORCH
+from benchmarks.steps.catalogue import SUITES as STEP_SUITES
 
 Row = dict[str, Any]
 
@@ -60,12 +61,13 @@ def _cells(row: Row, rivals: list[str], bandwidth: float) -> dict[str, str]:
     cells |= {f"Over {peer}": _cell(speed_over(row, peer), ".2f") for peer in (JAX, TORCH, FBGEMM)}
     cells["Of bandwidth"] = _cell(_share_of_bandwidth(row, bandwidth), ".0%")
     cells["Temporary MB"] = _cell(figure(OURS, "temporary_bytes", 1e6), ".1f")
-    if row["suite"] in ("steps", "cliffs"):
+    if row["suite"] in (*STEP_SUITES, "cliffs"):
         for rival in (rival for rival in rivals if rival != OURS):
             cells[f"{rival}, MB"] = _cell(figure(rival, "temporary_bytes", 1e6), ".1f")
-            if rival.startswith(OURS):
+            if rival.startswith((OURS, TORCH)):
                 cells[f"{rival}, over JAX"] = _cell(speed_over(row, JAX, ours=rival), ".2f")
-    cells["Back end"] = {True: "kernel", False: "XLA", None: ""}[row["rivals"][OURS]["uses_kernel"]]
+    our_figures = next(figures for rival, figures in row["rivals"].items() if rival.startswith(OURS))
+    cells["Back end"] = {True: "kernel", False: "XLA", None: ""}[our_figures["uses_kernel"]]
     return cells | {"Program": row.get("description", "")}
 
 
@@ -78,19 +80,18 @@ def _cell(value: float | None, form: str) -> str:
 
 
 def _summary(rows: list[Row], bandwidth: float) -> str:
-    """A line of geometric means for each way of calling jgather."""
+    """A line of geometric means, with medians and worst cases, for each way of calling jgather."""
     rivals, lines = rivals_in(rows), []
     for ours in (rival for rival in rivals if rival.startswith(OURS)):
-        peers = {JAX: [JAX], "the faster peer": [JAX, FBGEMM, TORCH]}
+        peers = {JAX: [JAX], "the faster peer": [JAX, FBGEMM, COMPILED_TORCH, TORCH]}
         if "deterministic" in ours:
             peers["deterministic JAX"] = [DETERMINISTIC_JAX]
         parts = []
         for label, names in peers.items():
             if names[-1] in rivals:
                 ratios = [ratio for row in rows if (ratio := speed_over(row, *names, ours=ours))]
-                parts.append(
-                    f"{statistics.geometric_mean(ratios):.2f} over {label} (worst {min(ratios):.2f})"
-                )
+                spread = f"median {statistics.median(ratios):.2f}, worst {min(ratios):.2f}"
+                parts.append(f"{statistics.geometric_mean(ratios):.2f} over {label} ({spread})")
         if shares := [share for row in rows if (share := _share_of_bandwidth(row, bandwidth, ours))]:
             parts.append(f"{statistics.geometric_mean(shares):.0%} of the bandwidth")
         if parts:

@@ -14,8 +14,20 @@ def mlp(layers: list[Any], x: Any, activation: Callable[[Any], Any] = jax.nn.rel
     return x @ layers[-1]
 
 
+def dense(layers: list[dict[str, Any]], x: Any, activation: Callable[[Any], Any] = jax.nn.relu) -> Any:
+    """`mlp` with biases."""
+    for number, layer in enumerate(layers):
+        x = (activation(x) if number else x) @ layer["weights"] + layer["bias"]
+    return x
+
+
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
+
+
+def torch_rows(table: Any, ids: Any) -> Any:
+    """`table[ids]`, by the spelling whose gradient is quicker."""
+    return table.index_select(0, ids.flatten()).unflatten(0, ids.shape)
 
 
 def torch_segment_sum(rows: Any, segment_ids: Any, count: int) -> Any:

@@ -8,19 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jgather
 from benchmarks import harness
-from benchmarks.harness import TORCH, Spelling, torch
-from benchmarks.steps.program import Inputs, Program, Step, Tree
+from benchmarks.harness import COMPILED_TORCH, TORCH, Spelling, torch
+from benchmarks.steps.program import FUSED, Inputs, LibraryProgram, Program, Step, Tree
 
 # So large that the change of the state is the gradient to full precision, and not the weights' rounding.
 _CHECKING_RATE = np.float32(2**20)
 
 
-def spelling(program: Program, rival: str, number: int, scale: float, device: str) -> Spelling:
+def spelling(
+    program: Program | LibraryProgram, rival: str, number: int, scale: float, device: str
+) -> Spelling:
     """The rival's spelling of that number. Its outcome is the first step's value and change of state."""
+    if isinstance(program, LibraryProgram):
+        return _library_spelling(program, rival, scale)
     state, batch = program.inputs(np.random.default_rng(0), scale)
     step = program.spellings(rival)[number]
-    start = partial(_start_torch, program, step, device) if rival == TORCH else partial(_start_jax, step)
+    is_torch = rival in (TORCH, COMPILED_TORCH)
+    start = partial(_start_torch, program, step, device) if is_torch else partial(_start_jax, step)
 
     def outcome() -> Tree:
         checking = batch | {"rate": _CHECKING_RATE} if "rate" in batch else batch
@@ -28,6 +34,13 @@ def spelling(program: Program, rival: str, number: int, scale: float, device: st
         return {"value": value, "change": jax.tree.map(np.subtract, after, state)}
 
     return replace(start((state, batch)), outcome=outcome)
+
+
+def _library_spelling(program: LibraryProgram, rival: str, scale: float) -> Spelling:
+    """Its outcome is the leaves of the result."""
+    function, args = program.build(np.random.default_rng(0), scale)
+    once = harness.jax_spelling(jgather.fuse(function) if rival == FUSED else function, *jax.device_put(args))
+    return replace(once, outcome=lambda: list(map(harness.to_numpy, jax.tree.leaves(once.run()))))
 
 
 def _start_jax(step: Step, inputs: Inputs) -> Spelling:

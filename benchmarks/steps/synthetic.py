@@ -20,6 +20,15 @@ def layers(rng: Generator, *widths: int) -> list[np.ndarray]:
     return [normal(rng, n, m, std=n**-0.5) for n, m in pairwise(widths)]
 
 
+def dense_layers(rng: Generator, *widths: int) -> list[Tree]:
+    return [{"weights": w, "bias": normal(rng, w.shape[1], std=0.1)} for w in layers(rng, *widths)]
+
+
+def lattice(side: int) -> np.ndarray:
+    """The integer points of a cube, in row-major order."""
+    return np.indices((side,) * 3).reshape(3, -1).T
+
+
 def power_law(rng: Generator, size: int, shape: tuple[int, ...], exponent: float) -> np.ndarray:
     """Ids below `size`. The k-th most common has weight `k**-exponent`, and sits anywhere in the range."""
     weights = np.arange(1, size + 1) ** -exponent

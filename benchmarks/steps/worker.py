@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.harness import Spelling
 from benchmarks.steps import runners
-from benchmarks.steps.programs import PROGRAMS
+from benchmarks.steps.catalogue import PROGRAMS
 
 
 @contextmanager

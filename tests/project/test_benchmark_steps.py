@@ -6,15 +6,16 @@ import jax
 import numpy as np
 import pytest
 
+import jgather
 from benchmarks import harness
 from benchmarks.harness import JAX, OURS, TORCH
-from benchmarks.steps import runners, suite, worker
-from benchmarks.steps.program import descend
-from benchmarks.steps.programs import PROGRAMS
+from benchmarks.steps import edges, libraries, programs, runners, suite, worker
+from benchmarks.steps.program import FUSED, LibraryProgram, descend
 
 pytestmark = pytest.mark.any_jax
 
 SCALE = 0.004
+PROGRAMS = programs.PROGRAMS | edges.PROGRAMS
 
 
 def outcome(program, rival, number=0):
@@ -29,6 +30,28 @@ def test_every_spelling_takes_the_same_step(name):
     for rival in {*program.jax_steps(), *[TORCH] * harness.has_torch()} - {JAX}:
         for number in range(len(program.spellings(rival))):
             assert harness.relative_error(outcome(program, rival, number), expected) < 1e-4, rival
+
+
+@pytest.mark.parametrize("name", libraries.PROGRAMS)
+def test_a_step_of_another_library_can_be_traced_under_fuse(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    try:
+        step, args = libraries.PROGRAMS[name].build(np.random.default_rng(0), SCALE)
+    except ImportError as error:  # Some of the libraries are not in the `test` extra.
+        pytest.skip(str(error))
+    types = [jax.tree.leaves(jax.eval_shape(f, *args)) for f in (step, jgather.fuse(step))]
+    assert types[0] == types[1]
+
+
+def test_a_step_of_another_library_is_checked_against_the_plain_one():
+    program = libraries.PROGRAMS["jraph_gat"]
+    assert harness.relative_error(outcome(program, FUSED), outcome(program, JAX)) < 1e-4
+
+
+def test_a_step_whose_library_is_missing_is_left_out(monkeypatch, capsys):
+    monkeypatch.setitem(suite.PROGRAMS, "absent", LibraryProgram(None, "no_such_library"))
+    assert not list(suite.comparisons("absent", ["default"], SCALE, False, "cpu"))
+    assert "absent needs no_such_library" in capsys.readouterr().err
 
 
 def toy(scale_of_small_gradient):
