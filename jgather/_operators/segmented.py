@@ -13,6 +13,9 @@ from jgather._base.dtypes import accumulator, identity
 from jgather._operators import reductions
 from jgather._primitives import pair
 
+# Each bucket takes a result's memory. With so many rows in it, all take a fraction of the data's.
+_BUCKET_ROWS_PER_SEGMENT = 8
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +34,20 @@ class Segments:
 
     def sum(self, values: jax.Array, dtype: Any) -> jax.Array:
         layout = Layout(self.shape, self.ids.shape, 0)
-        if self.bucket_size is None or layout.is_empty or not jnp.issubdtype(dtype, jnp.inexact):
+        size, count = self._buckets(math.prod(layout.lookups_shape))
+        if count == 1 or layout.is_empty or not jnp.issubdtype(dtype, jnp.inexact):
             return pair.sum_onto_zeros(self.table(values, 0, dtype), self.ids, values, self.plan)
-        buckets = (positions(layout) // self.bucket_size)[..., None].astype(self.ids.dtype)
+        buckets = (positions(layout) // jnp.asarray(size, jnp.int32))[..., None].astype(self.ids.dtype)
         ids = jnp.concatenate([sharding.reshard_like(buckets, self.ids), self.ids], axis=-1)
-        count = (math.prod(layout.lookups_shape) + self.bucket_size - 1) // self.bucket_size
         zeros = jax.lax.broadcast(self.table(values, 0, accumulator(dtype)), (count,))
         return pair.sum_onto_zeros(zeros, ids, values, self.plan).sum(0).astype(dtype)
+
+    def _buckets(self, rows: Any) -> tuple[Any, Any]:
+        """Their size and their number."""
+        if self.bucket_size is None:
+            return rows, 1
+        size = jax.core.max_dim(self.bucket_size, _BUCKET_ROWS_PER_SEGMENT * self.shape[0])
+        return size, jax.core.max_dim((rows + size - 1) // size, 1)
 
     def read(self, table: jax.Array, like: jax.Array) -> jax.Array:
         """Each row's own segment's entry. The caller masks what a dropped row reads, so that none is here."""

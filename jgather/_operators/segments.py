@@ -59,8 +59,9 @@ def segment_sum(
             id, and then the ids must not be traced.
         indices_are_sorted: Accepted for JAX's sake. The result does not depend on it.
         unique_indices: Likewise.
-        bucket_size: Sums each stretch of this many rows apart, which makes a long float sum more exact and
-            takes a result's memory for each stretch. The CPU kernels break up long sums without it.
+        bucket_size: Sums each stretch of this many rows apart, which makes a long float sum more exact on
+            XLA; the CPU kernels need no such help. A stretch has at least 8 rows for each segment, so the
+            memory stays in proportion to the data.
         mode: What an id outside `[0, num_segments)` does. `"clip"` clamps it, and JAX's other modes, as
             strings or as `jax.lax.GatherScatterMode`, drop its row. `"wrap"` and `"raise"` are as in
             `gather`.

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jgather
-from tests.lowering import kernels_in
+from tests.lowering import kernels_in, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
@@ -203,6 +203,13 @@ def test_half_precision_is_rounded_once(kind, dtype, backend):
 def test_buckets_keep_a_long_sum_exact_on_xla():
     data, ids = np.float32([2**24] + [1] * 1023), np.zeros(1024, int)
     assert jgather.segment_sum(data, ids, bucket_size=128, backend="xla")[0] >= 2**24 + 896
+
+
+def test_buckets_take_less_memory_than_the_data():
+    for segments in (3, 100, 2500):
+        sums = lambda x, i, segments=segments: jgather.segment_sum(x, i, segments, bucket_size=8)
+        data = np.ones((10_000, 8), np.float32)
+        assert temporary_bytes(sums, data, np.zeros(10_000, int)) < data.nbytes
 
 
 def test_infinities(backend):
