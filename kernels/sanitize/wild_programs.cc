@@ -84,7 +84,8 @@ class Author {
     const Words row = run_of(0, columns), others = run_of(kIds + 1, columns);
     add(Opcode::read, Type::kUint32, {kIds}, {}, {add_input(edges_, 1, Type::kUint32), 1, 0, 0});
     if (form == Form::kGather) {
-      add(opcode, type, row, {kIds}, {add_input(rows, width, type), width, column, 0});
+      add(opcode, type, row, {kIds},
+          {add_input(rows + 2, width, type), width, column + pick({0, 1, 2 * width}), 0});
     } else {
       add(Opcode::read, type, row, {}, {add_input(edges_, width, type), width, column, 0});
     }
@@ -94,7 +95,7 @@ class Author {
       const int64_t height = pick({0, rows, rows, rows});
       operands.insert(operands.begin(), kIds);
       add(opcode, type, {}, operands,
-          {add_output(pick({1, 1, 2, 3}), type, height, width), width, column, 0});
+          {add_output(pick({1, 1, 2, 3}), type, height, width), width, column + pick({0, 0, width}), 0});
     } else if (form == Form::kMatmul) {
       add(opcode, type, stored = others, row, {add_input(columns, width, type), width, column, columns});
     } else if (form == Form::kContract) {

@@ -212,6 +212,8 @@ FUSED = {
     "mul_sub_from": lambda xp, a, b, c, d: a - b * c,
     "add_products": lambda xp, a, b, c, d: a * a + b * d,
     "sub_products": lambda xp, a, b, c, d: b * b - c * d,
+    "wrap": lambda xp, a, b, c, d: xp.where(d < xp.zeros_like(d), d + b, d),
+    "clamp": lambda xp, a, b, c, d: xp.minimum(xp.maximum(a, b), xp.ones_like(c)),
     "select_eq": lambda xp, a, b, c, d: xp.where(a != b, c, d),
     "select_lt": lambda xp, a, b, c, d: xp.where(a > b, c, d),
     "select_le": lambda xp, a, b, c, d: xp.where(a <= b, c, d),
@@ -227,7 +229,8 @@ def test_fused_instructions_give_the_bits_of_their_operations(dtype):
     )
     operands = list(rng.choice(np.array(values, dtype), (4, 2000)))
     body = lambda _, *xs: [f(jnp, *xs) for f in FUSED.values()]
-    assert {x.name for x in compiled(body, operands).code} == {*FUSED, "read", "store"}
+    never_negative = {"wrap"} if np.issubdtype(dtype, np.unsignedinteger) else set()
+    assert {x.name for x in compiled(body, operands).code} == {*FUSED, "read", "store"} - never_negative
     for (name, function), got in zip(FUSED.items(), results(body, operands), strict=True):
         assert_agree(got, function(np, *operands), name)
 
@@ -389,6 +392,29 @@ def test_coordinates_from_the_edges_number_need_no_division_or_check():
     np.testing.assert_array_equal(results(body, [], [table], count=700)[0], table[np.arange(700) // 7 % 10])
 
 
+def test_ids_that_differ_by_constants_share_their_arithmetic():
+    def ids_of(xp, i):
+        start = xp.clip(i, 0, 9)
+        return start == i, xp.stack([(start + plane * 10) * 3 + c for plane in (0, 2) for c in range(3)], -1)
+
+    def body(_, i, table):
+        is_inside, ids = ids_of(jnp, i)
+        rows = take_rows(table, ids)
+        return rows, jnp.where(is_inside, ids, -1), rows, take_rows(table, ids + 1)
+
+    i, table = wild_ids(500, 10), rng.integers(99, size=(90, 1)).astype(np.float32)
+    arguments = body, [i], [table], [Store(), Scatter(90), Store()]
+    code = compiled(*arguments).code
+    assert len({x.operands[0] for x in code if x.name == "scatter"}) == 1
+    assert max(len(x.results) for x in code) > 1
+    (is_inside, ids), expected = ids_of(np, i), np.zeros_like(table)
+    np.add.at(expected, ids[is_inside], table[ids[is_inside]])
+    for got, theirs in zip(
+        results(*arguments), (table[ids], expected, table[np.minimum(ids + 1, 89)]), strict=True
+    ):
+        np.testing.assert_array_equal(got, theirs)
+
+
 WITHIN_AN_EDGE = {
     "moves": lambda x, i, w: jnp.concatenate(
         [x.T[::-1, 1:].reshape(-1), jnp.tile(x[0], 2), *jnp.unstack(x[:, ::3])]
@@ -418,6 +444,12 @@ WITHIN_AN_EDGE = {
         w.at[i, i[::-1] * 3].get(mode="fill", fill_value=7) + lax.dynamic_slice(w[1], i[:1], (3,))
     ),
     "cases": lambda x, i, w: lax.select_n(jnp.abs(i[0]) % 3, *x),
+    "slope of selects": lambda x, i, w: jax.grad(
+        lambda x: (jax.nn.leaky_relu(x, 0.2) * x[0] + jnp.abs(x - 1) * x[1]).sum()
+    )(x),
+    "constants": lambda x, i, w: (
+        x * jnp.ceil(jnp.clip(jnp.arange(8.0) - 3.5, -2, 2) % 3) * jnp.sign(jnp.arange(8.0) - 1)
+    ),
     "slope": lambda x, i, w: jax.grad(lambda x: jnp.sum(jnp.tanh(x[1:] - x[0]) ** 2) * x[:, 0].prod())(x),
 }
 
@@ -567,9 +599,7 @@ def test_a_malformed_program_gets_a_clear_error():
         "instruction 1: there is no such register": [read, add._replace(results=(99,)), *rest],
         "instruction 1: it has the wrong number of operands": [read, add._replace(operands=(0,)), *rest],
         "instruction 0: its input has too few rows": [read._replace(columns=read.columns._replace(width=3))],
-        "instruction 0: its columns are outside the row": [
-            read._replace(columns=read.columns._replace(first=1))
-        ],
+        "instruction 0: there is no such array": [read._replace(columns=read.columns._replace(array=1))],
     }
     for message, code in flawed.items():
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"malformed edge program at {message}"):

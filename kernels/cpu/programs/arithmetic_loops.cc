@@ -9,6 +9,11 @@ namespace {
 template <typename V>
 constexpr int kBits = 8 * sizeof(Element<V>);
 
+template <typename V>
+JGATHER_INLINE inline V wrapping_sum(V a, V b) {
+  return kIsFloat<V> ? a + b : (V)((Bits<V>)a + (Bits<V>)b);
+}
+
 // As in XLA, x / 0 has all its bits set, and the one quotient that overflows wraps.
 template <typename V>
 JGATHER_INLINE inline V quotient(V a, V b) {
@@ -156,6 +161,8 @@ JGATHER_FORMULA(erf_inv, kCostly, (V a), lane_by_lane(inverse_erf, a))
 JGATHER_FORMULA(atan2, kCostly, (V a, V b), lane_by_lane([](double y, double x) { return std::atan2(y, x); }, a, b))
 JGATHER_FORMULA(pow, kCostly, (V a, V b), lane_by_lane([](double x, double y) { return std::pow(x, y); }, a, b))
 JGATHER_FORMULA(nextafter, kCostly, (V a, V b), next_after(a, b))
+JGATHER_FORMULA(wrap, kCheap, (V a, V b), a < 0 ? wrapping_sum(a, b) : a)
+JGATHER_FORMULA(clamp, kCheap, (V a, V b, V c), combine<Reduction::kMin>(combine<Reduction::kMax>(a, b), c))
 JGATHER_FORMULA(add_add, kCheap, (V a, V b, V c), a + b + c)
 JGATHER_FORMULA(add_mul, kCheap, (V a, V b, V c), (a + b) * c)
 JGATHER_FORMULA(sub_mul, kCheap, (V a, V b, V c), (a - b) * c)

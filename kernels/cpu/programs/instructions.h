@@ -69,6 +69,8 @@
   X(atan2, Binary, Floats)              \
   X(pow, Binary, Floats)                \
   X(nextafter, Binary, Floats)          \
+  X(wrap, Binary, Numbers)              \
+  X(clamp, Ternary, Numbers)            \
   X(add_add, Ternary, Wrapping)         \
   X(add_mul, Ternary, Wrapping)         \
   X(sub_mul, Ternary, Wrapping)         \

@@ -150,7 +150,7 @@ class Decoder {
       Access& access = instruction.access;
       access.array = take(0, arrays - 1, "there is no such array");
       access.width = take(1, kMaxBytes, "its width is out of range");
-      access.column = take(0, access.width - 1, "its columns are outside the row");
+      access.column = take(0, kMaxBytes, "its column is out of range");
       access.factors = take(0, instruction.operand_count, "it has more factors than operands");
     }
     return instruction;
@@ -165,6 +165,11 @@ class Decoder {
   static bool has(TypeSet types, Type type) { return types >> static_cast<int>(type) & 1; }
 
   int64_t elements_of(int64_t input, Type type) const { return program_.input_bytes[input] / bytes_of(type); }
+
+  static int64_t rows_within(int64_t elements, const Access& access) {
+    const int64_t spare = elements - access.column - access.columns;
+    return spare < 0 ? 0 : std::min(spare / access.width + 1, kMaxEdges);
+  }
 
   uint32_t offset_of(int64_t number) const {
     const int64_t uniform_bytes = kUniformLanes * program_.lane_bytes;
@@ -205,7 +210,6 @@ class Decoder {
     const Reduction reduction =
         reads ? check_reading(instruction, access) : check_writing(instruction, access);
     require(access.columns > 0 && access.columns <= kMaxColumns, "it must move 1 to 16 columns");
-    require(access.column + access.columns <= access.width, "its columns are outside the row");
     require(access.factors <= access.rows, "it has more factors than its matrix has rows");
     step.loop = for_instruction_set(instructions_, [&](auto set) {
       using Set = decltype(set);
@@ -223,9 +227,9 @@ class Decoder {
     const Form form = instruction.form();
     require(instruction.operand_count == (form == Form::kGather ? 1 : access.factors),
             "it has the wrong number of operands");
-    access.rows = std::min(elements_of(access.array, instruction.type) / access.width, kMaxEdges);
-    require(access.rows >= (form == Form::kRead ? program_.edges : 1), "its input has too few rows");
     access.columns = instruction.result_count;
+    access.rows = rows_within(elements_of(access.array, instruction.type), access);
+    require(access.rows >= (form == Form::kRead ? program_.edges : 1), "its input has too few rows");
     access.column_registers = list_of(instruction.results, access.columns);
     return Reduction::kNone;
   }
@@ -240,10 +244,12 @@ class Decoder {
     require(form == Form::kContract ? output.reduction == Reduction::kSum
                                     : (form == Form::kStore) == (output.reduction == Reduction::kNone),
             "its output has another reduction");
-    access.rows = output.rows;
     const int64_t others = form == Form::kScatter ? 1 : access.factors;
     require(instruction.operand_count > others, "it has the wrong number of operands");
     access.columns = instruction.operand_count - others;
+    access.rows = rows_within(output.rows * output.width, access);
+    const int64_t first = form == Form::kScatter ? access.column % access.width : access.column;
+    require(first + access.columns <= access.width, "its columns are outside the row");
     access.column_registers = list_of(instruction.operands + others, access.columns);
     return output.reduction;
   }

@@ -28,6 +28,14 @@ struct Rows {
     }
   }
 
+  // Only for an array that 32 bits can number.
+  JGATHER_INLINE void turn_into_offsets(uint32_t width) {
+    using V = Lanes<uint32_t, kLanes<uint32_t>>;
+    for (int lane = 0; width > 1 && lane < kBlockEdges; lane += kCount<V>) {
+      write(numbers + lane, read<V>(numbers + lane) * width);
+    }
+  }
+
   alignas(64) uint32_t numbers[kBlockEdges];
 };
 
@@ -98,10 +106,11 @@ JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
 
 template <int kColumns, bool kHasIds>
 void read_tiles(const Step& step, const Block& block) {
-  if (kHasIds && spread_rows<kColumns>(step, block)) return;
+  if (kHasIds && kColumns > 2 && spread_rows<kColumns>(step, block)) return;
   constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
   const Access& access = *step.access;
-  const Rows numbers(step, block, kHasIds);
+  Rows starts(step, block, kHasIds);
+  starts.turn_into_offsets(access.width);
   const float* const table = first_column<float>(access, block);
   const int64_t width = access.width;
   char* const registers = block.registers;
@@ -112,7 +121,7 @@ void read_tiles(const Step& step, const Block& block) {
   const int64_t ahead = sizeof(float) * (kHasIds ? (has_more ? kColumns : 0) : kBlockEdges * width);
   for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
     const float* rows[kTileEdges];
-    for (int i = 0; i < kTileEdges; ++i) rows[i] = table + numbers.numbers[lane + i] * width;
+    for (int i = 0; i < kTileEdges; ++i) rows[i] = table + starts.numbers[lane + i];
     if constexpr (kColumns == kMaxColumns || !kHasIds) {
       for (int i = 0; i < kTileEdges; i += kColumns < 8 ? 4 : 1) prefetch(rows[i], ahead);
     }
@@ -131,8 +140,8 @@ template <bool kHasIds>
 Loop find(Type type, const Access& access) {
   return for_type<kStored>(type, [&](auto tag) -> Loop {
     using T = typename decltype(tag)::Type;
-    if (!kHasIds && access.width == 1) return read_in_order<T>;
-    if (sizeof(T) != 4) return read_elements<T, kHasIds>;
+    if (!kHasIds && access.width == 1 && access.columns == 1) return read_in_order<T>;
+    if (sizeof(T) != 4 || access.rows * access.width > UINT32_MAX) return read_elements<T, kHasIds>;
     return for_columns(access.columns, read_elements<T, kHasIds>,
                        [](auto columns) -> Loop { return read_tiles<decltype(columns)::value, kHasIds>; });
   });

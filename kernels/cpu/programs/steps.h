@@ -32,7 +32,8 @@ struct Block {
   int32_t picked;  // The lane whose rows are set aside, or -1.
 };
 
-// The part of an array, seen as `[rows, width]`, that an instruction reads or writes.
+// What an instruction reads or writes: `columns` elements of an array, from `id * width + column` on. That is
+// inside the array for any id below `rows`. The column may lie past the width, as a constant offset.
 struct Access {
   int64_t array;
   int64_t rows;

@@ -17,7 +17,7 @@ class Columns(NamedTuple):
 
     array: int
     width: int
-    first: int
+    first: int  # A gather or a scatter may reach past the width, into the rows that follow.
     factors: int = 0  # Of a product: how many of the operands, from the first, meet the matrix's rows.
 
 

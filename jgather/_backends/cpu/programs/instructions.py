@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jgather._backends.cpu.programs.graph import Columns, Graph, Node, bits, is_float
+from jgather._backends.cpu.programs.graph import Columns, Graph, Node, bits, is_float, unsigned
 
 MAX_COLUMNS = 16  # As in kernels/cpu/programs/steps.h.
 _PIECE_LENGTHS = (MAX_COLUMNS, 8, 4, 3, 2, 1)  # Those that have loops of their own.
@@ -82,14 +82,9 @@ _PAIRS = {
 def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -> Node | None:
     """One instruction for a node and the operands that only it uses, which are removed from `nodes`."""
     if node.name == "select":
-        mask, *cases = node.operands
-        test = nodes[mask]
-        if uses[mask] > 1 or test.name not in ("eq", "ne", "lt", "le") or bits(test.type) != bits(node.type):
-            return None
-        del nodes[mask]
-        if test.name == "ne":
-            return Node("select_eq", test.type, (*test.operands, *cases[::-1]))
-        return Node(f"select_{test.name}", test.type, (*test.operands, *cases))
+        return _fused_select(nodes, uses, node)
+    if node.name == "min" and nodes[lower := node.operands[0]][:2] == ("max", node.type) and uses[lower] == 1:
+        return Node("clamp", node.type, (*nodes.pop(lower).operands, node.operands[1]))
     if node.name not in ("add", "sub", "mul"):
         return None
     inner = [
@@ -104,6 +99,28 @@ def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -
         if name := _PAIRS.get((node.name, inner[side], side)):
             return Node(name, node.type, (*nodes.pop(node.operands[side]).operands, node.operands[1 - side]))
     return None
+
+
+def _fused_select(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -> Node | None:
+    mask, if_true, if_false = node.operands
+    test, zero = nodes[mask], Node("constant", unsigned(node.type), (), 0)
+    if uses[mask] > 1 or test.name not in ("eq", "ne", "lt", "le") or bits(test.type) != bits(node.type):
+        return (
+            Node("bit_and", "uint32", (mask, if_true))
+            if nodes[if_false] == zero and bits(node.type) == 32
+            else None
+        )
+    del nodes[mask]
+    if test.name == "ne":
+        return Node("select_eq", test.type, (*test.operands, if_false, if_true))
+    tested, limit = test.operands
+    adds = (
+        nodes[if_true][:2] == ("add", test.type) and tested in nodes[if_true].operands and uses[if_true] == 1
+    )
+    if adds and test.name == "lt" and tested == if_false and nodes[limit] == zero:
+        a, b = nodes.pop(if_true).operands
+        return Node("wrap", test.type, (tested, b if a == tested else a))
+    return Node(f"select_{test.name}", test.type, (*test.operands, if_true, if_false))
 
 
 def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruction]:

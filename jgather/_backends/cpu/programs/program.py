@@ -150,10 +150,13 @@ def _inputs(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
                 *(x.val if isinstance(x, Literal) else values[x] for x in eqn.invars), **eqn.params
             )
         values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
-    arrays = (jnp.asarray(values[x.var], x.dtype) for x in program.inputs)
-    return [
-        array.transpose(x.axes) if x.axes else array for array, x in zip(arrays, program.inputs, strict=True)
-    ]
+    return [_as_read(x, jnp.asarray(values[x.var])) for x in program.inputs]
+
+
+def _as_read(input: Input, array: jax.Array) -> jax.Array:
+    if array.dtype == np.bool_ and input.dtype == np.uint32:
+        return jnp.where(array, np.uint32(2**32 - 1), np.uint32(0))
+    return (array.transpose(input.axes) if input.axes else array).astype(input.dtype)
 
 
 def _as_written(output: sinks.Output) -> jax.ShapeDtypeStruct:

@@ -49,7 +49,7 @@ def ordered(instructions: Sequence[Instruction]) -> list[Instruction]:
 
     # Wide rows are taken a few columns at a time, through all the outputs.
     writes = [
-        (x.columns.first / x.columns.width, number)
+        (x.columns.first % x.columns.width / x.columns.width, number)
         for number, x in enumerate(instructions)
         if x.columns and not x.results
     ]

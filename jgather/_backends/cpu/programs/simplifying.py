@@ -25,6 +25,12 @@ _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "sqrt": np.sqrt,
     "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "rem": np.fmod,
+    "sign": lambda a: np.sign(a) if a else a,
+    "max": lambda a, b: np.maximum(a, b) if a or b else a + b,
+    "min": lambda a, b: np.minimum(a, b) if a or b else -(-a - b),
 }
 _INTEGER_FOLDS: dict[str, Callable[..., Any]] = {
     **_ARITHMETIC,
@@ -57,6 +63,8 @@ class SimplifyingGraph(Graph):
         is_constant = all(nodes[x].name == "constant" for x in operands)
         if is_constant and (folded := self._folded(name, type, operands)) is not None:
             return folded
+        if name == "ne" and (mask := self._mask_behind(type, *operands)) is not None:
+            return mask
         simplify = self._simpler_float if is_float(type) else self._simpler_integer
         if len(operands) == 2 and (simpler := simplify(name, type, *operands)) is not None:
             return simpler
@@ -96,6 +104,14 @@ class SimplifyingGraph(Graph):
             with np.errstate(all="ignore"):
                 return self.constant(fold(*values), type)
         return None
+
+    def _mask_behind(self, type: str, a: int, b: int) -> int | None:
+        """Of `a != b`, if `a` is only a bool that was cast."""
+        name, _, operands, _ = self.nodes[a]
+        is_cast = (
+            name == "select" and operands[1:] == (self.constant(1, type), b) and self.value(b, type) == 0
+        )
+        return operands[0] if is_cast else None
 
     def _simpler_float(self, name: str, type: str, a: int, b: int) -> int | None:
         value = self.value(b, type)
@@ -154,6 +170,8 @@ class SimplifyingGraph(Graph):
             if _COMPARISONS[name](a_greatest, b_least):
                 return self.true
             return None if _COMPARISONS[name](a_least, b_greatest) else self.false
+        if name in ("eq", "ne") and a == b:
+            return self.true if name == "eq" else self.false
         if name in ("eq", "ne") and (a_greatest < b_least or b_greatest < a_least):
             return self.true if name == "ne" else self.false
         if name in ("bit_and", "bit_or") and a == b:
@@ -161,6 +179,8 @@ class SimplifyingGraph(Graph):
         left, right = self.nodes[a], self.nodes[b]
         if name == "bit_and" and {left.name, right.name} == {"lt", "ne"} and left[1:] == right[1:]:
             return a if left.name == "lt" else b
+        if name == "add" and right[:2] == ("sub", type) and right.operands[1] == a:
+            return right.operands[0]  # A number that was split into a quotient and a remainder.
         value = self.value(b, type)
         return None if value is None else self._with_constant(name, type, a, value)
 

@@ -1,12 +1,12 @@
 """The operations that take a body's results to the loop's outputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgather._backends.cpu.programs import reducing
+from jgather._backends.cpu.programs import addressing, reducing
 from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
 from jgather._backends.cpu.programs.graph import Columns, Node, Refusal
 from jgather._backends.cpu.programs.instructions import MAX_COLUMNS, pieces
@@ -64,7 +64,7 @@ def _store(body: Body, array: int, count: int, atom: Any) -> tuple[Output, list[
     on, values = body.numbers(atom), body.nodes(atom)
     output = Output(memory_type(on.dtype), None, count, values.size, (count, *values.shape), on.dtype)
     row = each(on.to_memory, values).ravel().tolist()
-    return output, list(_writes("store", output.type, array, (), row, range(len(row))))
+    return output, list(_writes("store", output.type, Columns(array, len(row), 0), (), row, range(len(row))))
 
 
 def _total(on: Numbers, array: int, reducer: loops.Reducer, values: np.ndarray) -> tuple[Output, list[Node]]:
@@ -89,7 +89,8 @@ def _scatter(
     for id, rows in rows_of.items():
         row = [reducing.reduce(reducer, on, terms) for terms in zip(*rows, strict=True)]
         columns = [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
-        writes += _writes("scatter", on.type, array, (id,), row, columns)
+        base, offset = addressing.for_scatter(graph, id, sink.row_count)
+        writes += _writes("scatter", on.type, Columns(array, width, offset * width), (base,), row, columns)
     return output, writes
 
 
@@ -119,7 +120,9 @@ def _contraction(body: Body, array: int, *atoms: Any) -> tuple[Output, list[Node
 
 
 def _writes(
-    name: str, type: str, array: int, id: tuple[int, ...], row: list[int], columns: Any
+    name: str, type: str, start: Columns, id: tuple[int, ...], row: list[int], columns: Iterable[int]
 ) -> Iterator[Node]:
     for piece in pieces(columns):
-        yield Node(name, type, (*id, *row[piece.start : piece.stop]), Columns(array, len(row), piece.start))
+        yield Node(
+            name, type, (*id, *row[piece.start : piece.stop]), start._replace(first=start.first + piece.start)
+        )

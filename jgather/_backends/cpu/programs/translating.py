@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jgather._backends.cpu.programs import elementwise, indexing, rearranging, reducing
+from jgather._backends.cpu.programs import addressing, elementwise, indexing, rearranging, reducing
 from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
 from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, aval_of, lane_type, require_room
 from jgather._backends.cpu.programs.simplifying import SimplifyingGraph
@@ -54,7 +54,7 @@ class Input(NamedTuple):
     """An array that the kernel reads: an operand of the loop, or what XLA computes from whole operands."""
 
     var: Var
-    dtype: np.dtype
+    dtype: np.dtype  # A bool that is given as uint32 becomes a mask.
     axes: tuple[int, ...] | None = None  # A transposition.
 
 
@@ -140,24 +140,26 @@ class Body:
             if all(self.graph.nodes[x].name in ("constant", "uniform") for x in nodes.flat):
                 return nodes
         on, size = self.numbers(var), aval_of(var).size
-        array = self._input(var, on.dtype if on.is_bool else on.type)
-        if on.is_bool:
-            return self._row(var, size, self.graph.false)
+        array = self._input(var, on.type)
         return [self.graph.add(Node("uniform", on.type, (), Columns(array, size, i))) for i in range(size)]
 
     def _row(self, var: Var, width: int, id: int) -> list[int]:
         on = self.numbers(var)
         array, type = self._input(var, on.dtype), memory_type(on.dtype)
         rows = self._count if var in self._streamed else aval_of(var).size // max(width, 1)
-        name, operands = ("read", ()) if id == self._edge and rows >= self._count else ("gather", (id,))
-        columns = (Node(name, type, operands, Columns(array, width, column)) for column in range(width))
+        id, offset = addressing.for_gather(self.graph, id, rows)
+        is_own_row = id == self._edge and offset + self._count <= rows
+        name, operands = ("read", ()) if is_own_row else ("gather", (id,))
+        columns = (
+            Node(name, type, operands, Columns(array, width, offset * width + i)) for i in range(width)
+        )
         return [on.from_memory(self.graph.add(node)) for node in columns]
 
     def _looked_up(self, eqn: JaxprEqn) -> np.ndarray:
         table: Any = eqn.invars[0]
         indices, shape = [self.nodes(x) for x in eqn.invars[1:]], aval_of(table).shape
         if _takes_rows(eqn) and shape[0] <= MAX_COUNT:
-            ids = [_without_clipping(self.graph, id, shape[0]) for id in indices[0].ravel().tolist()]
+            ids = indices[0].ravel().tolist()
             return np.array([self._row(table, shape[1], id) for id in ids]).reshape(
                 aval_of(eqn.outvars[0]).shape
             )
@@ -199,14 +201,6 @@ class Body:
 def memory_type(dtype: np.dtype) -> str:
     """The type as which the kernel moves a dtype."""
     return f"uint{8 * dtype.itemsize}" if dtype.itemsize < 4 else dtype.name
-
-
-def _without_clipping(graph: SimplifyingGraph, id: int, rows: int) -> int:
-    """A gather clips its id anyway."""
-    name, type, operands, _ = graph.nodes[id]
-    limit = graph.value(operands[1], type) if name in ("max", "min") and type == "int32" else None
-    is_needless = limit is not None and (limit <= 0 if name == "max" else limit >= rows - 1)
-    return _without_clipping(graph, operands[0], rows) if is_needless else id
 
 
 def _takes_rows(eqn: JaxprEqn) -> bool:
