@@ -103,7 +103,7 @@ def test_changed_globals_containers_and_numpy_arrays_are_read(monkeypatch):
     assert fused(X).tolist() == f(X).tolist() == [1108] * 2
 
 
-@pytest.mark.parametrize("source", ["counter", "generator", "iterator", "queue"])
+@pytest.mark.parametrize("source", ["counter", "generator", "iterator", "queue", "list"])
 def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
     def make():
         count, rng, numbers, queue = 0, np.random.default_rng(0), iter(range(9)), [4, 5, 6]
@@ -118,6 +118,7 @@ def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
             "generator": lambda x: x * rng.random(2, np.float32),
             "iterator": lambda x: x * next(numbers),
             "queue": lambda x: x * queue.pop(),
+            "list": lambda x: queue.append(0) or x * len(queue),
         }[source]
 
     plain, fused = make(), jgather.fuse(make())
@@ -237,7 +238,37 @@ def test_an_array_that_would_be_lost_is_refused():
 
 def test_a_branch_on_an_array_is_refused():
     with pytest.raises(TypeError, match=r"^fuse: the function needs the values .* `lax.cond`"):
-        jgather.fuse(lambda x: x if x[0] > 0 else -x)(X)
+        jgather.fuse(lambda x: x if x[0] > 0 else -x)(jnp.ones(2))
+    with pytest.raises(TypeError, match=r"^fuse: the function needs the values .* Python number"):
+        jgather.fuse(lambda x, size: x[:size])(X, jnp.array(1))
+
+
+def test_a_numpy_array_whose_values_are_needed_is_static():
+    fused, mask = jgather.fuse(lambda x, mask, names: x[mask] * len(names)), np.array([True, False])
+    for wanted in ([2], [2, 4]):
+        assert fused(jnp.array([1, 2]), mask, np.array(["a", "b"])).tolist() == wanted
+        mask[1] = True
+
+
+def test_a_callback_that_keeps_records_causes_no_compilation():
+    traces, log, latest = [], [], {}
+
+    def logging(x):
+        traces.append(None)
+        jax.debug.callback(lambda x: log.append(x), x)
+
+    def recording(x, name):
+        jax.debug.callback(lambda x: latest.update({name: x}), x)
+
+    with fused_compilations() as compiled:
+        for step in range(3):
+            jgather.fuse(logging)(X * step)
+            jgather.fuse(recording)(X * step, "first")
+            jax.effects_barrier()
+    assert (len(traces), len(log), len(compiled)) == (1, 3, 2)
+    jgather.fuse(recording)(X, "second")
+    jax.effects_barrier()
+    assert {name: x[0] for name, x in latest.items()} == {"first": 2, "second": 1}
 
 
 def test_a_cached_property_is_no_change():

@@ -7,6 +7,11 @@ import sysconfig
 from collections.abc import Iterator
 from types import CodeType
 
+# The chains of attributes through which a value is used: `("a", "b")` for `x.a.b`, and `()` for `x` itself.
+Uses = frozenset[tuple[str, ...]]
+WHOLE: Uses = frozenset({()})
+
+_LONGEST_CHAIN = 4
 _LIBRARY_FOLDERS = ("<frozen", sysconfig.get_path("stdlib"), __file__.rpartition("_fuse")[0])
 
 
@@ -17,34 +22,36 @@ def is_library_file(path: str) -> bool:
 
 @functools.lru_cache(4096)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    names = (step.argval for step, _ in _instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    names = (step.argval for step in _instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     return tuple(dict.fromkeys(names))
 
 
 @functools.lru_cache(4096)
-def attributes_read(code: CodeType, variable: str) -> tuple[str, ...] | None:
-    """Each `name` of a `variable.name` in the code. None if the variable has any other use."""
+def uses_of(code: CodeType, variable: str) -> Uses:
     if "super" in code.co_names:
-        return None
-    attributes = []
-    for step, following in _instructions(code):
+        return WHOLE
+    steps, uses = list(_instructions(code)), set()
+    for number, step in enumerate(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if (
-            not any(kind in step.opname for kind in ("FAST", "DEREF", "GLOBAL", "NAME"))
-            or variable not in names
-        ):
-            continue
-        if following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") or variable in names[:-1]:
-            return None
-        attributes.append(following.argval)
-    return tuple(dict.fromkeys(attributes))
+        if any(kind in step.opname for kind in ("FAST", "DEREF", "GLOBAL", "NAME")) and variable in names:
+            chain = itertools.takewhile(_names_an_attribute, steps[number + 1 : number + 1 + _LONGEST_CHAIN])
+            # An instruction may load two variables, and an attribute is then the second's.
+            uses.add(() if variable in names[:-1] else tuple(link.argval for link in chain))
+    return frozenset(uses)
 
 
-def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
-    """Each instruction beside the next, with those of the functions that the code defines."""
-    yield from itertools.pairwise(
-        step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"
-    )
+def by_attribute(uses: Uses) -> dict[str, Uses]:
+    """The uses of each attribute of a value that is not used whole."""
+    return {name: frozenset(use[1:] for use in uses if use[0] == name) for name, *_ in uses}
+
+
+def _names_an_attribute(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions that the code defines."""
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)

@@ -1,6 +1,9 @@
 """A hashable description of a jaxpr, equal for two traces that compute the same from their inputs."""
 
+import dataclasses
+import functools
 import hashlib
+import types
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +11,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.linear_util import WrappedFun
 
+from jgather._fuse.calling.snapshots import read_cell
 from jgather._jaxpr.walking import opened
 
 _RULES = ("custom_jvp_call", "custom_vjp_call")
+_DEEPEST_WRAPPER = 6
 
 
 class Same:
@@ -30,6 +35,8 @@ def key_of(value: Any) -> Any:
     """Equal for two static values only if one can stand for the other. 1 and 1.0 cannot, nor 0.0 and -0.0."""
     if isinstance(value, (float, complex, np.inexact)):
         return type(value), repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return _contents(value)
     try:
         hash(value)
     except TypeError:
@@ -79,7 +86,9 @@ class _Reader:
     def _parameters(self, eqn: JaxprEqn) -> Any:
         if eqn.primitive.name in _RULES and not self._with_rules:
             return self._value(eqn.params["call_jaxpr"])
-        return tuple((name, self._value(value)) for name, value in eqn.params.items())
+        if "callback" in eqn.params:
+            self.functions.append(_key_of_callback(eqn.params["callback"], _DEEPEST_WRAPPER))
+        return tuple((name, self._value(value)) for name, value in eqn.params.items() if name != "callback")
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, (Jaxpr, ClosedJaxpr)):
@@ -89,12 +98,32 @@ class _Reader:
             return self._numbers[jaxpr], *map(_contents, consts)
         if isinstance(value, (tuple, list)):
             return type(value), *map(self._value, value)
-        if isinstance(value, np.ndarray):
-            return _contents(value)
         if isinstance(value, WrappedFun) or (callable(value) and not isinstance(value, type)):
             self.functions.append(key_of(value))
             return None
         return key_of(value)
+
+
+def _key_of_callback(value: Any, depth: int, is_in_wrapper: bool = False) -> Any:
+    """Equal for closures of the same code over the same objects, which a callback reads only when it runs.
+
+    JAX wraps the user's function in new closures and containers at each trace, so those count by their
+    contents.
+    """
+    parts: Any = None
+    if isinstance(value, types.FunctionType):
+        is_in_wrapper = value.__globals__.get("__name__", "").startswith("jax.")
+        variables = [read_cell(cell) for cell in value.__closure__ or ()]
+        parts = value.__code__, value.__defaults__, value.__kwdefaults__, *variables
+    elif isinstance(value, functools.partial):
+        is_in_wrapper, parts = False, (value.func, value.args, *value.keywords.items())
+    elif type(value) is tuple or (type(value) in (list, dict) and is_in_wrapper):
+        parts = value.items() if isinstance(value, dict) else value
+    elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if parts is None or not depth:
+        return key_of(value)
+    return type(value), *(_key_of_callback(part, depth - 1, is_in_wrapper) for part in parts)
 
 
 def _contents(array: Any) -> Any:

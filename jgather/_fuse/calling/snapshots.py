@@ -21,10 +21,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jgather._fuse.calling.bytecode import attributes_read, global_names, is_library_file
+from jgather._fuse.calling.bytecode import WHOLE, Uses, by_attribute, global_names, is_library_file, uses_of
 
 _MOST_OBJECTS = 50_000  # To compare more would take about as long as a trace.
 _SAMPLED_NUMBERS = 4096  # Of a NumPy array, evenly spaced.
+_LOGGING = {("append",), ("extend",)}
+_CELL = vars(types.CellType)["cell_contents"]
 _UNSET = object()
 _VALUES = (str, bytes, int, float, complex, type(None), range, np.generic, np.dtype, enum.Enum, jax.Ref)
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
@@ -40,7 +42,6 @@ class Place(NamedTuple):
     read: Callable[[], Any]
     seen: Any
     restore: Callable[[], Any]
-    is_container: bool = False
 
 
 class Snapshot:
@@ -49,9 +50,12 @@ class Snapshot:
         self._variables: list[Place] = []  # These hold one object,
         self._containers: list[Place] = []  # these several,
         self._digests: list[Place] = []  # and these state that is not made of objects.
+        self._logs: list[Place] = []  # Lists that are only added to, so that no trace depends on them.
         self._is_complete = True
         self._visited: dict[tuple[int, Any], Any] = {}
-        self._waiting: list[tuple[Any, str, bool, Any]] = [(x, name, True, None) for name, x in roots.items()]
+        self._waiting: list[tuple[Any, str, bool, Uses]] = [
+            (x, name, True, WHOLE) for name, x in roots.items()
+        ]
         while self._waiting and len(self._visited) < _MOST_OBJECTS:
             self._visit(*self._waiting.pop())
         self._is_complete &= not self._waiting
@@ -74,19 +78,24 @@ class Snapshot:
     def changes(self) -> list[Place]:
         return [
             *(place for place in self._variables if place.read() is not place.seen),
-            *(place for place in self._containers if not _are_same(tuple(place.read()), place.seen)),
+            *(
+                place
+                for place in self._containers + self._logs
+                if not _are_same(tuple(place.read()), place.seen)
+            ),
             *(place for place in self._digests if place.read() != place.seen),
         ]
 
-    def has_only_grown(self) -> bool:
-        """Whether the only changes are additions to the ends of lists, as to a log."""
-        return all(map(_was_appended_to, self.changes()))
+    def logged_tracers(self) -> list[tuple[str, Any]]:
+        """Those that have been added to a log since."""
+        added = {log.name: tuple(log.read()[len(log.seen) :]) for log in self._logs}
+        return Snapshot(added).tracers
 
-    def _visit(self, x: Any, name: str, is_public: bool, attributes: tuple[str, ...] | None) -> None:
-        """Records the places in `x`, or only in those `attributes` of it."""
-        if isinstance(x, _VALUES) or (id(x), attributes) in self._visited:
+    def _visit(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
+        """Records the places in `x`, or only those that its `uses` reach."""
+        if isinstance(x, _VALUES) or (id(x), uses) in self._visited:
             return
-        self._visited[id(x), attributes] = x
+        self._visited[id(x), uses] = x
         if isinstance(x, jax.core.Tracer):
             self.tracers.append((name, x))
         elif isinstance(x, (jax.Array, Unwatched, *_OUTLETS)):
@@ -102,8 +111,10 @@ class Snapshot:
         elif isinstance(x, types.MethodType):
             self._visit_method(x.__func__, x.__self__, name)
         elif isinstance(x, (type, types.ModuleType)):
-            self._visit_namespace(x, attributes)
-        elif attributes is not None and self._visit_attributes(x, name, attributes):
+            self._visit_namespace(x, uses)
+        elif type(x) is list and uses and uses <= _LOGGING:
+            self._logs.append(_container_place(x, name, is_public, itertools.repeat(x).__next__))
+        elif () not in uses and self._visit_attributes(x, name, by_attribute(uses)):
             return
         elif callable(x) or not type(x).__module__.startswith(("jax._", "jaxlib")):
             self._visit_contents(x, name, is_public)
@@ -113,36 +124,37 @@ class Snapshot:
         code = function.__code__
         self._follow([function.__defaults__, function.__kwdefaults__], function.__name__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._slot(cell, vars(types.CellType)["cell_contents"], name, False, attributes_read(code, name))
+            self._slot(cell, _CELL, name, False, uses_of(code, name))
         if not is_library_file(code.co_filename):
             for name in global_names(code):
-                self._item(function.__globals__, name, False, attributes_read(code, name))
+                self._item(function.__globals__, name, False, uses_of(code, name))
 
     def _visit_method(self, function: Any, owner: Any, name: str) -> None:
         code = function.__code__ if isinstance(function, types.FunctionType) else None
-        attributes = attributes_read(code, code.co_varnames[0]) if code and code.co_argcount else None
-        self._waiting += [(function, name, False, None), (owner, name, False, attributes)]
+        uses = uses_of(code, code.co_varnames[0]) if code and code.co_argcount else WHOLE
+        self._waiting += [(function, name, False, WHOLE), (owner, name, False, uses)]
 
-    def _visit_namespace(self, namespace: Any, attributes: tuple[str, ...] | None) -> None:
+    def _visit_namespace(self, namespace: Any, uses: Uses) -> None:
         if _is_from_library(namespace):
             return
         is_class, members = isinstance(namespace, type), vars(namespace)
-        for name in members if attributes is None or is_class else attributes:
+        used = dict.fromkeys(members, WHOLE) if is_class or () in uses else by_attribute(uses)
+        for name, own_uses in used.items():
             if not name.startswith("__") or isinstance(members.get(name), types.FunctionType):
-                self._item(members, name, False, None)
+                self._item(members, name, False, own_uses)
         self._follow(namespace.__bases__ if is_class else (), namespace.__name__)
 
-    def _visit_attributes(self, x: Any, name: str, attributes: tuple[str, ...]) -> bool:
+    def _visit_attributes(self, x: Any, name: str, used: dict[str, Uses]) -> bool:
         """Records these attributes alone, unless one is more than a plain method or a stored value."""
         stored = getattr(x, "__dict__", {})
-        members = {key: inspect.getattr_static(type(x), key, _UNSET) for key in attributes}
+        members = {key: inspect.getattr_static(type(x), key, _UNSET) for key in used}
         methods = {key: member for key, member in members.items() if isinstance(member, types.FunctionType)}
-        if not all(key in stored or key in methods for key in attributes):
+        if not all(key in stored or key in methods for key in used):
             return False
         if any(inspect.isdatadescriptor(member) for member in members.values()):
             return False
-        for key in attributes:
-            self._item(stored, key, False, None)
+        for key, uses in used.items():
+            self._item(stored, key, False, uses)
         for method in methods.values():
             self._visit_method(method, x, name)
         return True
@@ -171,21 +183,19 @@ class Snapshot:
             # An attribute that is added, such as a cached property, is no change to the object's meaning.
             self._container(stored, name, False, stored.keys)
             for key in list(stored):
-                self._item(stored, key, is_public and not str(key).startswith("_"), None)
+                self._item(stored, key, is_public and not str(key).startswith("_"), WHOLE)
         for base in type(x).__mro__:
             for key, member in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(member, types.MemberDescriptorType):
-                    self._slot(x, member, key, is_public and not key.startswith("_"), None)
+                    self._slot(x, member, key, is_public and not key.startswith("_"), WHOLE)
 
-    def _item(self, members: Any, key: str, is_public: bool, attributes: tuple[str, ...] | None) -> None:
+    def _item(self, members: Any, key: str, is_public: bool, uses: Uses) -> None:
         seen = members.get(key, _UNSET)
         read = functools.partial(members.get, key, _UNSET)
         self._variables.append(Place(key, is_public, read, seen, functools.partial(_put, members, key, seen)))
-        self._waiting.append((seen, key, is_public, attributes))
+        self._waiting.append((seen, key, is_public, uses))
 
-    def _slot(
-        self, x: Any, slot: Any, name: str, is_public: bool, attributes: tuple[str, ...] | None
-    ) -> None:
+    def _slot(self, x: Any, slot: Any, name: str, is_public: bool, uses: Uses) -> None:
         read = functools.partial(_read_slot, slot, x)
         seen = read()
         write = (
@@ -194,32 +204,26 @@ class Snapshot:
             else functools.partial(slot.__set__, x, seen)
         )
         self._variables.append(Place(name, is_public, read, seen, write))
-        self._waiting.append((seen, name, is_public, attributes))
+        self._waiting.append((seen, name, is_public, uses))
 
     def _container(self, x: Any, name: str, is_public: bool, read: Callable[[], Any]) -> None:
-        saved = dict(x) if isinstance(x, dict) else list(x)
-        restore = functools.partial(_refill, x, saved)
-        self._containers.append(Place(name, is_public, read, tuple(read()), restore, is_container=True))
+        self._containers.append(_container_place(x, name, is_public, read))
         self._follow(read(), name, is_public)
 
     def _digest(self, name: str, is_public: bool, read: Callable[[], Any]) -> None:
         self._digests.append(Place(name, is_public, read, read(), lambda: None))
 
     def _follow(self, values: Iterable[Any], name: str, is_public: bool = False) -> None:
-        self._waiting += [(x, name, is_public, None) for x in values if not isinstance(x, _VALUES)]
+        self._waiting += [(x, name, is_public, WHOLE) for x in values if not isinstance(x, _VALUES)]
+
+
+def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]) -> Place:
+    saved = dict(x) if isinstance(x, dict) else list(x)
+    return Place(name, is_public, read, tuple(read()), functools.partial(_refill, x, saved))
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _was_appended_to(place: Place) -> bool:
-    contents = place.read()
-    return (
-        place.is_container
-        and isinstance(contents, list)
-        and _are_same(contents[: len(place.seen)], place.seen)
-    )
 
 
 def _is_from_library(namespace: Any) -> bool:
@@ -227,6 +231,10 @@ def _is_from_library(namespace: Any) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
     return is_library_file(vars(module).get("__file__") or "<frozen>")
+
+
+def read_cell(cell: types.CellType) -> Any:
+    return _read_slot(_CELL, cell)
 
 
 def _read_slot(slot: Any, x: Any) -> Any:

@@ -55,14 +55,28 @@ def trace(operator: str, f: Callable[..., Any], call: Call, traced: list[int] | 
     arrays = call.arrays()
     first_choice = sorted(arrays + call.usual_numbers()) if traced is None else traced
     found = _try(operator, f, call, first_choice) if first_choice != arrays else None
-    found = found or _Tracing(operator, f, call, arrays).run()
+    found = found or _trace_arrays(operator, f, call)
     if traced is None and (counters := _counters(call, found.results)):
         return _try(operator, f, call, sorted({*found.traced, *counters})) or found
     return found
 
 
+def _trace_arrays(operator: str, f: Callable[..., Any], call: Call) -> Trace:
+    """With all the arrays traced, or else with NumPy's left as they are, as a mask or sizes must be."""
+    arrays = call.arrays()
+    try:
+        return _Tracing(operator, f, call, arrays).run()
+    except RefusalError:
+        raise
+    except Exception:
+        on_device = [n for n in arrays if not isinstance(call.leaves[n], np.ndarray)]
+        if on_device != arrays and (found := _try(operator, f, call, on_device)):
+            return found
+        raise
+
+
 def _try(operator: str, f: Callable[..., Any], call: Call, traced: list[int]) -> Trace | None:
-    """None if the function fails on a tracer where it was given a number. It may do so in any way."""
+    """None if the function fails on a tracer where it was given a value. It may do so in any way."""
     try:
         return _Tracing(operator, f, call, traced).run()
     except RefusalError:
@@ -115,13 +129,13 @@ class _Tracing:
         known = {id(x) for x in [*program.consts, *(x for _, x in before.tracers + tracers_in_libraries)]}
         try:
             self._check_libraries(known)
-            self._check_objects(arguments, after, known)
+            self._check_objects(arguments, before, after, known)
         except RefusalError:
             for place in before.changes():  # The caller's objects must not be left with dead tracers in them.
                 place.restore()
             raise
         self._check_it_does_something(program)
-        is_sure = not ambient and not after.tracers and before.has_only_grown()
+        is_sure = not ambient and not after.tracers and before.holds()
         return Trace(program, self._traced, self._results, after if is_sure else None)
 
     def _make_jaxpr(self) -> Any:
@@ -134,13 +148,15 @@ class _Tracing:
         function.__name__ = function.__qualname__ = getattr(self._f, "__name__", "fused")
         try:
             return jax.make_jaxpr(function)(*(self._call.leaves[n] for n in self._traced))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise TypeError(
-                f"{self._operator}: the function needs the values of an array, which are unknown while it is "
-                "traced, as under `jax.jit`. Pass such a value as a Python number, or use `jnp.where` or "
-                f"`lax.cond` in place of a branch. JAX says: {str(error).splitlines()[0]}"
-            ) from error
         except Exception as error:
+            # JAX refuses a traced slice or shape with a built-in error that names the tracer.
+            is_of_jax = isinstance(error, (jax.errors.JAXTypeError, jax.errors.JAXIndexError))
+            if is_of_jax or (type(error) in (TypeError, IndexError) and "Tracer" in str(error)):
+                raise TypeError(
+                    f"{self._operator}: the function needs the values of an array, which are unknown while "
+                    "it is traced, as under `jax.jit`. Pass such a value as a Python number, or use "
+                    f"`jnp.where` or `lax.cond` in place of a branch. ({str(error).splitlines()[0]})"
+                ) from error
             if type(error).__name__ == "TraceContextError":  # flax's.
                 raise self._refusal(
                     "the function changes a flax object that is not one of its arguments. Pass an nnx object "
@@ -192,10 +208,14 @@ class _Tracing:
                     f"the function changes state that {library} keeps for it. {ADVICE[library]}"
                 )
 
-    def _check_objects(self, arguments: Snapshot, after: Snapshot, known: Collection[int]) -> None:
+    def _check_objects(
+        self, arguments: Snapshot, before: Snapshot, after: Snapshot, known: Collection[int]
+    ) -> None:
         if place := next((place for place in arguments.changes() if place.is_public), None):
             raise self._refusal(f"the function changes an argument, at `{place.name}`. {_RETURN_IT}")
-        if name := next((name for name, x in after.tracers if id(x) not in known), None):
+        if name := next(
+            (name for name, x in after.tracers + before.logged_tracers() if id(x) not in known), None
+        ):
             raise self._refusal(
                 f"the function stores an array in `{name}`, where it would be lost. Return it instead, "
                 "by itself or in a tuple, a dictionary or another pytree."
