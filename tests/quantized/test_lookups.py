@@ -67,12 +67,17 @@ def test_many_long_bags_without_weights(bits, reduce, backend):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     ("row", "options"),
-    [((2100,), {"bits": 8}), ((2, 1051), {"bits": 4, "block_size": 77}), ((2201,), {"bits": 4})],
+    [
+        ((2, 550), {"bits": 8, "block_size": 109}),
+        ((2, 1051), {"bits": 4, "block_size": 77}),
+        ((2201,), {"bits": 4}),
+    ],
 )
-def test_wide_rows_in_bags_of_up_to_two(row, options, weighted, backend):
+def test_wide_rows_in_short_bags(row, options, weighted, backend):
     rng = np.random.default_rng(0)
     table, values = random_table(rng, (9, *row), **options)
-    lengths = rng.integers(3, size=12)
+    # Rows of 8 bits are summed four at a time, and those of 4 whole only in the shortest bags.
+    lengths = rng.permutation(12) % (12 if options["bits"] == 8 else 3)
     ids, offsets = rng.integers(9, size=lengths.sum()), np.cumsum(lengths) - lengths
     weights = rng.normal(size=(len(ids), *row[:-1])).astype(np.float32) if weighted else None
     terms = values[ids].astype(np.float64) * (weights[..., None] if weighted else 1)

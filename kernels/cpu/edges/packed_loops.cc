@@ -10,6 +10,8 @@ namespace {
 constexpr int N = kLanes<float>;
 using Floats = Vector<float, N>;
 
+constexpr int kSoon = 4;  // How many entries ahead a row moves on to the first-level cache.
+
 // Consecutive elements of one block, whose codes lie within N bytes. Offsets count from the start of a row.
 struct Unit {
   int64_t codes;
@@ -59,6 +61,7 @@ class Decoder {
  public:
   static constexpr int kVectors = 8 / kBits;
 
+  Decoder() = default;
   JGATHER_INLINE explicit Decoder(const uint8_t* scale) {
     std::memcpy(&scale_, scale, sizeof(float));
     std::memcpy(&offset_, scale + sizeof(float), sizeof(float));
@@ -200,6 +203,8 @@ __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, con
       const uint8_t* coming = settled(source + entry[kMaxLookahead].row * row_bytes);
       for (int at = 0; at <= K * N; at += kCacheLine) prefetch(coming, at);
       prefetch(coming, last_byte);
+      // A full strip has too many operations for the CPU to reach the next rows' loads early by itself.
+      if (K * N >= kCacheLine) __builtin_prefetch(source + entry[kSoon].row * row_bytes + K * N - 1);
       const uint8_t* row = settled(source + entry->row * row_bytes);
 #pragma GCC unroll 8
       for (int k = 0; k < K; ++k) {
@@ -243,71 +248,121 @@ JGATHER_INLINE inline void reduce_units(const Terms& terms, Lists lists, const U
   reduce_strip<Op, kBits, kWeighted, false, K>(terms, lists, units, results);
 }
 
-// Adds an entry's row to `sums`, or with `kIsFirst` to zero, while it fetches the row `coming`.
-template <int kBits, bool kWeighted, bool kIsFirst>
-JGATHER_INLINE inline void add_row(const Terms& terms, Entry entry, const uint8_t* coming, float* sums) {
+// Adds the rows of R entries to `sums`, or with `kIsFirst` to zero, while it fetches those `ahead` of them.
+template <int kBits, bool kWeighted, bool kIsFirst, int R>
+JGATHER_INLINE inline void add_rows(const Terms& terms, const Entry* entries, int64_t ahead, float* sums) {
   constexpr int kVectors = 8 / kBits, kCount = kVectors * N;
   const Packing packing = terms.packing;
-  const uint8_t* row = static_cast<const uint8_t*>(terms.source) + entry.row * packing.row_bytes;
-  const float* weights = static_cast<const float*>(terms.weights) + entry.lookup * terms.weights_step;
+  const auto* source = static_cast<const uint8_t*>(terms.source);
+  const uint8_t *rows[R], *coming[R];
+  for (int r = 0; r < R; ++r) {
+    rows[r] = settled(source + entries[r].row * packing.row_bytes);
+    coming[r] = source + entries[r + ahead].row * packing.row_bytes;
+  }
+  const auto fetch = [&](int64_t at) JGATHER_INLINE {
+    for (const uint8_t* row : coming) prefetch(row, at);
+  };
   int64_t fetched = 0;  // Asking for a line more than once is slow.
   for_each_unit<kBits, INT32_MAX>(packing, {0, terms.width}, [&](Unit left) JGATHER_INLINE {
-    const Decoder<kBits> decoder(row + left.scale);
-    const float weight = kWeighted ? weights[head_of(terms, left)] : 1;
-    const auto add = [&](Vector<uint8_t, N> bytes, float* to) JGATHER_INLINE {
-      if (fetched <= left.codes) prefetch(coming, fetched), fetched += kCacheLine;
-      Floats vectors[kVectors];
-      float values[kCount];
-      decoder.read(bytes, vectors);
-      store_unit<kVectors>(values, vectors);
-      for (int at = 0; at < kCount; at += N) {
-        const Floats total = kIsFirst ? Floats{} : load<N>(to + at);
-        store<N>(to + at, combine<Sum, kBits, kWeighted>(total, load<N>(values + at), weight));
+    Decoder<kBits> decoders[R];
+    float weights[R];
+    for (int r = 0; r < R; ++r) {
+      decoders[r] = Decoder<kBits>(rows[r] + left.scale);
+      const int64_t place = kWeighted ? entries[r].lookup * terms.weights_step + head_of(terms, left) : 0;
+      weights[r] = kWeighted ? static_cast<const float*>(terms.weights)[place] : 1;
+    }
+    // Writes `from` plus the values of the codes that `bytes_of` takes from each row.
+    const auto add = [&](auto bytes_of, const float* from, float* to) JGATHER_INLINE {
+      Floats totals[kVectors];
+      for (int v = 0; v < kVectors; ++v) totals[v] = kIsFirst ? Floats{} : load<N>(from + v * N);
+#pragma GCC unroll 8
+      for (int r = 0; r < R; ++r) {
+        Floats vectors[kVectors];
+        float values[kCount];
+        decoders[r].read(bytes_of(rows[r]), vectors);
+        store_unit<kVectors>(values, vectors);
+        for (int v = 0; v < kVectors; ++v)
+          totals[v] = combine<Sum, kBits, kWeighted>(totals[v], load<N>(values + v * N), weights[r]);
       }
+      for (int v = 0; v < kVectors; ++v) store<N>(to + v * N, totals[v]);
+    };
+    const auto bytes_at = [](int64_t codes) JGATHER_INLINE {
+      return [=](const uint8_t* row) JGATHER_INLINE { return load_bits<uint8_t, N>(row + codes); };
     };
     const auto add_part = [&](int64_t count) JGATHER_INLINE {
       const Unit unit{left.codes, left.scale, left.column, left.skipped, count};
       float all[kCount] = {};
       if (!kIsFirst) std::memcpy(all + unit.skipped, sums + unit.column, count * sizeof(float));
-      add(load_within_record<kBits>(row + unit.codes, unit), all);
+      const auto own_bytes = [&](const uint8_t* row) JGATHER_INLINE {
+        return load_within_record<kBits>(row + unit.codes, unit);  // No further than the record.
+      };
+      add(own_bytes, all, all);
       write_part<kVectors>(sums, unit, all);
     };
     if (kBits == 4 && left.skipped) {
       add_part(1);
       ++left.codes, ++left.column, --left.count, left.skipped = 0;
     }
-    for (; left.count >= kCount; left.codes += N, left.column += kCount, left.count -= kCount)
-      add(load_bits<uint8_t, N>(row + left.codes), sums + left.column);
+    // A last vector that overlaps the one before it is summed first, and stored last.
+    const bool overlaps = kBits == 8 && left.count > N && left.count % N;
+    float last[kCount] = {};
+    float* const last_sums = sums + left.column + left.count - (overlaps ? N : 0);
+    if (overlaps) add(bytes_at(left.codes + left.count - N), last_sums, last);
+    const auto add_next = [&]() JGATHER_INLINE {
+      add(bytes_at(left.codes), sums + left.column, sums + left.column);
+      left.codes += N, left.column += kCount, left.count -= kCount;
+    };
+    while (left.count >= 4 * kCount) {
+      if (fetched <= left.codes) fetch(fetched), fetched += kCacheLine;
+#pragma GCC unroll 8
+      for (int k = 0; k < 4; ++k) add_next();
+    }
+    while (left.count >= kCount) add_next();
+    if (overlaps) return store<N>(last_sums, load<N>(last));
     if (left.count) add_part(left.count);
   });
-  for (; fetched < packing.row_bytes; fetched += kCacheLine) prefetch(coming, fetched);
-  prefetch(coming, packing.row_bytes - 1);
+  for (; fetched < packing.row_bytes; fetched += kCacheLine) fetch(fetched);
+  fetch(packing.row_bytes - 1);
+}
+
+// Starts a list's sums with `count` rows, at most R.
+template <int kBits, bool kWeighted, int R>
+JGATHER_INLINE inline void start_sums(const Terms& terms, const Entry* entries, int count, int64_t ahead,
+                                      float* sums) {
+  if constexpr (R > 1) {
+    if (count < R) return start_sums<kBits, kWeighted, R - 1>(terms, entries, count, ahead, sums);
+  }
+  add_rows<kBits, kWeighted, true, R>(terms, entries, ahead, sums);
 }
 
 // The same sums as the strips give, kept in the cache, so that each row is read once from end to end.
 template <int kBits, bool kWeighted>
 __attribute__((noinline)) void sum_whole_rows(const Terms& given, Lists lists, float* results) {
+  constexpr int R = kBits == 8 ? 4 : 1;  // So many rows share each load and store of the sums.
   const Terms terms = given;
   const int64_t ahead = lookahead(terms.packing.row_bytes);
-  const auto coming_after = [&](const Entry* entry) JGATHER_INLINE {
-    return static_cast<const uint8_t*>(terms.source) + entry[ahead].row * terms.packing.row_bytes;
-  };
   const Entry* entry = lists.entries;
   for (int64_t list = 0; list < lists.count; ++list, results += terms.width) {
-    if (entry->lookup >= lists.ends[list]) {
+    const uint32_t end = lists.ends[list];
+    int count = 0;
+    while (count < R && entry[count].lookup < end) ++count;
+    if (count == 0) {
       std::memset(results, 0, terms.width * sizeof(float));
       continue;
     }
-    add_row<kBits, kWeighted, true>(terms, *entry, coming_after(entry), results);
-    while ((++entry)->lookup < lists.ends[list])
-      add_row<kBits, kWeighted, false>(terms, *entry, coming_after(entry), results);
+    start_sums<kBits, kWeighted, R>(terms, entry, count, ahead, results);
+    for (entry += count; entry[R - 1].lookup < end; entry += R)
+      add_rows<kBits, kWeighted, false, R>(terms, entry, ahead, results);
+    for (; entry->lookup < end; ++entry) add_rows<kBits, kWeighted, false, 1>(terms, entry, ahead, results);
   }
 }
 
 // A strip costs a call, which only many entries repay. That takes long lists, or a tile of many narrow rows.
+// Wide rows of 8 bits never do: several are summed at once, and memory serves them faster from end to end.
+template <int kBits>
 JGATHER_INLINE inline bool suits_whole_rows(const Terms& terms, Lists lists) {
   const int64_t edges = int64_t{lists.ends[lists.count - 1]} - lists.entries->lookup;
-  const int64_t length = edges > lists.count ? ceil_div(edges, lists.count) : 1;
+  const int64_t length = kBits == 4 && edges > lists.count ? ceil_div(edges, lists.count) : 1;
   return terms.width >= 32 * N * length * length && terms.packing.block_size >= 4 * N;
 }
 
@@ -315,7 +370,7 @@ template <typename Op, int kBits, bool kWeighted>
 void reduce(const Terms& terms, Lists lists, void* tile) {
   constexpr int kMost = std::is_same_v<Op, Sum> ? kBits : kBits / 2;  // Eight vectors of totals, or four.
   if constexpr (std::is_same_v<Op, Sum>) {
-    if (suits_whole_rows(terms, lists))
+    if (suits_whole_rows<kBits>(terms, lists))
       return sum_whole_rows<kBits, kWeighted>(terms, lists, static_cast<float*>(tile));
   }
   Unit units[kMost];
