@@ -86,6 +86,19 @@ def test_wide_rows_in_short_bags(row, options, weighted, backend):
     np.testing.assert_array_equal(jgather.gather(table, ids, backend=backend), values[ids])
 
 
+@pytest.mark.parametrize("width", [40, 1030])
+def test_long_sums_of_8_bits_are_as_exact_as_those_of_floats(width):
+    rng = np.random.default_rng(0)
+    table, values = random_table(rng, (50, width))
+    ids, weights = rng.integers(50, size=(4, 250)), rng.uniform(size=(4, 250)).astype(np.float32)
+    sums = jax.jit(partial(jgather.gather_reduce, backend="native"))
+    exact = (values[ids].astype(np.float64) * weights[..., None]).sum(1)
+    ours, of_floats = (np.linalg.norm(sums(x, ids, weights=weights) - exact) for x in (table, values))
+    assert ours < 1.5 * of_floats
+    weights[1, 5] = np.inf
+    np.testing.assert_array_equal(sums(table, ids, weights=weights)[1], values[ids[1, 5]] * np.inf)
+
+
 def test_half_precision_is_rounded_once(backend):
     table, values = random_table(np.random.default_rng(0), (5, 9), jnp.bfloat16)
     call = partial(jgather.gather_reduce, table, np.arange(500)[None] % 5, backend=backend)

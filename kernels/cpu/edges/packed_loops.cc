@@ -55,13 +55,21 @@ JGATHER_INLINE inline Floats multiply_add(Floats a, float b, Floats c) {
 #endif
 }
 
+// The same for codes and a scale, whose product needs no rounding.
+JGATHER_INLINE inline Floats scaled_plus(Floats codes, float scale, Floats addend) {
+#ifdef __AVX2__
+  return multiply_add(codes, scale, addend);
+#else
+  return codes * scale + addend;
+#endif
+}
+
 // Turns one block's codes into values: a vector for 8 bits, and for 4 the even and the odd ones.
 template <int kBits>
 class Decoder {
  public:
   static constexpr int kVectors = 8 / kBits;
 
-  Decoder() = default;
   JGATHER_INLINE explicit Decoder(const uint8_t* scale) {
     std::memcpy(&scale_, scale, sizeof(float));
     std::memcpy(&offset_, scale + sizeof(float), sizeof(float));
@@ -86,11 +94,7 @@ class Decoder {
 
  private:
   JGATHER_INLINE Floats values_of(Floats codes) const {
-#ifdef __AVX2__
-    return multiply_add(codes, scale_, offset_ - Floats{});
-#else
-    return codes * scale_ + offset_;
-#endif
+    return scaled_plus(codes, scale_, offset_ - Floats{});
   }
 
   float scale_, offset_;
@@ -175,10 +179,57 @@ JGATHER_INLINE inline const uint8_t* settled(const uint8_t* pointer) {
   return pointer;
 }
 
+constexpr int kGroupRows = 4;
+
+template <typename Op, int kBits>
+constexpr bool kHasGroups = std::is_same_v<Op, Sum> && kBits == 8;
+
+// Sums one block of several rows of 8 bits. Their offsets are added up once, and not to each code, which
+// spares a fifth of the arithmetic. In a larger group the offsets would dwarf the sum, and cost accuracy.
+template <bool kWeighted>
+class Group {
+ public:
+  template <typename WeightOf>
+  JGATHER_INLINE Group(const uint8_t* const* rows, int64_t scale, WeightOf weight_of) : rows_(rows) {
+    for (int r = 0; r < kGroupRows; ++r) {
+      float offset;
+      std::memcpy(&scales_[r], rows[r] + scale, sizeof(float));
+      std::memcpy(&offset, rows[r] + scale + sizeof(float), sizeof(float));
+      if (kWeighted) scales_[r] *= weight_of(r), offset *= weight_of(r);
+      offsets_ = r ? offsets_ + offset : offset;
+    }
+  }
+
+  // Of the codes that `bytes_of` takes from each row.
+  template <typename BytesOf>
+  JGATHER_INLINE Floats sum(BytesOf bytes_of) const {
+    Floats total = offsets_ - Floats{};
+#pragma GCC unroll 4
+    for (int r = 0; r < kGroupRows; ++r) {
+      const Floats codes = widen_integers<N, uint8_t>(bytes_of(rows_[r]));
+      total = kWeighted ? multiply_add(codes, scales_[r], total) : scaled_plus(codes, scales_[r], total);
+    }
+    return total;
+  }
+
+ private:
+  const uint8_t* const* rows_;
+  float scales_[kGroupRows], offsets_ = 0;
+};
+
+// Whether groups may be summed as such. An infinite weight would meet its own opposite there.
+JGATHER_INLINE inline bool has_finite_weights(const Terms& terms, Lists lists) {
+  const auto* weights = static_cast<const float*>(terms.weights);
+  const int64_t step = terms.weights_step, end = lists.ends[lists.count - 1] * step;
+  int32_t is_bad = 0;
+  for (int64_t at = lists.entries->lookup * step; at < end; ++at) is_bad |= -(weights[at] * 0 != 0);
+  return !is_bad;
+}
+
 // Reduces K consecutive units of each list's row, in registers. `kOneBlock` promises that they share a scale.
 template <typename Op, int kBits, bool kWeighted, bool kOneBlock, int K>
 __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, const Unit* given,
-                                            float* results) {
+                                            bool in_groups, float* results) {
   constexpr int kVectors = 8 / kBits;
   const auto* source = static_cast<const uint8_t*>(terms.source) + given->codes;
   const int64_t width = terms.width, row_bytes = terms.packing.row_bytes, step = terms.weights_step;
@@ -192,6 +243,19 @@ __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, con
   }
   const int64_t last_byte = units[K - 1].scale + kScaleAndOffsetBytes - 1;
   const bool is_whole = units[K - 1].column + units[K - 1].count - units[0].column == K * kVectors * N;
+  // An entry's row, while later ones are fetched.
+  const auto row_of = [&](const Entry* entry) JGATHER_INLINE {
+    const uint8_t* coming = settled(source + entry[kMaxLookahead].row * row_bytes);
+    for (int at = 0; at <= K * N; at += kCacheLine) prefetch(coming, at);
+    prefetch(coming, last_byte);
+    // A full strip has too many operations for the CPU to reach the next rows' loads early by itself.
+    if (K * N >= kCacheLine) __builtin_prefetch(source + entry[kSoon].row * row_bytes + K * N - 1);
+    return settled(source + entry->row * row_bytes);
+  };
+  const auto bytes_of = [&](const uint8_t* row, int k) JGATHER_INLINE {
+    const uint8_t* codes = row + (kOneBlock || k == 0 ? k * N : units[k].codes);
+    return k + 1 < K ? load_bits<uint8_t, N>(codes) : load_within_record<kBits>(codes, units[k]);
+  };
   const Entry* entry = lists.entries;
   for (int64_t list = 0; list < lists.count; ++list, results += width) {
     Floats totals[K][kVectors];
@@ -199,22 +263,29 @@ __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, con
     for (int k = 0; k < K; ++k) {
       for (Floats& total : totals[k]) total = Floats{} + Op::kIdentity;  // For a sum, that makes +0.
     }
-    for (const uint32_t end = lists.ends[list]; entry->lookup < end; ++entry) {
-      const uint8_t* coming = settled(source + entry[kMaxLookahead].row * row_bytes);
-      for (int at = 0; at <= K * N; at += kCacheLine) prefetch(coming, at);
-      prefetch(coming, last_byte);
-      // A full strip has too many operations for the CPU to reach the next rows' loads early by itself.
-      if (K * N >= kCacheLine) __builtin_prefetch(source + entry[kSoon].row * row_bytes + K * N - 1);
-      const uint8_t* row = settled(source + entry->row * row_bytes);
+    const uint32_t end = lists.ends[list];
+    if constexpr (kHasGroups<Op, kBits>) {
+      for (; in_groups && entry[kGroupRows - 1].lookup < end; entry += kGroupRows) {
+        const uint8_t* rows[kGroupRows];
+#pragma GCC unroll 4
+        for (int r = 0; r < kGroupRows; ++r) rows[r] = row_of(entry + r);
+#pragma GCC unroll 8
+        for (int k = 0; k < K; ++k) {
+          const int own = kOneBlock ? 0 : k;
+          const auto weight_of = [&](int r) JGATHER_INLINE { return weights[own][entry[r].lookup * step]; };
+          const Group<kWeighted> group(rows, units[own].scale, weight_of);
+          totals[k][0] += group.sum([&](const uint8_t* row) JGATHER_INLINE { return bytes_of(row, k); });
+        }
+      }
+    }
+    for (; entry->lookup < end; ++entry) {
+      const uint8_t* row = row_of(entry);
 #pragma GCC unroll 8
       for (int k = 0; k < K; ++k) {
         const int own = kOneBlock ? 0 : k;
-        const uint8_t* codes = row + (kOneBlock || k == 0 ? k * N : units[k].codes);
-        const Decoder<kBits> decoder(row + units[own].scale);
         const float weight = kWeighted ? weights[own][entry->lookup * step] : 1;
         Floats vectors[kVectors];
-        decoder.read(k + 1 < K ? load_bits<uint8_t, N>(codes) : load_within_record<kBits>(codes, units[k]),
-                     vectors);
+        Decoder<kBits>(row + units[own].scale).read(bytes_of(row, k), vectors);
         for (int v = 0; v < kVectors; ++v)
           totals[k][v] = combine<Op, kBits, kWeighted>(totals[k][v], vectors[v], weight);
       }
@@ -237,18 +308,19 @@ __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, con
 // For `count` units, at most K. Each number up to that costs a compiled loop.
 template <typename Op, int kBits, bool kWeighted, int K>
 JGATHER_INLINE inline void reduce_units(const Terms& terms, Lists lists, const Unit* units, int count,
-                                        float* results) {
+                                        bool in_groups, float* results) {
   if constexpr (K > 1) {
-    if (count < K) return reduce_units<Op, kBits, kWeighted, K - 1>(terms, lists, units, count, results);
+    if (count < K)
+      return reduce_units<Op, kBits, kWeighted, K - 1>(terms, lists, units, count, in_groups, results);
     if constexpr (std::is_same_v<Op, Sum>) {
       if (units[0].scale == units[K - 1].scale)
-        return reduce_strip<Op, kBits, kWeighted, true, K>(terms, lists, units, results);
+        return reduce_strip<Op, kBits, kWeighted, true, K>(terms, lists, units, in_groups, results);
     }
   }
-  reduce_strip<Op, kBits, kWeighted, false, K>(terms, lists, units, results);
+  reduce_strip<Op, kBits, kWeighted, false, K>(terms, lists, units, in_groups, results);
 }
 
-// Adds the rows of R entries to `sums`, or with `kIsFirst` to zero, while it fetches those `ahead` of them.
+// Adds one entry's row or a group's to `sums`, or with `kIsFirst` to zero, while it fetches those `ahead`.
 template <int kBits, bool kWeighted, bool kIsFirst, int R>
 JGATHER_INLINE inline void add_rows(const Terms& terms, const Entry* entries, int64_t ahead, float* sums) {
   constexpr int kVectors = 8 / kBits, kCount = kVectors * N;
@@ -264,27 +336,28 @@ JGATHER_INLINE inline void add_rows(const Terms& terms, const Entry* entries, in
   };
   int64_t fetched = 0;  // Asking for a line more than once is slow.
   for_each_unit<kBits, INT32_MAX>(packing, {0, terms.width}, [&](Unit left) JGATHER_INLINE {
-    Decoder<kBits> decoders[R];
-    float weights[R];
-    for (int r = 0; r < R; ++r) {
-      decoders[r] = Decoder<kBits>(rows[r] + left.scale);
-      const int64_t place = kWeighted ? entries[r].lookup * terms.weights_step + head_of(terms, left) : 0;
-      weights[r] = kWeighted ? static_cast<const float*>(terms.weights)[place] : 1;
-    }
+    const auto weight_of = [&](int r) JGATHER_INLINE {
+      const int64_t place = entries[r].lookup * terms.weights_step + head_of(terms, left);
+      return static_cast<const float*>(terms.weights)[place];
+    };
+    const auto reader = [&]() JGATHER_INLINE {
+      if constexpr (R == 1) return Decoder<kBits>(rows[0] + left.scale);
+      if constexpr (R > 1) return Group<kWeighted>(rows, left.scale, weight_of);
+    }();
+    const float weight = kWeighted ? weight_of(0) : 1;
     // Writes `from` plus the values of the codes that `bytes_of` takes from each row.
     const auto add = [&](auto bytes_of, const float* from, float* to) JGATHER_INLINE {
-      Floats totals[kVectors];
-      for (int v = 0; v < kVectors; ++v) totals[v] = kIsFirst ? Floats{} : load<N>(from + v * N);
-#pragma GCC unroll 8
-      for (int r = 0; r < R; ++r) {
+      const auto before = [&](int at) JGATHER_INLINE { return kIsFirst ? Floats{} : load<N>(from + at); };
+      if constexpr (R > 1) {
+        store<N>(to, before(0) + reader.sum(bytes_of));
+      } else {
         Floats vectors[kVectors];
         float values[kCount];
-        decoders[r].read(bytes_of(rows[r]), vectors);
+        reader.read(bytes_of(rows[0]), vectors);
         store_unit<kVectors>(values, vectors);
-        for (int v = 0; v < kVectors; ++v)
-          totals[v] = combine<Sum, kBits, kWeighted>(totals[v], load<N>(values + v * N), weights[r]);
+        for (int at = 0; at < kCount; at += N)
+          store<N>(to + at, combine<Sum, kBits, kWeighted>(before(at), load<N>(values + at), weight));
       }
-      for (int v = 0; v < kVectors; ++v) store<N>(to + v * N, totals[v]);
     };
     const auto bytes_at = [](int64_t codes) JGATHER_INLINE {
       return [=](const uint8_t* row) JGATHER_INLINE { return load_bits<uint8_t, N>(row + codes); };
@@ -325,60 +398,55 @@ JGATHER_INLINE inline void add_rows(const Terms& terms, const Entry* entries, in
   fetch(packing.row_bytes - 1);
 }
 
-// Starts a list's sums with `count` rows, at most R.
-template <int kBits, bool kWeighted, int R>
-JGATHER_INLINE inline void start_sums(const Terms& terms, const Entry* entries, int count, int64_t ahead,
-                                      float* sums) {
-  if constexpr (R > 1) {
-    if (count < R) return start_sums<kBits, kWeighted, R - 1>(terms, entries, count, ahead, sums);
-  }
-  add_rows<kBits, kWeighted, true, R>(terms, entries, ahead, sums);
-}
-
 // The same sums as the strips give, kept in the cache, so that each row is read once from end to end.
 template <int kBits, bool kWeighted>
-__attribute__((noinline)) void sum_whole_rows(const Terms& given, Lists lists, float* results) {
-  constexpr int R = kBits == 8 ? 4 : 1;  // So many rows share each load and store of the sums.
+__attribute__((noinline)) void sum_whole_rows(const Terms& given, Lists lists, bool in_groups,
+                                              float* results) {
+  constexpr int R = kHasGroups<Sum, kBits> ? kGroupRows : 1;
   const Terms terms = given;
   const int64_t ahead = lookahead(terms.packing.row_bytes);
   const Entry* entry = lists.entries;
   for (int64_t list = 0; list < lists.count; ++list, results += terms.width) {
     const uint32_t end = lists.ends[list];
-    int count = 0;
-    while (count < R && entry[count].lookup < end) ++count;
-    if (count == 0) {
+    const auto has_group = [&]() JGATHER_INLINE { return R > 1 && in_groups && entry[R - 1].lookup < end; };
+    if (has_group()) {
+      add_rows<kBits, kWeighted, true, R>(terms, entry, ahead, results);
+      for (entry += R; has_group(); entry += R)
+        add_rows<kBits, kWeighted, false, R>(terms, entry, ahead, results);
+    } else if (entry->lookup < end) {
+      add_rows<kBits, kWeighted, true, 1>(terms, entry++, ahead, results);
+    } else {
       std::memset(results, 0, terms.width * sizeof(float));
-      continue;
     }
-    start_sums<kBits, kWeighted, R>(terms, entry, count, ahead, results);
-    for (entry += count; entry[R - 1].lookup < end; entry += R)
-      add_rows<kBits, kWeighted, false, R>(terms, entry, ahead, results);
     for (; entry->lookup < end; ++entry) add_rows<kBits, kWeighted, false, 1>(terms, entry, ahead, results);
   }
 }
 
 // A strip costs a call, which only many entries repay. That takes long lists, or a tile of many narrow rows.
-// Wide rows of 8 bits never do: several are summed at once, and memory serves them faster from end to end.
+// Very wide rows of 8 bits never do, since memory serves them faster from end to end.
 template <int kBits>
 JGATHER_INLINE inline bool suits_whole_rows(const Terms& terms, Lists lists) {
   const int64_t edges = int64_t{lists.ends[lists.count - 1]} - lists.entries->lookup;
-  const int64_t length = kBits == 4 && edges > lists.count ? ceil_div(edges, lists.count) : 1;
-  return terms.width >= 32 * N * length * length && terms.packing.block_size >= 4 * N;
+  const int64_t length = edges > lists.count ? ceil_div(edges, lists.count) : 1;
+  const int64_t factor = kBits == 8 && length > 1 ? 2 : length * length;
+  return terms.width >= 32 * N * factor && terms.packing.block_size >= 4 * N;
 }
 
 template <typename Op, int kBits, bool kWeighted>
 void reduce(const Terms& terms, Lists lists, void* tile) {
   constexpr int kMost = std::is_same_v<Op, Sum> ? kBits : kBits / 2;  // Eight vectors of totals, or four.
+  auto* const results = static_cast<float*>(tile);
+  const bool in_groups = kHasGroups<Op, kBits> && (!kWeighted || has_finite_weights(terms, lists));
   if constexpr (std::is_same_v<Op, Sum>) {
     if (suits_whole_rows<kBits>(terms, lists))
-      return sum_whole_rows<kBits, kWeighted>(terms, lists, static_cast<float*>(tile));
+      return sum_whole_rows<kBits, kWeighted>(terms, lists, in_groups, results);
   }
   Unit units[kMost];
   int count = 0;
   for_each_unit<kBits>(terms.packing, {0, terms.width}, [&](Unit unit) JGATHER_INLINE {
     units[count++] = unit;
     if (count < kMost && unit.column + unit.count < terms.width) return;
-    reduce_units<Op, kBits, kWeighted, kMost>(terms, lists, units, count, static_cast<float*>(tile));
+    reduce_units<Op, kBits, kWeighted, kMost>(terms, lists, units, count, in_groups, results);
     count = 0;
   });
 }
