@@ -1,4 +1,4 @@
-"""Do `interpolate` and `deposit` beat plain JAX at every depth and channel count, and inside programs?"""
+"""Do `interpolate` and `deposit` beat plain JAX with each method, depth and width, and inside programs?"""
 
 import itertools
 import math
@@ -14,35 +14,80 @@ from jax import Array
 import jgather
 from benchmarks.harness import JAX, OURS, Comparison, jax_spelling, passing_on
 
+_MOST_WRITTEN_CORNERS = 64  # A program with more takes XLA too long to compile.
+
 
 class Operators(NamedTuple):
     interpolate: Callable[[Array, Array], Array]
     deposit: Callable[[Array, Array, Array], Array]
 
 
-def _corners(grid: Array, coords: Array) -> Iterator[tuple[tuple[Array, ...], Array]]:
-    floors = jnp.floor(coords)
-    cells, fractions = jnp.unstack(floors.astype(jnp.int32), axis=-1), jnp.unstack(coords - floors, axis=-1)
-    for steps in itertools.product((0, 1), repeat=len(cells)):
-        place = tuple(
-            jnp.clip(i + step, 0, n - 1) for i, step, n in zip(cells, steps, grid.shape, strict=False)
-        )
-        yield (
-            place,
-            math.prod(f if step else 1 - f for f, step in zip(fractions, steps, strict=True))[..., None],
-        )
-
-
-def _plain_deposit(grid: Array, coords: Array, values: Array) -> Array:
-    for place, weights in _corners(grid, coords):
-        grid = grid.at[place].add(weights * values)
-    return grid
-
-
-_RIVALS = {
-    OURS: Operators(jgather.interpolate, jgather.deposit),
-    JAX: Operators(lambda g, x: sum(g[place] * weights for place, weights in _corners(g, x)), _plain_deposit),
+# For each method, from a point's fraction to the shares of its cells on one axis.
+SHARES: dict[str, Callable[[Array], list[Array]]] = {
+    "nearest": lambda f: [jnp.ones_like(f)],
+    "linear": lambda f: [1 - f, f],
+    "cubic": lambda f: keys_shares(f, -0.5),
+    "bspline2": lambda f: [(1 - f) ** 2 / 2, 0.75 - (f - 0.5) ** 2, f**2 / 2],
+    "bspline3": lambda f: [(1 - f) ** 3 / 6, *(2 / 3 - d**2 + d**3 / 2 for d in (f, 1 - f)), f**3 / 6],
 }
+Taps = list[tuple[Array, Array]]  # On one axis: each cell, and its share.
+
+
+def keys_shares(f: Array, a: float) -> list[Array]:
+    near = [((a + 2) * d - (a + 3)) * d**2 + 1 for d in (f, 1 - f)]
+    return [a * f * (1 - f) ** 2, *near, a * f**2 * (1 - f)]
+
+
+def _taps(method: str, grid: Array, coords: Array) -> list[Taps]:
+    def on_axis(x: Array, size: int) -> Taps:
+        x = x + 0.5 if method in ("nearest", "bspline2") else x
+        shares = SHARES[method](x - jnp.floor(x))
+        first = jnp.floor(x).astype(jnp.int32) - (len(shares) - 1) // 2
+        return [(jnp.clip(first + step, 0, size - 1), share) for step, share in enumerate(shares)]
+
+    return list(map(on_axis, jnp.unstack(coords, axis=-1), grid.shape))
+
+
+def _by_corner(method: str) -> Operators:
+    """A gather or a scatter for each corner."""
+
+    def corners(grid: Array, coords: Array) -> Iterator[tuple[tuple[Array, ...], Array]]:
+        for corner in itertools.product(*_taps(method, grid, coords)):
+            place, shares = zip(*corner, strict=True)
+            yield place, math.prod(shares)[..., None]
+
+    def deposit(grid: Array, coords: Array, values: Array) -> Array:
+        for place, weights in corners(grid, coords):
+            grid = grid.at[place].add(weights * values)
+        return grid
+
+    return Operators(lambda g, x: sum(g[place] * weights for place, weights in corners(g, x)), deposit)
+
+
+def _at_once(method: str) -> Operators:
+    """One gather or scatter, by flat indices with an axis for the corners."""
+
+    def corners(grid: Array, coords: Array) -> tuple[Array, Array]:
+        ids, weights = jnp.zeros((len(coords), 1), jnp.int32), jnp.ones((len(coords), 1))
+        for taps, size in zip(_taps(method, grid, coords), grid.shape, strict=False):
+            cells, shares = (jnp.stack(x, -1)[:, None] for x in zip(*taps, strict=True))
+            ids = (ids[..., None] * size + cells).reshape(len(coords), -1)
+            weights = (weights[..., None] * shares).reshape(ids.shape)
+        return ids, weights[..., None]
+
+    def interpolate(grid: Array, coords: Array) -> Array:
+        ids, weights = corners(grid, coords)
+        return (grid.reshape(-1, grid.shape[-1])[ids] * weights).sum(1)
+
+    def deposit(grid: Array, coords: Array, values: Array) -> Array:
+        ids, weights = corners(grid, coords)
+        return grid.reshape(-1, grid.shape[-1]).at[ids].add(weights * values[:, None]).reshape(grid.shape)
+
+    return Operators(interpolate, deposit)
+
+
+def _ours(method: str) -> Operators:
+    return Operators(partial(jgather.interpolate, method=method), partial(jgather.deposit, method=method))
 
 
 def _inputs(shape: tuple[int, ...], points: tuple[int, ...]) -> tuple[Array, ...]:
@@ -98,10 +143,15 @@ def _simulate(ops: Operators, grid: Array, coords: Array, values: Array) -> tupl
     return jax.lax.scan(step, grid, (coords, values))[0], jnp.zeros(())
 
 
-def _alone(name: str, shape: tuple[int, ...], points: int, _: str) -> Iterator[Comparison]:
-    args = _inputs(shape, (points,))
+def _alone(name: str, method: str, shape: tuple[int, ...], points: int, _: str) -> Iterator[Comparison]:
+    args, spellings = _inputs(shape, (points,)), {OURS: [_ours], JAX: [_at_once]}
+    if len(SHARES[method](jnp.zeros(()))) ** (len(shape) - 1) <= _MOST_WRITTEN_CORNERS:
+        spellings[JAX].append(_by_corner)
     for direction, program in (("forward", _forward), ("deposit", _deposit), ("both", _both)):
-        rivals = {rival: [jax_spelling(partial(program, ops), *args)] for rival, ops in _RIVALS.items()}
+        rivals = {
+            rival: [jax_spelling(partial(program, make(method)), *args) for make in makers]
+            for rival, makers in spellings.items()
+        }
         yield Comparison(name, direction, "float32", jax.tree.map(np.asarray, rivals[JAX][0].run()), rivals)
 
 
@@ -110,7 +160,7 @@ def _donated(
 ) -> Iterator[Comparison]:
     grid, *args = _inputs(shape, points)
     rivals = {}
-    for rival, ops in _RIVALS.items():
+    for rival, ops in ((OURS, _ours("linear")), (JAX, _by_corner("linear"))):
         once = jax_spelling(partial(program, ops), grid, *args, donate_argnums=0)
         once.outcome = lambda once=once: once.run(grid.copy(), *args)
         rivals[rival] = [passing_on(once, grid.copy(), *args)]
@@ -124,12 +174,27 @@ _ALONE = {
     "grid_3d_5": ((32, 32, 32, 5), 100_000),
     "grid_4d_3": ((16, 16, 16, 16, 3), 50_000),
 }
+_OTHER_METHODS = {
+    "cubic_1d_16": ("cubic", (4096, 16), 100_000),
+    "cubic_2d_3": ("cubic", (512, 512, 3), 250_000),
+    "cubic_2d_32": ("cubic", (64, 64, 32), 20_000),
+    "cubic_3d_1": ("cubic", (96, 96, 96, 1), 100_000),
+    "bspline2_2d_1": ("bspline2", (256, 256, 1), 250_000),
+    "bspline2_3d_1": ("bspline2", (128, 128, 128, 1), 250_000),
+    "bspline2_3d_4": ("bspline2", (64, 64, 64, 4), 100_000),
+    "bspline3_3d_3": ("bspline3", (24, 24, 24, 3), 50_000),
+    "bspline3_4d_1": ("bspline3", (16, 16, 16, 16, 1), 20_000),
+    "linear_6d_1": ("linear", (8, 8, 8, 8, 8, 8, 1), 20_000),
+    "nearest_2d_3": ("nearest", (512, 512, 3), 250_000),
+    "nearest_3d_1": ("nearest", (64, 64, 64, 1), 250_000),
+}
 _DONATED = {
     "grid_few_points": (_descend, (1024, 1024, 4), (1, 256)),
     "grid_shared": (_descend, (512, 512, 8), (8, 512)),
     "grid_marched": (_march, (64, 64, 64, 4), (64, 256)),
     "grid_simulated": (_simulate, (512, 512, 2), (200, 16)),
 }
-JOBS = {name: partial(_alone, name, *case) for name, case in _ALONE.items()} | {
+JOBS = {name: partial(_alone, name, "linear", *case) for name, case in _ALONE.items()} | {
     name: partial(_donated, name, *case) for name, case in _DONATED.items()
 }
+METHOD_JOBS = {name: partial(_alone, name, *case) for name, case in _OTHER_METHODS.items()}

@@ -14,6 +14,7 @@ import numpy as np
 
 OURS, JAX, TORCH, DETERMINISTIC_JAX = "jgather", "JAX", "PyTorch", "JAX, deterministic"
 FBGEMM, COMPILED_TORCH = "FBGEMM", "PyTorch, compiled"
+SCIPY = "SciPy"
 
 
 class _LazyTorch:

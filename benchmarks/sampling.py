@@ -10,12 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
+from scipy import ndimage
 
+from benchmarks.grids import SHARES, keys_shares
 from benchmarks.harness import (
     JAX,
     OURS,
+    SCIPY,
     TORCH,
     Comparison,
+    Spelling,
     has_torch,
     jax_spelling,
     to_torch,
@@ -46,19 +50,18 @@ def _by_channel(function: Callable, order: int, mode: str, image: jax.Array, gri
     return jax.vmap(jax.vmap(read, (0, None)))(image, _in_cells(image, grid))
 
 
-def _by_corner(image: jax.Array, grid: jax.Array) -> jax.Array:
-    """Zero padding, with the channels last."""
+def _by_corner(mode: str, padding: str, image: jax.Array, grid: jax.Array) -> jax.Array:
+    """With the channels last."""
+    shares_of, below = (SHARES["linear"], 0) if mode == "bilinear" else (partial(keys_shares, a=-0.75), 1)
+    policy = {"mode": "fill", "fill_value": 0} if padding == "zeros" else {"mode": "clip"}
 
     def one(cells: jax.Array, coords: list[jax.Array]) -> jax.Array:
         total, lows = 0, [jnp.floor(x) for x in coords]
-        for corner in itertools.product((0, 1), repeat=len(coords)):
-            weight = math.prod(
-                x - low if up else 1 - x + low for x, low, up in zip(coords, lows, corner, strict=True)
-            )
-            ids = tuple(low.astype(int) + up for low, up in zip(lows, corner, strict=True))
-            total += weight[..., None] * cells.at[ids].get(
-                mode="fill", fill_value=0, wrap_negative_indices=False
-            )
+        taps = [enumerate(shares_of(x - low), -below) for x, low in zip(coords, lows, strict=True)]
+        for corner in itertools.product(*taps):
+            steps, shares = zip(*corner, strict=True)
+            ids = tuple(low.astype(int) + step for low, step in zip(lows, steps, strict=True))
+            total += math.prod(shares)[..., None] * cells.at[ids].get(**policy, wrap_negative_indices=False)
         return total
 
     return jnp.moveaxis(jax.vmap(one)(jnp.moveaxis(image, 1, -1), _in_cells(image, grid)), -1, 1)
@@ -95,8 +98,13 @@ def _compare(
 
 def _grid_sample(name: str, shape: tuple[int, ...], mode: str, padding: str, _: str) -> Iterator[Comparison]:
     boundary = {"zeros": "constant", "border": "nearest", "reflection": "reflect"}[padding]
-    plain = [partial(_by_channel, map_coordinates, int(mode == "bilinear"), boundary)]
-    plain += [_by_corner] if (mode, padding) == ("bilinear", "zeros") else []
+    plain = (
+        []
+        if mode == "bicubic"
+        else [partial(_by_channel, map_coordinates, int(mode == "bilinear"), boundary)]
+    )
+    if mode == "bicubic" or (mode, padding) == ("bilinear", "zeros"):
+        plain.append(partial(_by_corner, mode, padding))
     ours = partial(dialects.torch.grid_sample, mode=mode, padding_mode=padding)
     return _compare(name, _inputs(shape), ours, plain, partial(_on_torch, (mode, padding)))
 
@@ -106,6 +114,15 @@ def _map_coordinates(name: str, shape: tuple[int, ...], mode: str, _: str) -> It
         partial(_by_channel, f, 1, mode) for f in (dialects.scipy.map_coordinates, map_coordinates)
     )
     return _compare(name, _inputs(shape), ours, [plain], None)
+
+
+def _spline(name: str, shape: tuple[int, ...], order: int, mode: str, _: str) -> Iterator[Comparison]:
+    """JAX has no such function, so SciPy is the only rival, and it has no gradient."""
+    image, grid = _inputs((1, 1, *shape))[:2]
+    args = image[0, 0], jnp.stack(_in_cells(image, grid))[:, 0]
+    theirs = Spelling(partial(ndimage.map_coordinates, *map(np.asarray, args), order=order, mode=mode))
+    ours = jax_spelling(partial(dialects.scipy.map_coordinates, order=order, mode=mode), *args)
+    yield Comparison(name, "forward", "float32", theirs.run(), {OURS: [ours], SCIPY: [theirs]})
 
 
 _GRID_SAMPLES = {
@@ -118,4 +135,17 @@ _GRID_SAMPLES = {
 _MAPS = {"map_image": ((1, 1, 768, 768), "constant"), "map_volume": ((1, 1, 80, 80, 80), "mirror")}
 JOBS = {name: partial(_grid_sample, name, *case) for name, case in _GRID_SAMPLES.items()} | {
     name: partial(_map_coordinates, name, *case) for name, case in _MAPS.items()
+}
+_BICUBIC = {
+    "bicubic_photos": ((4, 3, 256, 256), "bicubic", "zeros"),
+    "bicubic_gray": ((4, 1, 256, 256), "bicubic", "border"),
+    "bicubic_features": ((2, 64, 64, 64), "bicubic", "zeros"),
+}
+_SPLINES = {
+    "spline3_image": ((768, 768), 3, "constant"),
+    "spline3_volume": ((64, 64, 64), 3, "mirror"),
+    "spline5_image": ((512, 512), 5, "nearest"),
+}
+CUBIC_JOBS = {name: partial(_grid_sample, name, *case) for name, case in _BICUBIC.items()} | {
+    name: partial(_spline, name, *case) for name, case in _SPLINES.items()
 }

@@ -15,6 +15,7 @@ with _naming_a_newer_jax():
     from jgather._operators.indices.counting import count_out_of_range
     from jgather._operators.matmuls import gather_matmul
     from jgather._operators.scatters import scatter, scatter_elements, scatter_nd
+    from jgather._operators.segment_statistics import segment_argmax, segment_argmin, segment_std, segment_var
     from jgather._operators.segments import (
         segment_logsumexp,
         segment_max,
@@ -42,13 +43,17 @@ __all__ = [
     "scatter",
     "scatter_elements",
     "scatter_nd",
+    "segment_argmax",
+    "segment_argmin",
     "segment_logsumexp",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
     "segment_softmax",
+    "segment_std",
     "segment_sum",
+    "segment_var",
     "serving",
     "shapes",
     "sparse",

@@ -23,7 +23,7 @@ class Argument(NamedTuple):
     below: int | None = None  # Ids lie below this. None for floats.
     per_lookup: bool = True  # If so, a data-parallel program splits its first axis.
     ordered: bool = False  # Offsets: rising from 0.
-    are_coordinates: bool = False
+    corners: int = 0  # For coordinates: how many cells each point touches.
 
     def draw(self, rng):
         if self.below is None:
@@ -105,7 +105,30 @@ def families(sizes):
     def cloud_in_cell(grid, x, v):
         return reduce(lambda sums, corner: sums.at[corner[0]].add(corner[1] * v), corners(x), grid)
 
-    image, points = Argument((16, 16, width), per_lookup=False), Argument((lookups, 2), are_coordinates=True)
+    def smooth_corners(x):
+        """Of the quadratic B-spline, for points whose nearest cell is (1, 1) or beyond."""
+        cells = jnp.floor(x + 0.5)
+        for steps in np.ndindex(3, 3):
+            place = cells + np.array(steps, np.float32) - 1
+            near, far = 0.75 - (x - place) ** 2, (1.5 - jnp.abs(x - place)) ** 2 / 2
+            weights = jnp.where(np.array(steps) == 1, near, far).prod(-1, keepdims=True)
+            yield tuple(place.astype(jnp.int32).T), weights
+
+    def variance(x, i):
+        divisors = jnp.maximum(counts(i), 1)
+        return segment_sum((x - (segment_sum(x, i) / divisors)[i]) ** 2, i) / divisors
+
+    def argmax(x, i):
+        places = jnp.where(
+            x == segment_max(jax.lax.stop_gradient(x), i)[i], jnp.arange(len(x))[:, None], len(x)
+        )
+        return jnp.full((rows, x.shape[1]), len(x)).at[i].min(places)
+
+    def winners(function):
+        read = partial(jnp.take_along_axis, axis=0, mode="fill", fill_value=0)
+        return lambda x, i, **options: read(x, function(x, i, **options))
+
+    image, points = Argument((16, 16, width), per_lookup=False), Argument((lookups, 2), corners=4)
     return {
         "gather": Family(jgather.gather, partial(jnp.take, axis=0), (table, ids)),
         "gather from few rows": Family(
@@ -142,6 +165,8 @@ def families(sizes):
         "segment_logsumexp": Family(
             finite(by_segment(jgather.segment_logsumexp)), finite(logsumexp), (scores, ids)
         ),
+        "segment_argmax": Family(winners(by_segment(jgather.segment_argmax)), winners(argmax), (scores, ids)),
+        "segment_var": Family(by_segment(jgather.segment_var), variance, (values, ids)),
         "segment_softmax": Family(by_segment(jgather.segment_softmax), softmax, (scores, ids)),
         "bag sum": Family(jgather.gather_reduce, lambda t, i: t[i].sum(1), (table, bags)),
         "bag max": Family(
@@ -180,4 +205,9 @@ def families(sizes):
             jgather.interpolate, lambda g, x: sum(g[at] * w for at, w in corners(x)), (image, points)
         ),
         "deposit": Family(jgather.deposit, cloud_in_cell, (image, points, values)),
+        "interpolate bspline2": Family(
+            partial(jgather.interpolate, method="bspline2"),
+            lambda g, x: sum(g[at] * w for at, w in smooth_corners(x)),
+            (image, points._replace(corners=9)),
+        ),
     }

@@ -9,6 +9,7 @@ from jgather._backends.cpu import grids as cpu_grids
 from jgather._backends.cpu import merging as cpu_merging
 from jgather._backends.cpu import pair as cpu_pair
 from jgather._backends.cpu import rows as cpu_rows
+from jgather._backends.cpu import statistics as cpu_statistics
 from jgather._backends.site import Site
 from jgather._base.canonical import Backend, Plan
 from jgather._base.limits import MAX_ROWS
@@ -34,6 +35,7 @@ _KERNELS: dict[str, dict[str, Kernels]] = {
     "edges": {"cpu": cpu_edges},
     "grids": {"cpu": cpu_grids},
     "rows": {"cpu": cpu_rows},
+    "statistics": {"cpu": cpu_statistics},
 }
 _HARDWARE = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 

@@ -4,8 +4,9 @@
     coords, directions    [*batch, *points, depth]
     values                [*batch, *points, *channels]
 
-A point has `2**depth` corners, each with a weight: the product of its shares along the axes, differentiated
-in the coordinates once along each of the point's `directions`. The operations are
+A point has a few taps on each axis (`splines.py`), and a corner for each choice of taps. A corner's weight is
+the product of its shares along the axes, differentiated in the coordinates once along each of the point's
+`directions`. The operations are
 
     interpolate    values[point] = the sum over corners of weight * grid[corner]
     deposit        grid[corner] += weight * values[point]
@@ -14,7 +15,8 @@ in the coordinates once along each of the point's `directions`. The operations a
 They are the derivatives of one number, the sum of `grid * weight * values`, in the values, the grid and one
 more direction. So they are each other's transposes, and a derivative in the coordinates adds a direction.
 
-A point with a coordinate that is not finite is left out, whatever its values and directions hold.
+A point with a coordinate that is not finite is left out, whatever its values and directions hold. So is
+a corner whose weight is 0, whatever its cell holds.
 """
 
 from dataclasses import dataclass, field, replace
@@ -27,20 +29,31 @@ import numpy as np
 from jgather._base.canonical import Plan, Shape
 from jgather._base.dtypes import accumulator
 from jgather._base.sharding import ArrayType
+from jgather._base.splines import SPLINES, AnyMethod, Spline
 
 Operation = Literal["interpolate", "deposit", "slopes"]
 Boundary = Literal["clip", "wrap", "fill", "hash"]
+# These serve the dialects. Beyond `a b c` they put `b a b` and `c b a`.
+AnyBoundary = Boundary | Literal["mirror", "reflect"]
 Role = Literal["grid", "coords", "values"]
 
 # In the order of the enums in kernels/cpu/grids/problem.h.
 OPERATIONS: tuple[Operation, ...] = ("interpolate", "deposit", "slopes")
 BOUNDARIES: tuple[Boundary, ...] = ("clip", "wrap", "fill", "hash")
+ALL_BOUNDARIES: tuple[AnyBoundary, ...] = (*BOUNDARIES, "mirror", "reflect")
 
-PRIMES = (1, 2654435761, 805459861, 3674653429)
+PRIMES = (1, 2654435761, 805459861, 3674653429, 2097192037, 1434869437)
 MAX_DEPTH = len(PRIMES)
 
 _RESULTS: dict[Operation, Role] = {"interpolate": "values", "deposit": "grid", "slopes": "coords"}
 _STATIC = {"static": True}
+
+
+def period_of(boundary: AnyBoundary, size: Any) -> Any:
+    """After how many cells an axis repeats, under a boundary that makes it."""
+    if boundary == "mirror":
+        return jax.core.max_dim(2 * size - 2, 1)
+    return 2 * size if boundary == "reflect" else size
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +64,8 @@ class GridCall:
     operation: Operation = field(metadata=_STATIC)
     result: ArrayType = field(metadata=_STATIC)
     plan: Plan = field(metadata=_STATIC)
-    boundary: Boundary = field(metadata=_STATIC)
+    method: AnyMethod = field(metadata=_STATIC)
+    boundary: AnyBoundary = field(metadata=_STATIC)
     sizes: Shape = field(metadata=_STATIC)  # Of the cells' axes, in the whole grid.
     coords: Any
     grid: Any = None  # For a deposit, what it adds to, if not to zeros.
@@ -69,9 +83,18 @@ class GridCall:
         return self.coords.shape[-1]
 
     @property
-    def order(self) -> int:
-        """How often the weights are differentiated. Beyond `depth`, they are all zero."""
-        return len(self.directions) + (self.operation == "slopes")
+    def spline(self) -> Spline:
+        return SPLINES[self.method]
+
+    @property
+    def corners(self) -> int:
+        """Of one point."""
+        return self.spline.taps**self.depth
+
+    @property
+    def has_constant_weights(self) -> bool:
+        """Whether one more derivative in the coordinates would make all the weights 0."""
+        return len(self.directions) + (self.operation == "slopes") == self.depth * self.spline.degree
 
     @property
     def cell_axes(self) -> range:

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from jgather._base import arguments, sharding
 from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._base.dtypes import accumulator, is_key
-from jgather._base.grids import BOUNDARIES, MAX_DEPTH, Boundary, GridCall
+from jgather._base.grids import BOUNDARIES, MAX_DEPTH, AnyBoundary, Boundary, GridCall, period_of
 from jgather._base.limits import MAX_ROWS
 from jgather._base.sharding import ArrayType, OutSharding
+from jgather._base.splines import METHODS, AnyMethod, Method
 from jgather._operators import lookup
 from jgather._operators.eager import compiled_when_eager
 from jgather._primitives import grids
@@ -24,6 +25,7 @@ def interpolate(
     grid: ArrayLike,
     coords: ArrayLike,
     *,
+    method: Method = "linear",
     batch_dims: int = 0,
     boundary: Boundary = "clip",
     deterministic: bool = False,
@@ -33,28 +35,35 @@ def interpolate(
     """Reads between the cells: `out[b..., i..., c...] = grid[b..., *coords[b..., i..., :], c...]`.
 
     This is `gather_nd` with real-valued tuples, and has its shapes. Cell `i` sits at coordinate `i`, and a
-    point reads the `2**depth` cells around it with multilinear weights. The result is differentiable in the
-    coordinates too; at a whole number the derivative is the one from the right.
+    point reads a weighted sum of the cells around it. A cell whose weight is 0 takes no part, even if it
+    holds a NaN. The result is differentiable in the coordinates too; at a kink the derivative is the one
+    from the right.
 
     >>> image = jnp.array([[0.0, 2.0], [4.0, 6.0]])
     >>> jgather.interpolate(image, [[0.5, 0.5], [0.0, 0.25], [9.0, 0.0]]).tolist()
     [3.0, 0.5, 4.0]
     >>> jax.grad(jgather.interpolate, 1)(image, jnp.array([0.5, 0.5])).tolist()
     [4.0, 2.0]
+    >>> jgather.interpolate([0.0, 1.0, 4.0, 9.0], [[1.5]], method="cubic").tolist()
+    [2.25]
 
-    This is `map_coordinates` with `order=1` and PyTorch's `grid_sample`, for any channels, and with
-    `boundary="hash"` one level of Instant NGP's encoding.
+    By default this is `map_coordinates` with `order=1` and PyTorch's `grid_sample`, for any channels, and
+    with `boundary="hash"` one level of Instant NGP's encoding.
 
     Args:
         grid: An array `[*batch, *cells, *channels]`. The result has its dtype, or if it holds integers that
             of the coordinates, at least float32. Half precision is summed in float32 and rounded once.
-        coords: An array `[*batch, *points, depth]`, with a depth of 1 to 4. They keep their own precision,
+        coords: An array `[*batch, *points, depth]`, with a depth of 1 to 6. They keep their own precision,
             whatever the grid's. A point with a NaN or infinite coordinate reads NaN and has no gradient.
+        method: The weights on each axis. `"nearest"` reads the cell `floor(x + 0.5)`, and `"linear"` two
+            cells. `"cubic"` reads four by Keys' rule with a = -0.5, as `jax.image.resize` does, and passes
+            through the samples. `"bspline2"` and `"bspline3"` read three and four by the quadratic and cubic
+            B-splines, which smooth the samples.
         batch_dims: How many leading axes `grid` and `coords` share, as under `jax.vmap`.
         boundary: What a cell outside the grid is. `"clip"`: the nearest cell. `"wrap"`: the cell modulo the
             axis. `"fill"`: 0. With `"hash"` the grid is `[*batch, rows, *channels]`, and a cell's row is the
-            XOR of `cell[i] * prime[i]` in uint32, modulo `rows`, with the primes 1, 2654435761, 805459861
-            and 3674653429.
+            XOR of `cell[i] * prime[i]` in uint32, modulo `rows`, with the primes 1, 2654435761, 805459861,
+            3674653429, 2097192037 and 1434869437.
         deterministic: Whether the gradient must have the same bits on every run. On a CPU it always has.
         backend: `"auto"` picks by kind of input, `"xla"` uses only `lax`, and `"native"` uses the CPU
             kernels or raises a `ValueError` that says why it cannot.
@@ -64,8 +73,13 @@ def interpolate(
         ValueError: A shape or an option breaks a rule above, or there is no cell for a point to read.
         TypeError: The coordinates are not real numbers, or are integers that a float might round.
     """
-    grid, coords, plan = _checked("interpolate", grid, coords, batch_dims, boundary, deterministic, backend)
-    return sharding.place(_interpolate(grid, coords, plan, boundary), out_sharding, plan.operator)
+    plan = _checked_options("interpolate", method, batch_dims, boundary, deterministic, backend)
+    return sharding.place(read_between(grid, coords, plan, method, boundary), out_sharding, plan.operator)
+
+
+def read_between(grid: Any, coords: Any, plan: Plan, method: AnyMethod, boundary: AnyBoundary) -> jax.Array:
+    """`interpolate`, with the methods and boundaries that only the dialects offer too."""
+    return _interpolate(*_checked_arrays(grid, coords, plan, boundary), plan, method, boundary)
 
 
 @compiled_when_eager("grid", "coords", "values")
@@ -74,6 +88,7 @@ def deposit(
     coords: ArrayLike,
     values: ArrayLike,
     *,
+    method: Method = "linear",
     batch_dims: int = 0,
     boundary: Boundary = "clip",
     deterministic: bool = False,
@@ -82,8 +97,9 @@ def deposit(
 ) -> jax.Array:
     """Adds between the cells: a copy of `grid`, with each point's values shared among the cells around it.
 
-    This is the transpose of `interpolate`, and `scatter_nd` with real-valued tuples: the cloud-in-cell
-    deposit of particle simulations, and the splat of graphics. It is differentiable in all three arrays.
+    This is the transpose of `interpolate`, and `scatter_nd` with real-valued tuples: the splat of graphics,
+    and the deposit of particle simulations, where the methods `"nearest"`, `"linear"`, `"bspline2"` and
+    `"bspline3"` are called NGP, CIC, TSC and PCS. It is differentiable in all three arrays.
 
     >>> jgather.deposit(jnp.zeros(4), [[0.25], [3.5]], [4.0, 2.0], boundary="wrap").tolist()
     [4.0, 1.0, 0.0, 1.0]
@@ -94,7 +110,8 @@ def deposit(
     errors are those of `interpolate`.
     """
     name = "deposit"
-    grid, coords, plan = _checked(name, grid, coords, batch_dims, boundary, deterministic, backend)
+    plan = _checked_options(name, method, batch_dims, boundary, deterministic, backend)
+    grid, coords = _checked_arrays(grid, coords, plan, boundary)
     if not jnp.issubdtype(grid.dtype, jnp.inexact):
         raise TypeError(
             f"{name}: a grid of {grid.dtype} cannot hold shares of a value. Cast it with .astype(float), or "
@@ -103,19 +120,24 @@ def deposit(
     values = arguments.like_data(name, "values", values, grid)
     shape = _values_shape(grid, coords, plan, boundary)
     arguments.assert_broadcasts(name, "values", values.shape, shape, "the points and then the channels")
-    return sharding.place(_deposit(grid, coords, values, plan, boundary), out_sharding, name)
+    return sharding.place(_deposit(grid, coords, values, plan, method, boundary), out_sharding, name)
 
 
-def _checked(
-    name: str, grid: Any, coords: Any, batch_dims: Any, boundary: Any, deterministic: Any, backend: Any
-) -> tuple[jax.Array, jax.Array, Plan]:
-    boundary = arguments.one_of(name, "boundary", boundary, BOUNDARIES)
-    plan = Plan(
+def _checked_options(
+    name: str, method: Any, batch_dims: Any, boundary: Any, deterministic: Any, backend: Any
+) -> Plan:
+    arguments.one_of(name, "method", method, METHODS)
+    arguments.one_of(name, "boundary", boundary, BOUNDARIES)
+    return Plan(
         name,
         arguments.static_int(name, "batch_dims", batch_dims),
         deterministic=arguments.static_bool(name, "deterministic", deterministic),
         backend=arguments.one_of(name, "backend", backend, ("auto", "xla", "native")),
     )
+
+
+def _checked_arrays(grid: Any, coords: Any, plan: Plan, boundary: AnyBoundary) -> tuple[jax.Array, jax.Array]:
+    name = plan.operator
     grid = arguments.array(name, "grid", grid)
     if is_key(grid.dtype):
         raise TypeError(f"{name}: the grid must hold numbers, not {grid.dtype}.")
@@ -126,10 +148,10 @@ def _checked(
         )
     coords = arguments.exact_array(name, "coords", coords)
     _check_shapes(grid.shape, coords.shape, plan, boundary)
-    return grid, _as_floats(name, coords, grid, _sizes(grid, coords, plan, boundary), boundary), plan
+    return grid, _as_floats(name, coords, grid, _sizes(grid, coords, plan, boundary), boundary)
 
 
-def _check_shapes(grid: Shape, coords: Shape, plan: Plan, boundary: Boundary) -> None:
+def _check_shapes(grid: Shape, coords: Shape, plan: Plan, boundary: AnyBoundary) -> None:
     def refuse(rule: str) -> NoReturn:
         raise ValueError(f"{plan.operator}: {rule}. Got a grid of shape {grid} and coords of shape {coords}.")
 
@@ -153,9 +175,11 @@ def _check_shapes(grid: Shape, coords: Shape, plan: Plan, boundary: Boundary) ->
         refuse(f'the grid has no cells, which only boundary="fill" allows, not "{boundary}"')
     if is_static(sizes) and max(sizes) > MAX_ROWS:
         refuse("an axis of cells can be at most 2**31 - 2 long")
+    if is_static(sizes) and period_of(boundary, max(sizes)) > MAX_ROWS:
+        refuse("an axis that is reflected must have fewer than 2**30 cells")
 
 
-def _as_floats(name: str, coords: Any, grid: jax.Array, sizes: Shape, boundary: Boundary) -> jax.Array:
+def _as_floats(name: str, coords: Any, grid: jax.Array, sizes: Shape, boundary: AnyBoundary) -> jax.Array:
     """The coordinates, at least as precise as they were and as the grid's sums."""
     least = jnp.finfo(accumulator(np.float32, grid.dtype)).dtype
     if jnp.issubdtype(coords.dtype, jnp.floating):
@@ -178,16 +202,18 @@ def _as_floats(name: str, coords: Any, grid: jax.Array, sizes: Shape, boundary: 
     return jnp.asarray(coords.astype(least))
 
 
-def _sizes(grid: jax.Array, coords: Any, plan: Plan, boundary: Boundary) -> Shape:
+def _sizes(grid: jax.Array, coords: Any, plan: Plan, boundary: AnyBoundary) -> Shape:
     return grid.shape[plan.axis : plan.axis + (1 if boundary == "hash" else coords.shape[-1])]
 
 
-def _values_shape(grid: jax.Array, coords: jax.Array, plan: Plan, boundary: Boundary) -> Shape:
+def _values_shape(grid: jax.Array, coords: jax.Array, plan: Plan, boundary: AnyBoundary) -> Shape:
     return (*coords.shape[:-1], *grid.shape[plan.axis + len(_sizes(grid, coords, plan, boundary)) :])
 
 
-@partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _interpolate(grid: jax.Array, coords: jax.Array, plan: Plan, boundary: Boundary) -> jax.Array:
+@partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _interpolate(
+    grid: jax.Array, coords: jax.Array, plan: Plan, method: AnyMethod, boundary: AnyBoundary
+) -> jax.Array:
     sizes = _sizes(grid, coords, plan, boundary)
     with sharding.on_one_mesh(grid, coords) as (grid, coords):
         points, own = sharding.spec_of(coords)[:-1], sharding.spec_of(grid)
@@ -198,16 +224,23 @@ def _interpolate(grid: jax.Array, coords: jax.Array, plan: Plan, boundary: Bound
             grid.dtype if jnp.issubdtype(grid.dtype, jnp.inexact) else coords.dtype,
             sharding.merged_spec([(*points, *[()] * len(channels)), like_grid]),
         )
-        return grids.bind(GridCall("interpolate", result, plan, boundary, sizes, coords, grid, poison=True))
+        return grids.bind(
+            GridCall("interpolate", result, plan, method, boundary, sizes, coords, grid, poison=True)
+        )
 
 
-@partial(jax.jit, static_argnums=(3, 4), inline=True)
+@partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
 def _deposit(
-    grid: jax.Array, coords: jax.Array, values: jax.Array, plan: Plan, boundary: Boundary
+    grid: jax.Array,
+    coords: jax.Array,
+    values: jax.Array,
+    plan: Plan,
+    method: AnyMethod,
+    boundary: AnyBoundary,
 ) -> jax.Array:
     sizes = _sizes(grid, coords, plan, boundary)
     with sharding.on_one_mesh(grid, coords, values) as (grid, coords, values):
         values = lookup.spread(values, _values_shape(grid, coords, plan, boundary))
         return grids.bind(
-            GridCall("deposit", ArrayType.of(grid), plan, boundary, sizes, coords, grid, values)
+            GridCall("deposit", ArrayType.of(grid), plan, method, boundary, sizes, coords, grid, values)
         )

@@ -1,5 +1,6 @@
 """Reductions over the rows that share a segment id. They stand in for `jax.ops.segment_*`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -230,8 +231,14 @@ def segment_softmax(
 
 
 @compiled_when_eager("data", "segment_ids")
-def _segment(
+def _segment(kind: str, data: Any, segment_ids: Any, *options: Any) -> jax.Array:
+    return by_segment(kind, segmented.compute, (kind,), data, segment_ids, *options)
+
+
+def by_segment(
     kind: str,
+    compute: Callable[..., jax.Array],
+    settings: tuple[Any, ...],
     data: Any,
     segment_ids: Any,
     num_segments: Any,
@@ -243,6 +250,7 @@ def _segment(
     deterministic: bool,
     backend: Backend,
 ) -> jax.Array:
+    """Checks a segment function's arguments, and returns `compute(*settings, values, segments)`."""
     operator, name = f"segment_{kind}", "scores" if kind == "softmax" else "data"
     data = arguments.array(operator, name, data)
     indices = as_indices(operator, segment_ids, "segment_ids", **{name: data})
@@ -258,11 +266,13 @@ def _segment(
     count = _count(operator, num_segments, indices)
     policy = Policy(operator, _mode(operator, mode), wrap_negative=False)
     ids, plan = resolve(policy, as_single_tuples(indices), (count,), 0, deterministic, backend)
-    return sharding.place(_compute(data, ids, kind, count, plan, bucket_size), out_sharding, operator)
+    return sharding.place(
+        _compute(data, ids, compute, settings, count, plan, bucket_size), out_sharding, operator
+    )
 
 
 def _check_dtype(operator: str, kind: str, name: str, dtype: Any) -> None:
-    if dtype == jnp.bool_ and kind not in ("max", "min"):
+    if dtype == jnp.bool_ and kind not in ("max", "min", "argmax", "argmin"):
         raise TypeError(f"{operator}: {name} must be numbers, got bool; to count, use .astype(int).")
     is_ordered = not jnp.issubdtype(dtype, jnp.complexfloating)
     if dtypes.is_key(dtype) or not (is_ordered or kind in ("sum", "mean", "prod")):
@@ -270,7 +280,7 @@ def _check_dtype(operator: str, kind: str, name: str, dtype: Any) -> None:
 
 
 def _check_shapes(operator: str, kind: str, name: str, data: Shape, ids: Shape) -> None:
-    if kind == "softmax":
+    if kind in ("softmax", "argmax", "argmin"):
         fits = len(ids) == 1 and ids == data[:1]
     else:
         fits = not data or (bool(ids) and data[0] in (1, ids[-1]))
@@ -300,12 +310,18 @@ def _mode(operator: str, mode: Any) -> Mode:
 
 
 # Not inlined, so that an eager `vjp` too runs it compiled, as `on_one_mesh` needs.
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _compute(
-    data: jax.Array, ids: jax.Array, kind: str, count: Any, plan: Plan, bucket_size: int | None
+    data: jax.Array,
+    ids: jax.Array,
+    compute: Callable[..., jax.Array],
+    settings: tuple[Any, ...],
+    count: Any,
+    plan: Plan,
+    bucket_size: int | None,
 ) -> jax.Array:
     with sharding.on_one_mesh(data, ids) as (data, ids):
         lookups, row = ids.shape[:-1], data.shape[1:]
         ids = jnp.expand_dims(ids, range(len(lookups), len(lookups) + len(row)))
         segments = Segments(ids, (count, *row), plan, bucket_size)
-        return segmented.compute(kind, lookup.spread(data, (*lookups, *row)), segments)
+        return compute(*settings, lookup.spread(data, (*lookups, *row)), segments)

@@ -9,28 +9,38 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgather._base import dtypes, sharding
-from jgather._base.grids import MAX_DEPTH
+from jgather._base.canonical import Plan
+from jgather._base.grids import MAX_DEPTH, AnyBoundary
+from jgather._base.splines import AnyMethod
 from jgather._operators.gathers import gather
-from jgather._operators.grids import interpolate
+from jgather._operators.grids import read_between
 from jgather.dialects._reflection import fold
 
 PADDINGS = ("zeros", "border", "reflection")
+METHODS: dict[str, AnyMethod] = {
+    "nearest": "nearest",
+    **dict.fromkeys(("linear", "bilinear"), "linear"),
+    **dict.fromkeys(("cubic", "bicubic"), "sharp cubic"),
+}
 
 
 class Sampling(NamedTuple):
-    is_linear: bool
+    method: AnyMethod
     padding: str
     align_corners: bool
     # Whether the nearest cell is found before the reflection. Halves round to even, so the order shows.
     rounds_first: bool
 
+    @property
+    def pads_the_point(self) -> bool:
+        """Whether the padding moves a point into the image. For a cubic, it moves each cell instead."""
+        return self.padding != "zeros" and self.method != "sharp cubic"
 
-def refuse_cubic(operator: str, mode: Any, linear: str) -> None:
-    if isinstance(mode, str) and mode in ("cubic", "bicubic"):
-        raise ValueError(
-            f'{operator}: mode="{mode}" is not supported, as jgather interpolates only linearly. Use '
-            f'"{linear}" or "nearest".'
-        )
+    @property
+    def boundary(self) -> AnyBoundary:
+        if self.padding == "reflection" and not self.pads_the_point:
+            return "mirror" if self.align_corners else "reflect"
+        return "fill" if self.padding == "zeros" else "clip"
 
 
 def grid_sample(operator: str, image: jax.Array, grid: jax.Array, sampling: Sampling) -> jax.Array:
@@ -51,11 +61,11 @@ def grid_sample(operator: str, image: jax.Array, grid: jax.Array, sampling: Samp
         refuse("the input has no cells to read")
     if not jnp.issubdtype(grid.dtype, jnp.floating):
         raise TypeError(f"{operator}: the grid must hold floats from -1 to 1, got {grid.dtype}.")
-    return _sample(image, grid, sampling)
+    return _sample(image, grid, sampling, Plan(operator, 1))
 
 
-@partial(jax.jit, static_argnums=2)
-def _sample(image: jax.Array, grid: jax.Array, sampling: Sampling) -> jax.Array:
+@partial(jax.jit, static_argnums=(2, 3))
+def _sample(image: jax.Array, grid: jax.Array, sampling: Sampling, plan: Plan) -> jax.Array:
     with sharding.on_one_mesh(image, grid) as (image, grid):
         sizes = image.shape[2:]
         grid = sharding.unshard(grid, [grid.ndim - 1]).astype(dtypes.accumulator(grid.dtype))
@@ -63,23 +73,24 @@ def _sample(image: jax.Array, grid: jax.Array, sampling: Sampling) -> jax.Array:
             _in_cells(x, size, sampling)
             for x, size in zip(jnp.unstack(grid, axis=-1)[::-1], sizes, strict=True)
         ]
-        if not sampling.is_linear:
+        if sampling.method == "nearest":
             return _nearest(image, coords)
-        boundary: Any = "fill" if sampling.padding == "zeros" else "clip"
         cells, points = jnp.moveaxis(image, 1, -1), jnp.stack(coords, -1)
-        values = interpolate(cells, points, batch_dims=1, boundary=boundary)
+        values = read_between(cells, points, plan, sampling.method, sampling.boundary)
         return jnp.moveaxis(values, -1, 1).astype(image.dtype)
 
 
 def _in_cells(x: jax.Array, size: Any, sampling: Sampling) -> jax.Array:
-    """The coordinate in cells, which is finite or NaN."""
+    """The coordinate in cells, which is infinite only where that is to read NaN."""
     last = jnp.asarray(size - 1, x.dtype)
     x = (x + 1) * (last / 2) if sampling.align_corners else (x + 1) * ((last + 1) / 2) - 0.5
-    if not sampling.is_linear and sampling.rounds_first:
+    if sampling.method == "nearest" and sampling.rounds_first:
         x = jnp.rint(x)
     if sampling.padding == "reflection":
-        x = fold(x, size, repeats_edge=not sampling.align_corners).coordinate
-    low, high = (-2, last + 2) if sampling.padding == "zeros" else (0, last)
+        if not sampling.pads_the_point:
+            return x
+        x = fold(x, size, repeats_edge=not sampling.align_corners)
+    low, high = (0, last) if sampling.pads_the_point else (-2, last + 2)
     # As in PyTorch, a coordinate on the border has no gradient.
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 

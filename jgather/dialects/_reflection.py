@@ -1,18 +1,13 @@
-"""Reflected boundaries, which `interpolate` reads as clipped ones once the coordinates are folded."""
+"""Reflected boundaries, which read as clipped ones once the coordinates are folded."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 
-class Folded(NamedTuple):
-    coordinate: jax.Array
-    is_reversed: jax.Array  # Whether it falls as the original rises.
-
-
-def fold(x: jax.Array, size: Any, repeats_edge: bool) -> Folded:
+def fold(x: jax.Array, size: Any, repeats_edge: bool) -> jax.Array:
     """Reflects floats or integers about the end cells' centres, or with `repeats_edge` their outer sides.
 
     A coordinate that reads only an end cell may be left beyond it, so the caller must clip.
@@ -24,4 +19,4 @@ def fold(x: jax.Array, size: Any, repeats_edge: bool) -> Folded:
     is_below = x < 0
     x = jnp.where(is_below, -gap - x, x)
     is_above = jnp.where(is_below, x > last, x >= last)
-    return Folded(jnp.where(is_above, 2 * last + gap - x, x), is_below ^ is_above)
+    return jnp.where(is_above, 2 * last + gap - x, x)

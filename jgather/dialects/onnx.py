@@ -82,18 +82,18 @@ def grid_sample(
     mode: str | bytes = "linear",
     padding_mode: str | bytes = "zeros",
 ) -> jax.Array:
-    """GridSample: `torch.grid_sample` for `X` `[N, C, *cells]` of any dtype, with 1 to 4 axes of cells.
+    """GridSample: `torch.grid_sample` for `X` `[N, C, *cells]` of any dtype, with 1 to 6 axes of cells.
 
-    `mode` is `"linear"` (until opset 19, `"bilinear"`) or `"nearest"`; `"cubic"` is refused. Interpolated
-    integers are truncated. Unlike PyTorch, it rounds to the nearest cell before a reflection, not after.
+    `mode` is `"linear"`, `"cubic"` (until opset 19, `"bilinear"` and `"bicubic"`) or `"nearest"`.
+    Interpolated integers are truncated. Unlike PyTorch, it rounds to the nearest cell before a reflection,
+    not after.
 
     >>> jgather.dialects.onnx.grid_sample([[[0.0, 2.0, 4.0]]], [[[-0.5], [1.0]]], align_corners=1).tolist()
     [[[1.0, 4.0]]]
     """
     operator = "onnx.grid_sample"
-    _grid_sample.refuse_cubic(operator, _text(mode), "linear")
     sampling = _grid_sample.Sampling(
-        _attribute(operator, "mode", mode, ("linear", "bilinear", "nearest")) != "nearest",
+        _grid_sample.METHODS[_attribute(operator, "mode", mode, tuple(_grid_sample.METHODS))],
         _attribute(operator, "padding_mode", padding_mode, _grid_sample.PADDINGS),
         arguments.static_bool(operator, "align_corners", _flag(align_corners)),
         rounds_first=True,

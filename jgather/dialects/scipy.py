@@ -1,4 +1,4 @@
-"""SciPy's `ndimage.map_coordinates`, as `jax.scipy.ndimage` has it."""
+"""SciPy's `ndimage.map_coordinates`, with the rules of `jax.scipy.ndimage` at the orders that it has."""
 
 import functools
 from collections.abc import Sequence
@@ -8,18 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jgather._base import arguments, dtypes, sharding
+from jgather._base.canonical import Plan
 from jgather._base.grids import MAX_DEPTH
+from jgather._base.straight_through import with_derivative_of
 from jgather._operators.gathers import gather_nd
-from jgather._operators.grids import interpolate
+from jgather._operators.grids import read_between
+from jgather.dialects import _scipy_splines
 from jgather.dialects._reflection import fold
 
 __all__ = ["map_coordinates"]
 
 _OPERATOR = "scipy.map_coordinates"
+_PLAN = Plan(_OPERATOR, 0)
 _SCIPY_NAMES = {"grid-constant": "constant", "grid-wrap": "wrap", "grid-mirror": "reflect"}
 _MODES = ("constant", "nearest", "wrap", "mirror", "reflect", *_SCIPY_NAMES)
 
@@ -30,6 +33,7 @@ def map_coordinates(
     order: int,
     mode: str = "constant",
     cval: ArrayLike = 0.0,
+    prefilter: bool = True,
 ) -> jax.Array:
     """Reads `input` at real-valued `coordinates`, one array for each of its axes. They broadcast together.
 
@@ -37,29 +41,37 @@ def map_coordinates(
     >>> jgather.dialects.scipy.map_coordinates(image, [[0.5, 1.0], [0.5, 1.5]], order=1, cval=10).tolist()
     [3.0, 8.0]
 
-    Results and gradients are those of `jax.scipy.ndimage.map_coordinates`, so `"constant"` and `"wrap"` mean
-    what SciPy calls `"grid-constant"` and `"grid-wrap"`. Those names work too.
+    At orders 0 and 1, results and gradients are those of `jax.scipy.ndimage.map_coordinates`, so `"constant"`
+    and `"wrap"` mean what SciPy calls `"grid-constant"` and `"grid-wrap"`. Those names work too. At the
+    higher orders, which JAX lacks, every mode has SciPy's own meaning.
 
     Args:
         input: The result has its dtype. Integers are rounded to the nearest, and halves away from 0.
         coordinates: A sequence of arrays, or one array whose first axis is the sequence.
         order: 0 reads the nearest cell, where halves round away from 0. 1 interpolates linearly; for more
-            than four axes that is left to JAX's function. Splines of higher order are refused.
-        mode: What lies beyond `a b c`: `cval` for `"constant"`, `c c c` for `"nearest"`, `a b c` for
-            `"wrap"`, `b a b` for `"mirror"`, and `c b a` for `"reflect"`.
+            than six axes that is left to JAX's function. 2 to 5 are splines of that degree, on up to six
+            axes. SciPy's default is 3.
+        mode: What lies beyond `a b c`: `cval` for `"grid-constant"`, `c c c` for `"nearest"`, `a b c` for
+            `"grid-wrap"`, `b a b` for `"mirror"`, and `c b a` for `"reflect"` or `"grid-mirror"`. From order
+            2 on, `"constant"` gives `cval` for every point beyond the end cells, and `"wrap"` has a period
+            of one cell less than the axis.
         cval: A number, which is cast to the dtype of `input`. It may be traced and differentiated.
+        prefilter: Whether a spline passes through the cells, which takes a pass over all of `input` for each
+            axis. If not, the cells are the spline's coefficients, and it smooths them.
     """
     data = arguments.array(_OPERATOR, "input", input)
-    if (order := arguments.static_int(_OPERATOR, "order", order)) not in (0, 1):
+    if not 0 <= (order := arguments.static_int(_OPERATOR, "order", order)) <= 5:
+        raise _UnsupportedError(f"{_OPERATOR}: order must lie between 0 and 5, got {order}.")
+    if order > 1 and data.ndim > MAX_DEPTH:
         raise _UnsupportedError(
-            f"{_OPERATOR}: order must be 0 (nearest) or 1 (linear), got {order}. Cubic splines, which are "
-            "SciPy's default, are not supported."
+            f"{_OPERATOR}: order {order} takes at most {MAX_DEPTH} axes, got input of shape {data.shape}."
         )
+    prefilter = arguments.static_bool(_OPERATOR, "prefilter", prefilter)
     if not isinstance(mode, str) or mode not in _MODES:
         raise _UnsupportedError(
             f"{_OPERATOR}: mode must be one of {', '.join(map(repr, _MODES))}; got {mode!r}."
         )
-    mode, axes = _SCIPY_NAMES.get(mode, mode), _checked_coordinates(coordinates, data)
+    own_mode, mode, axes = mode, _SCIPY_NAMES.get(mode, mode), _checked_coordinates(coordinates, data)
     fill = arguments.like_data(_OPERATOR, "cval", cval, data) if mode == "constant" else None
     if fill is not None and fill.ndim:
         raise ValueError(f"{_OPERATOR}: cval must be one number, got shape {fill.shape}.")
@@ -67,6 +79,8 @@ def map_coordinates(
         raise ValueError(
             f'{_OPERATOR}: input of shape {data.shape} has no cells, which only "constant" allows.'
         )
+    if order > 1 and data.size:
+        return _spline(data, axes, fill, order, own_mode, prefilter)
     if order == 0 or not any(jnp.issubdtype(x.dtype, jnp.floating) for x in axes):
         return _nearest(data, axes, fill, mode)
     # `interpolate` itself reads zeros.
@@ -110,7 +124,7 @@ def _stacked(axes: Sequence[jax.Array]) -> jax.Array:
 def _nearest(data: jax.Array, axes: list[jax.Array], fill: jax.Array | None, mode: str) -> jax.Array:
     cells = [(lax.round(x) if jnp.issubdtype(x.dtype, jnp.floating) else x).astype(int) for x in axes]
     if mode in ("mirror", "reflect"):
-        cells = [fold(x, n, mode == "reflect").coordinate for x, n in zip(cells, data.shape, strict=True)]
+        cells = [fold(x, n, mode == "reflect") for x, n in zip(cells, data.shape, strict=True)]
     policy: Any = {"constant": "fill", "wrap": "wrap"}.get(mode, "clip")
     return gather_nd(data, _stacked(cells), mode=policy, fill_value=fill, wrap_negative=False)
 
@@ -119,50 +133,44 @@ def _nearest(data: jax.Array, axes: list[jax.Array], fill: jax.Array | None, mod
 def _linear(data: jax.Array, axes: list[jax.Array], fill: jax.Array | None, mode: str) -> jax.Array:
     real = dtypes.accumulator(np.float32, *(x.dtype for x in axes))
     axes = [x.astype(real) for x in axes]
-    is_inexact = jnp.issubdtype(data.dtype, jnp.inexact)
     if data.ndim > MAX_DEPTH:
         grid = data.astype(dtypes.accumulator(data.dtype, real))
         values = jax.scipy.ndimage.map_coordinates(grid, axes, 1, mode)
-    elif mode in ("mirror", "reflect"):
-        folded = [fold(x, n, mode == "reflect") for x, n in zip(axes, data.shape, strict=True)]
-        values = _interpolate_folded(data, *map(_stacked, zip(*folded, strict=True)))
     else:
-        boundary: Any = {"constant": "fill", "wrap": "wrap"}.get(mode, "clip")
-        values = interpolate(data, _stacked(axes), boundary=boundary)
+        boundary: Any = {"constant": "fill", "nearest": "clip"}.get(mode, mode)
+        values = read_between(data, _stacked(axes), _PLAN, "linear", boundary)
     if fill is not None:
         wide = dtypes.accumulator(values.dtype, real)
-        share, is_touched = _share_outside(axes, data.shape)
-        # Masked before the product, so that a NaN in `cval` stays out of the gradients of other points.
-        values = values.astype(wide) + share.astype(wide) * jnp.where(is_touched, fill.astype(wide), 0)
-    return (values if is_inexact or data.dtype == np.bool_ else lax.round(values)).astype(data.dtype)
+        values = values.astype(wide) + _read_outside(axes, data.shape, fill.astype(wide))
+    return _rounded(values, data.dtype)
 
 
-def _share_outside(axes: list[jax.Array], sizes: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    """The weight of a point's corners that lie outside, and whether it has any, even of weight 0."""
+def _read_outside(axes: list[jax.Array], sizes: Sequence[Any], fill: jax.Array) -> jax.Array:
+    """`fill` times the weight of a point's corners that lie outside. A weight of 0 hides even a NaN."""
     total: Any = 0
-    is_touched: Any = False
+    is_finite = jnp.isfinite(fill)
     for x, size in zip(jnp.broadcast_arrays(*axes), sizes, strict=True):
+        # On the last cell, only the slope along this axis meets `fill`.
+        x = with_derivative_of(x * jnp.where((x == size - 1) & ~is_finite, np.nan, 1).astype(x.dtype), x)
         share = jnp.where(x < 0, -x, jnp.where(x >= size - 1, x - (size - 1), 0))
         total += (1 - total) * jnp.where((x < -1) | (x >= size) | (size == 0), 1, share)
-        is_touched |= (x < 0) | (x >= size - 1)
-    return total, is_touched
+    # Masked before the product, so that a NaN in `fill` stays out of the gradients of other points.
+    return total.astype(fill.dtype) * jnp.where((total != 0) | is_finite, fill, 0)
 
 
-@jax.custom_jvp
-def _interpolate_folded(grid: jax.Array, coords: jax.Array, is_reversed: jax.Array) -> jax.Array:
-    """At a whole number the slope is the one from the right, which a fold turns into that from the left."""
-    return interpolate(grid, coords)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _spline(
+    data: jax.Array, axes: list[jax.Array], fill: jax.Array | None, order: int, mode: str, prefilter: bool
+) -> jax.Array:
+    real = dtypes.accumulator(np.float32, *(x.dtype for x in axes))
+    wide = dtypes.accumulator(data.dtype, real)
+    with sharding.on_one_mesh(data, *axes) as (grid, *points):
+        points = jnp.broadcast_arrays(*(x.astype(real) for x in points))
+        fill = None if fill is None else fill.astype(wide)
+        values = _scipy_splines.read(_PLAN, grid.astype(wide), points, fill, order, mode, prefilter)
+        # The tails of a spline would make every cell true.
+        return values >= 0.5 if data.dtype == np.bool_ else _rounded(values, data.dtype)
 
 
-@functools.partial(_interpolate_folded.defjvp, symbolic_zeros=True)
-def _interpolate_folded_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (grid, coords, is_reversed), (grid_dot, coords_dot, _) = primals, tangents
-    values, terms = _interpolate_folded(*primals), []
-    if not isinstance(grid_dot, SymbolicZero):
-        terms.append(interpolate(grid_dot, coords))
-    if not isinstance(coords_dot, SymbolicZero):
-        fixed = lax.stop_gradient(coords)
-        nudges = sharding.select(is_reversed & (fixed == jnp.floor(fixed)), jnp.maximum(fixed, 1), 0)
-        just_below = coords - nudges * jnp.finfo(coords.dtype).eps
-        terms.append(jax.jvp(functools.partial(interpolate, grid), (just_below,), (coords_dot,))[1])
-    return values, sum(terms[1:], terms[0])
+def _rounded(values: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (lax.round(values) if jnp.issubdtype(dtype, jnp.integer) else values).astype(dtype)

@@ -149,14 +149,14 @@ def grid_sample(
     Args:
         input: Floats.
         grid: Floats, which may be more precise than `input`.
-        mode: `"bilinear"` (for volumes too) or `"nearest"`, with halves to even. `"bicubic"` is refused.
+        mode: `"bilinear"` (for volumes too), `"nearest"` with halves to even, or for images `"bicubic"`,
+            which is Keys' rule with a = -0.75.
         padding_mode: What lies outside: `"zeros"`, the `"border"`, or the image's `"reflection"`.
         align_corners: Whether -1 and 1 are the centres of the corner pixels. By default they are their edges.
     """
     operator = "torch.grid_sample"
-    _grid_sample.refuse_cubic(operator, mode, "bilinear")
     sampling = _grid_sample.Sampling(
-        arguments.one_of(operator, "mode", mode, ("bilinear", "nearest")) == "bilinear",
+        _grid_sample.METHODS[arguments.one_of(operator, "mode", mode, ("bilinear", "nearest", "bicubic"))],
         arguments.one_of(operator, "padding_mode", padding_mode, _grid_sample.PADDINGS),
         align_corners is not None and arguments.static_bool(operator, "align_corners", align_corners),
         rounds_first=False,
@@ -168,5 +168,10 @@ def grid_sample(
         raise ValueError(
             f"{operator}: input must be [N, C, H, W] or [N, C, D, H, W], got shape {image.shape}. "
             "jgather.interpolate takes other ranks."
+        )
+    if mode == "bicubic" and image.ndim != 4:
+        raise ValueError(
+            f'{operator}: mode="bicubic" needs an input [N, C, H, W], got shape {image.shape}. '
+            "dialects.onnx.grid_sample takes volumes too."
         )
     return _grid_sample.grid_sample(operator, image, grid, sampling)

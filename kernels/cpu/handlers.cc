@@ -1,4 +1,5 @@
 // What the library exports: for each family an XLA handler, its fields' names and its need for scratch.
+#include <cstddef>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "programs/program.h"
 #include "rows/problem.h"
 #include "scatter/problem.h"
+#include "statistics/problem.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jgather {
@@ -21,11 +23,13 @@ namespace ffi = xla::ffi;
 template <typename Family>
 ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::RemainingArgs inputs,
                   ffi::Result<ffi::AnyBuffer> output, ffi::Result<ffi::AnyBuffer> spare) {
-  typename Family::Problem problem;
+  typename Family::Problem problem{};
   // A compilation cache can hold a program that was lowered for another build of this library.
   const auto stale = [] { return ffi::Error::InvalidArgument("jgather: compiled for other CPU kernels"); };
-  if (fields.size() * sizeof(int64_t) != sizeof(problem)) return stale();
-  std::memcpy(&problem, fields.begin(), sizeof(problem));
+  // A saved program lacks the fields that were added after it, and their 0 keeps its meaning.
+  const size_t given = fields.size() * sizeof(int64_t);
+  if (given <= offsetof(typename Family::Problem, max_threads) || given > sizeof(problem)) return stale();
+  std::memcpy(&problem, fields.begin(), given);
   // An exported program names no number of threads. Its machine, or a later release, may need more scratch.
   const bool is_exported = problem.max_threads == 0;
   if (is_exported) problem.max_threads = std::max<int64_t>(pool.num_threads(), 1);
@@ -128,6 +132,7 @@ JGATHER_DEFINE_FAMILY(jgather_cpu_merging, jgather::MergingFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_edges, jgather::EdgeFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_rows, jgather::RowFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_grids, jgather::GridFamily);
+JGATHER_DEFINE_FAMILY(jgather_cpu_statistics, jgather::StatisticsFamily);
 
 // A saved program fits this library if the instructions have the same numbers, so they stand for its fields.
 JGATHER_EXPORT const char* jgather_cpu_programs_fields() { return jgather::programs::instruction_names(); }

@@ -41,6 +41,30 @@ def test_narrow_rows_in_the_interior_and_beyond(boundary, sizes, width):
     assert_close(jax.jit(case.function(backend="native"))(*case.operands), case.expected())
 
 
+@pytest.mark.any_jax
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("method", "sizes", "width"),
+    [
+        ("linear", (30, 40), 2),
+        ("cubic", (14, 15), 3),
+        ("cubic", (20, 9), 1),
+        ("bspline2", (9, 12), 4),
+        ("bspline2", (10, 11, 12), 3),
+        ("bspline3", (13, 14, 15), 2),
+    ],
+)
+def test_interior_points_of_each_method_beside_gaps(method, sizes, width):
+    case = make_case(np.random.default_rng(0), "wrap", sizes, (width,), (300,), method=method)
+    case.coords[:250] = case.coords[:250] % np.subtract(sizes, 3) + 1
+    # The gap is among the taps of these two, with a weight of 0.
+    case.coords[[7, 99]] = 4.5 if method == "bspline2" else 4
+    case.grid[(6 if method != "linear" else 5,) * len(sizes)] = case.values[99] = np.nan
+    results = jax.jit(case.function(backend="native"))(*case.operands)
+    assert np.isfinite(results[0][7]).all()
+    assert_close(results, case.expected())
+
+
 def test_skipped_points_leave_the_first_cells_alone():
     coords = np.tile(np.float32([[50.5]] * 7 + [[np.nan]]), (40, 1))
     sums = deposit(jnp.full(100, -0.0), coords, np.inf, backend="native")
@@ -52,6 +76,11 @@ METHODS = {
     "private grids": ("wrap", {"sizes": (8, 9), "points": (30_000,), "batch": (2,)}),
     "slabs": ("clip", {"sizes": (300, 200), "channels": (8,), "points": (5000,)}),
     "slabs of hashed rows": ("hash", {"sizes": (99, 99, 99), "points": (5000,), "rows": 150_001}),
+    "slabs of patches": ("wrap", {"sizes": (70, 60, 50), "points": (5000,), "method": "bspline2"}),
+    "slabs in groups": (
+        "fill",
+        {"sizes": (9, 8, 7), "channels": (16,), "points": (1500,), "method": "cubic"},
+    ),
     "groups of examples": ("fill", {"points": (3,), "batch": (3000,)}),
 }
 
@@ -75,10 +104,17 @@ def test_a_hot_cell_does_not_drift(cells):
     np.testing.assert_allclose(sums[:4], np.array([0, 0.075, 0.025, 0]) * count, rtol=5e-5)
 
 
-@pytest.mark.parametrize("depth", [2, 4])
-def test_temporary_memory_holds_nothing_for_each_corner(depth):
+@pytest.mark.parametrize("cells", [4, 20], ids=["groups of corners", "interior points"])
+def test_a_hot_spline_does_not_drift(cells):
+    count, shares = 2**20, np.array([1, 6, 1]) / 8
+    sums = deposit(jnp.zeros((cells,) * 3), jnp.ones((count, 3)), 0.1, method="bspline2")
+    np.testing.assert_allclose(sums[:3, :3, :3], 0.1 * count * np.einsum("i,j,k", *[shares] * 3), rtol=5e-5)
+
+
+@pytest.mark.parametrize(("depth", "method"), [(2, "linear"), (4, "linear"), (3, "cubic")])
+def test_temporary_memory_holds_nothing_for_each_corner(depth, method):
     grid, coords = jnp.zeros((*[6] * depth, 4)), jnp.zeros((100_000, depth))
-    step = jax.grad(lambda *xs: (interpolate(*xs) ** 2).sum(), (0, 1))
+    step = jax.grad(lambda *xs: (interpolate(*xs, method=method) ** 2).sum(), (0, 1))
     values_bytes = 4 * 4 * len(coords)
     assert temporary_bytes(step, grid, coords) < 2.1 * values_bytes  # The result and its cotangent.
 

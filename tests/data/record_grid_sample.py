@@ -11,6 +11,8 @@ import numpy as np
 PATH = Path(__file__).with_name("grid_sample.npz")
 SIZES = {"image": (3, 4), "volume": (2, 1, 5)}
 OPTIONS = list(itertools.product(("bilinear", "nearest"), ("zeros", "border", "reflection"), (False, True)))
+CUBIC_OPTIONS = [("bicubic", *rest) for mode, *rest in OPTIONS if mode == "bilinear"]
+OPTIONS_OF = {"image": OPTIONS + CUBIC_OPTIONS, "volume": OPTIONS}  # Neither runtime has a cubic volume.
 
 
 def inputs(sizes):
@@ -57,7 +59,7 @@ if __name__ == "__main__":
     arrays = {}
     for kind, sizes in SIZES.items():
         given = inputs(sizes)
-        results = [on_torch(given, options) | on_onnx_runtime(given, options) for options in OPTIONS]
+        results = [on_torch(given, options) | on_onnx_runtime(given, options) for options in OPTIONS_OF[kind]]
         stacked = {name: np.stack([result[name] for result in results]) for name in results[0]}
         arrays |= {f"{kind}.{name}": array for name, array in (given | stacked).items()}
     np.savez_compressed(PATH, **arrays)

@@ -8,9 +8,9 @@ from jax.sharding import AxisType, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jgather.dialects import onnx, torch
-from tests.data.record_grid_sample import OPTIONS, PATH, SIZES
+from tests.data.record_grid_sample import OPTIONS_OF, PATH
 
-RECORDED = dict(np.load(PATH))
+RECORDED, OPTIONS = dict(np.load(PATH)), OPTIONS_OF["image"]
 ROW, NAN = np.float32([[[[1, 2, 3, 4]]]]), np.nan
 IMAGE, GRID = RECORDED["image.input"], RECORDED["image.grid"]
 
@@ -19,10 +19,11 @@ def along_row(xs):
     return np.float32([[[[x, 0] for x in xs]]])
 
 
-@pytest.mark.parametrize("case", range(len(OPTIONS)), ids=lambda case: "-".join(map(str, OPTIONS[case])))
-@pytest.mark.parametrize("kind", SIZES)
-def test_recorded_results_and_gradients(kind, case):
-    mode, padding, aligns = OPTIONS[case]
+@pytest.mark.parametrize(
+    ("kind", "options"), [(kind, options) for kind in OPTIONS_OF for options in OPTIONS_OF[kind]], ids=str
+)
+def test_recorded_results_and_gradients(kind, options):
+    (mode, padding, aligns), case = options, OPTIONS_OF[kind].index(options)
 
     def run(image, grid, cotangent):
         result, pull_back = jax.vjp(lambda *x: torch.grid_sample(*x, mode, padding, aligns), image, grid)
@@ -31,6 +32,13 @@ def test_recorded_results_and_gradients(kind, case):
     got = jax.jit(run)(*(RECORDED[f"{kind}.{name}"] for name in ("input", "grid", "cotangent")))
     for name, ours in zip(("torch", "input_grad", "grid_grad", "onnx"), got, strict=True):
         assert_allclose(ours, RECORDED[f"{kind}.{name}"][case], 1e-5, 1e-4, err_msg=name, strict=True)
+
+
+def test_a_cubic_clamps_the_cells_and_not_the_point():
+    got = torch.grid_sample(
+        np.float32([[[[1, 2, 4, 8]]]]), along_row([-0.875, 0, 0.875]), "bicubic", "border"
+    )
+    assert_allclose(got.ravel(), [0.8945, 2.71875, 8.4219], atol=1e-4)
 
 
 def test_one_channel():
@@ -43,7 +51,7 @@ def test_the_recording_tells_the_two_orders_of_rounding_apart():
     assert (RECORDED["image.torch"][case] != RECORDED["image.onnx"][case]).any()
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize(
     ("padding", "expected"),
     [("zeros", [NAN, 0, 0, 0, 0]), ("border", [NAN, 4, 1, 4, 1]), ("reflection", [NAN, NAN, NAN])],
@@ -85,7 +93,11 @@ def test_vmap_meshes_exports_and_empty_batches(mode):
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (ValueError, 'torch.grid_sample: mode="bicubic"', lambda: torch.grid_sample(IMAGE, GRID, "bicubic")),
+        (
+            ValueError,
+            'torch.grid_sample: mode="bicubic" needs',
+            lambda: torch.grid_sample(IMAGE[None], GRID, "bicubic"),
+        ),
         (
             ValueError,
             "torch.grid_sample: padding_mode",

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.scipy.ndimage import map_coordinates as of_jax
+from jax.sharding import AxisType, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jgather.dialects.scipy import map_coordinates
@@ -55,7 +56,7 @@ def test_results_and_gradients(mode, shape, order):
         (np.array([True, False]), [np.float32([0.75, 1, -0.75])], {}),
         (ROW.astype("bfloat16"), [np.float32([0.3, 2.5])], {"cval": 3}),
         (ROW * 1j, [np.float32([0.25, 2.5])], {"cval": 1}),
-        (ROW, [np.float32([-0.5, 0, 1.5, 2, 9])], {"cval": np.nan}),
+        (ROW, [np.float32([-0.5, 0, 1.5, 2.5, 9])], {"cval": np.nan}),
         (ROW, [np.float32([np.nan, np.inf, 1e30, -1e30])], {"cval": 7}),
         (np.outer(ROW, ROW), (np.float32([[0.5], [1.25]]), np.int32([0, 2, 5])), {"mode": "wrap"}),
         (np.outer(ROW, ROW), (0.5, 1.5), {}),
@@ -83,10 +84,80 @@ def test_cval_has_a_gradient_and_a_nan_in_it_spoils_no_other():
     assert_array_equal(slopes[0, 1:], [1, 0])
 
 
+def test_a_cval_with_weight_zero_takes_no_part():
+    read = lambda x: map_coordinates(np.outer(ROW, ROW), x, 1, cval=np.nan)
+    value, slopes = jax.value_and_grad(read)(np.float32([2, 0.5]))
+    assert_array_equal([value, *slopes], [6, np.nan, 4])
+
+
+@pytest.mark.parametrize(
+    ("mode", "order", "shape", "prefilter"),
+    [
+        ("constant", 3, (5, 40), True),
+        ("grid-constant", 5, (4, 1), True),
+        ("grid-constant", 2, (4,), False),
+        ("nearest", 4, (3, 2), True),
+        ("nearest", 3, (3,), False),
+        ("wrap", 2, (5, 1, 2), True),
+        ("grid-wrap", 5, (3, 33), True),
+        ("mirror", 4, (2, 70), True),
+        ("reflect", 3, (14, 15), True),  # SciPy's own prefilter is inexact on a short axis.
+        ("grid-mirror", 5, (20,), True),
+    ],
+)
+def test_splines_and_their_gradients_against_scipy(mode, order, shape, prefilter):
+    ndimage = pytest.importorskip("scipy.ndimage")
+    (data, coordinates), rng = problem(shape), np.random.default_rng(1)
+    coordinates = np.hstack([coordinates, np.float32([rng.uniform(0, n - 1, 100) for n in shape])])
+    operands = data, coordinates, np.float32(2.5)
+    tangents = jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape)), operands)
+    cotangent = np.float32(np.arange(360) >= 200) * np.float32(rng.normal(size=360))
+
+    def run(*operands):
+        read = lambda data, x, cval: map_coordinates(data, x, order, mode, cval, prefilter)
+        result, pull_back = jax.vjp(read, *operands)
+        return result, pull_back(cotangent)
+
+    def of_scipy(step, place):
+        data, x, cval = (
+            np.float64(x) + step * (k == place) * np.float64(tangents[k]) for k, x in enumerate(operands)
+        )
+        return ndimage.map_coordinates(data, x, None, order, mode, cval, prefilter)
+
+    result, gradients = jax.jit(run)(*operands)
+    assert_allclose(result, of_scipy(0, 0), atol=3e-5)
+    for place, gradient in enumerate(gradients):
+        difference = cotangent @ (of_scipy(1e-6, place) - of_scipy(-1e-6, place)) / 2e-6
+        assert_allclose(np.vdot(gradient, tangents[place]), difference, rtol=1e-4, atol=1e-3)
+
+
+def test_splines_pass_through_the_cells_in_every_dtype(x64):
+    data = np.random.default_rng(0).normal(size=50)
+    assert_allclose(map_coordinates(data, [np.arange(50)], 5, "mirror"), data, atol=1e-14, rtol=0)
+    assert_allclose(map_coordinates(ROW * 1j, [np.arange(3)], 2, "reflect"), ROW * 1j, atol=1e-6, strict=True)
+    # Beside an edge a cubic overshoots, and an integer must not wrap around.
+    edge, points = np.uint8([0, 0, 255, 255]), [np.float32([0.5, 1, 1.25, 2.5])]
+    expected = pytest.importorskip("scipy.ndimage").map_coordinates(edge, points, mode="mirror")
+    assert_array_equal(map_coordinates(edge, points, 3, "mirror"), expected, strict=True)
+
+
+def test_splines_under_vmap_on_a_mesh_and_with_symbolic_shapes():
+    data, coordinates = problem((4, 6))
+    read = jax.jit(lambda data, x: map_coordinates(data, x, 2, "grid-constant", 1))
+    expected = read(data, coordinates)
+    assert_allclose(jax.vmap(read, (0, None))(data[None], coordinates)[0], expected, atol=1e-5)
+    types = jax.export.symbolic_args_specs((data, coordinates), ("h, w", "2, p"))
+    assert_allclose(jax.export.export(read)(*types).call(data, coordinates), expected, atol=1e-5)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        split = jax.device_put((data, coordinates), (PartitionSpec("x"), PartitionSpec(None, "x")))
+        assert_allclose(read(*split), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("error", "message", "arguments"),
     [
-        (NotImplementedError, "order must be 0 .* Cubic", (ROW, [[0.5]], 3)),
+        (NotImplementedError, "order must lie between 0 and 5", (ROW, [[0.5]], 6)),
+        (ValueError, "order 3 takes at most 6 axes", (np.ones((1,) * 7), np.zeros(7), 3)),
         (ValueError, "mode must be one of", (ROW, [[0.5]], 1, "border")),
         (ValueError, "coordinates must hold one array for each axis", (ROW, [0.5, 1.5], 1)),
         (ValueError, "the coordinates must broadcast", (ROW[None], [[0.0, 0.0], ROW], 1)),

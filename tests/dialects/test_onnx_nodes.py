@@ -36,10 +36,6 @@ def test_every_operator_has_cases():
 def test_node(case):
     (graph_node,), ((inputs, (expected,)),) = case.model.graph.node, case.data_sets
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in graph_node.attribute}
-    if attributes.get("mode") == b"cubic":
-        with pytest.raises(ValueError, match='mode="cubic" is not supported'):
-            OPERATORS[graph_node.op_type](*inputs, **attributes)
-        return
     with jax.enable_x64(expected.dtype.itemsize == 8):
         got = jax.jit(lambda *inputs: OPERATORS[graph_node.op_type](*inputs, **attributes))(*inputs)
     if np.issubdtype(expected.dtype, np.floating):

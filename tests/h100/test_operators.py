@@ -29,16 +29,18 @@ def assert_does_no_harm(ours, plain, id_count):
 
 
 def id_count(family):
-    """A point counts as an id and a weight for each corner, some of which XLA chooses to store."""
+    """A point counts as an id, a weight and a mask for each corner, some of which XLA chooses to store."""
     ids = sum(math.prod(argument.shape) for argument in family.arguments if argument.below)
-    return ids + sum(x.shape[0] * 2 * 2 ** x.shape[1] for x in family.arguments if x.are_coordinates)
+    return ids + sum(x.shape[0] * 3 * x.corners for x in family.arguments)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_step_on_one_device(name):
     family = FAMILIES[name]
     ours, plain = (compiled(family.step(f), *arguments_of(family)) for f in (family.ours, family.plain))
-    assert_does_no_harm(ours, plain, id_count(family))
+    # A variance also keeps what its means lost in rounding.
+    spare_words = SIZES.rows * SIZES.width if name == "segment_var" else 0
+    assert_does_no_harm(ours, plain, id_count(family) + spare_words)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """`interpolate` and `deposit` under JAX's transforms, in exports and on eight devices."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,45 @@ def test_third_derivatives_in_every_array(depth, backend):
 
     ours = third(partial(interpolate, **options), partial(deposit, **options))
     assert_close(ours, third(plain_interpolate, plain_deposit), 1e-4)
+
+
+def plain_cubic(grid, coords):
+    """With a weight for every cell of a grid that wraps."""
+    weights = []
+    for x, size in zip(coords.T, grid.shape, strict=True):
+        d = jnp.abs((x[:, None] - jnp.arange(size) + size / 2) % size - size / 2)
+        far = jnp.where(d < 2, ((-0.5 * d + 2.5) * d - 4) * d + 2, 0)
+        weights.append(jnp.where(d < 1, (1.5 * d - 2.5) * d * d + 1, far))
+    return jnp.einsum("ijk,pi,pj,pk->p", grid, *weights)
+
+
+def test_third_derivatives_of_a_cubic_whose_corners_come_in_groups(backend):
+    rng = np.random.default_rng(0)
+    grid, coords = np.float32(rng.normal(size=(4, 5, 6))), np.float32(rng.uniform(-2, 7, (5, 3)))
+    steps = np.float32(rng.normal(size=(2, 5, 3)))
+
+    def third(read):
+        along = lambda f, step: lambda grid, x: jax.jvp(partial(f, grid), (x,), (step,))[1]
+        return jax.jit(jax.value_and_grad(lambda *xs: reduce(along, steps, read)(*xs).sum(), (0, 1)))(
+            grid, coords
+        )
+
+    assert_close(
+        third(partial(interpolate, method="cubic", boundary="wrap", backend=backend)),
+        third(plain_cubic),
+        1e-4,
+    )
+
+
+def test_derivatives_of_a_spline_end_at_its_degree():
+    # Here the spline is the product of two cubics, each with a third derivative of 6.
+    cubes = np.arange(4.0, dtype=np.float32) ** 3
+    coords = jnp.array([[1.25, 1.5]] * 3)
+    along = lambda f, step: lambda x: jax.jvp(f, (x,), (jnp.broadcast_to(jnp.array(step), x.shape),))[1]
+    read = partial(interpolate, np.outer(cubes, cubes), method="bspline3")
+    sixth = reduce(along, [(1.0, 0.0), (0.0, 1.0)] * 3, read)
+    assert_close(jax.jit(sixth)(coords), np.full(3, 36), 1e-4)
+    assert not jax.jit(along(sixth, (1.0, 1.0)))(coords).any()
 
 
 def test_derivatives_past_the_depth_are_zero(backend):
@@ -100,9 +139,11 @@ def test_in_a_rematerialised_scan(backend):
     assert_close(jax.jit(jax.grad(loss, (0, 1)))(case.grid, case.coords), case.expected()[1:3])
 
 
-@pytest.mark.parametrize(("boundary", "cells"), [("wrap", "h, w"), ("hash", "n")])
-def test_export_with_symbolic_shapes(boundary, cells):
-    case = make_case(np.random.default_rng(0), boundary, batch=(2,))
+@pytest.mark.parametrize(
+    ("boundary", "cells", "method"), [("wrap", "h, w", "bspline2"), ("hash", "n", "linear")]
+)
+def test_export_with_symbolic_shapes(boundary, cells, method):
+    case = make_case(np.random.default_rng(0), boundary, batch=(2,), method=method)
     specs = jax.export.symbolic_args_specs(case.operands, (f"b, {cells}, c", "b, p, 2", "b, p, c"))
     exported = jax.export.export(jax.jit(case.function()), platforms=["cpu", "cuda", "tpu"])(*specs)
     assert "custom_call @jgather" not in exported.mlir_module()
@@ -118,6 +159,7 @@ LAYOUTS = {
     "rows": ("hash", P("x", "y"), P("x")),
     "channels": ("fill", P(None, None, None, "y"), P(None, ("x", "y"))),
 }
+METHODS = {"cells beside points": "bspline2", "batch of points alone": "nearest"}
 
 
 def placed(kind, case, grid_spec, points_spec):
@@ -129,7 +171,16 @@ def placed(kind, case, grid_spec, points_spec):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_results_and_gradients_on_a_mesh(layout, kind):
     boundary, *specs = LAYOUTS[layout]
-    case = make_case(np.random.default_rng(0), boundary, (4, 6), (4,), (16,), (4,), rows=12)
+    case = make_case(
+        np.random.default_rng(0),
+        boundary,
+        (4, 6),
+        (4,),
+        (16,),
+        (4,),
+        rows=12,
+        method=METHODS.get(layout, "linear"),
+    )
     operands = placed(kind, case, *specs)
     function = case.function(backend="native" if kind == AxisType.Explicit else "auto")
     results = jax.jit(function)(*operands)

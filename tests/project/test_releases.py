@@ -11,6 +11,7 @@ from flax import serialization
 from numpy.testing import assert_allclose
 
 import jgather
+from tests.data import record_grid_archive
 from tests.data.record_release import IDS, optimizers, start, step
 
 OPTIMIZERS = optimizers()
@@ -58,3 +59,12 @@ def test_a_pickled_table_and_an_archive_that_takes_it():
         programs = [jgather.serving.load(record["archive"], backend=name).call for name in ("auto", "xla")]
     for bags in (jgather.gather_reduce, *programs):
         assert_allclose(bags(table, IDS), record["bags"], rtol=1e-6)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_an_archive_of_grids_keeps_its_kernels_though_they_have_gained_fields():
+    record = np.load(Path(record_grid_archive.__file__).with_name("grid_archive_4ca4927.npz"))
+    program = jgather.serving.load(record["archive"].tobytes(), backend="native")
+    assert "@jgather_cpu_grids" in program.mlir_module()
+    for place, result in enumerate(program.call(record_grid_archive.GRID, record_grid_archive.COORDS)):
+        assert_allclose(result, record[f"arr_{place}"], rtol=1e-6, atol=1e-6)

@@ -13,12 +13,13 @@ import numpy as np
 from jgather._backends import exporting, library
 
 INTERFACE = 3
-PAIR, MERGING, EDGES, ROWS, GRIDS, PROGRAMS = HANDLERS = (
+PAIR, MERGING, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS = HANDLERS = (
     "jgather_cpu",
     "jgather_cpu_merging",
     "jgather_cpu_edges",
     "jgather_cpu_rows",
     "jgather_cpu_grids",
+    "jgather_cpu_statistics",
     "jgather_cpu_programs",
 )
 
@@ -59,7 +60,8 @@ def misfit(interface: int, fields: dict[str, list[str]]) -> str | None:
     for handler, names in fields.items():
         if handler not in HANDLERS:
             return f"this jgather has no kernel {handler}; {remedy}"
-        if names != field_names(handler):
+        # Fields that were added after `max_threads` may be left out.
+        if "max_threads" not in names or names != field_names(handler)[: len(names)]:
             return f"this jgather's kernel {handler} takes other arguments; {remedy}"
     return None
 

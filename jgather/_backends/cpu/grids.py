@@ -11,9 +11,11 @@ from jgather._backends.cpu import calling
 from jgather._backends.cpu.calling import DTYPES
 from jgather._backends.site import Site
 from jgather._base.dtypes import is_half
-from jgather._base.grids import BOUNDARIES, MAX_DEPTH, OPERATIONS, GridCall
+from jgather._base.grids import ALL_BOUNDARIES, MAX_DEPTH, OPERATIONS, GridCall
 from jgather._base.limits import MAX_COUNT
+from jgather._base.splines import SPLINES
 
+_MAX_DIRECTIONS = 4
 _TINY = 32  # Elements at all the corners. XLA compiles a loop over so few into one function.
 _CORNERS_TO_REPAY_A_CELL = 0.5  # A fresh cell is cleared, written, and read again for the sum.
 
@@ -30,7 +32,7 @@ class GridProblem(NamedTuple):
     @property
     def corners(self) -> int:
         """In one example."""
-        return math.prod(self.call.points_shape) * 2**self.call.depth
+        return math.prod(self.call.points_shape) * self.call.corners
 
 
 def refusal(problem: GridProblem) -> str | None:
@@ -39,6 +41,8 @@ def refusal(problem: GridProblem) -> str | None:
         return reason
     if problem.call.wide != problem.call.weights_dtype:
         return f"there is no CPU kernel for a grid of {problem.call.wide}"
+    if len(problem.call.directions) > _MAX_DIRECTIONS:
+        return f"the CPU kernels take derivatives in the coordinates up to order {_MAX_DIRECTIONS}"
     if problem.rows * math.prod(problem.call.channels_shape) > MAX_COUNT:
         return "the CPU kernels take fewer than 2**31 elements in each example's grid"
     return None
@@ -70,7 +74,8 @@ def run(problem: GridProblem) -> jax.Array:
     in_place = call.operation == "deposit" and call.grid is not None
     fields = {
         "operation": OPERATIONS.index(call.operation),
-        "boundary": BOUNDARIES.index(call.boundary),
+        "method": list(SPLINES).index(call.method),
+        "boundary": ALL_BOUNDARIES.index(call.boundary),
         "grid_dtype": DTYPES.index(stored.name),
         "values_dtype": DTYPES.index(values_dtype.name),
         "coords_dtype": DTYPES.index(call.coords.dtype.name),
@@ -85,7 +90,7 @@ def run(problem: GridProblem) -> jax.Array:
         "poison": call.poison,
         "start": calling.STARTS.index("in place" if in_place else "zeros"),
     }
-    directions = (*call.directions, *[None] * MAX_DEPTH)[:MAX_DEPTH]
+    directions = (*call.directions, *[None] * _MAX_DIRECTIONS)[:_MAX_DIRECTIONS]
     values = None if call.values is None else call.values.astype(values_dtype)
     grid = None if call.grid is None else call.grid.astype(stored)
     operands = [

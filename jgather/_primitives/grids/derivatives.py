@@ -25,7 +25,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple
     if call.operation == "deposit":
         start = dotted.grid if _is_given(dotted.grid) else None
         linear, dotted = replace(linear, grid=None), replace(dotted, grid=None)
-    if call.order == call.depth:
+    if call.has_constant_weights:
         dotted = replace(dotted, coords=None)
     dots, structure = jax.tree.flatten(dotted)
     elements = math.prod((*call.batch_shape, *call.points_shape, 2**call.depth, *call.channels_shape))

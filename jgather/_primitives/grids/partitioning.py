@@ -83,7 +83,7 @@ def _work_specs(call: GridCall) -> dict[Role, Spec]:
 def _would_move_the_grid(call: GridCall, cells: Spec) -> bool:
     """Splitting the points of a deposit makes the devices add up whole grids."""
     counts = math.prod(call.sizes), math.prod(call.points_shape)
-    return any(cells) or (is_static(counts) and counts[0] > counts[1] * 2**call.depth)
+    return any(cells) or (is_static(counts) and counts[0] > counts[1] * call.corners)
 
 
 for _primitive in PRIMITIVES.values():

@@ -5,7 +5,6 @@
 // threads are still idle, each takes a slab of the first axis, which changes no cell's order of additions.
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "common/drift.h"
 #include "interior.h"
@@ -33,6 +32,11 @@ int64_t count_chunks(const GridJob& job) {
   return chunks > 1 && examples_per_group(job) == 1 ? int64_t{1} << floor_log2(chunks) : 1;
 }
 
+// Every corner of a stretch's pick is set aside, so points with many corners get longer stretches.
+int64_t stretch_of(const GridProblem& problem, int64_t points) {
+  return stretch_for(can_drift(points) ? points * ceil_div(problem.corners(), kMaxGroup) : points);
+}
+
 class Deposit {
  public:
   Deposit(const GridJob& job, Scratch& scratch)
@@ -41,7 +45,7 @@ class Deposit {
         group_size_(examples_per_group(job)),
         chunks_(count_chunks(job)),
         streams_(ceil_div(problem_.batch, group_size_) * chunks_),
-        stretch_(stretch_for(ceil_div(problem_.points, chunks_))),
+        stretch_(stretch_of(problem_, ceil_div(problem_.points, chunks_))),
         private_grids_(scratch.take_slots(problem_.batch * (chunks_ - 1), problem_.example_bytes())),
         moved_from_(take_moved(scratch, sizeof(uintptr_t))),
         moved_rows_(take_moved(scratch, problem_.wide_row_bytes())) {}
@@ -96,57 +100,48 @@ class Deposit {
     const auto stretch_from = [&](int64_t at) { return Range{at, at + std::min(stretch_, stream.end - at)}; };
     Range stretch = stretch_from(stream.begin);
     int64_t picked = pick_in(stretch, stream), moved = 0;
-    uintptr_t picked_rows[kMaxCorners];
-    const auto guard_against_drift = [&](Range points, auto row_of) {
-      if (picked >= points.begin && picked < points.end) {
-        for (int c = 0; c < problem_.corners(); ++c) picked_rows[c] = row_of(c, picked - points.begin);
-      }
-      if (points.end < stretch.end || points.end == stream.end) return;
-      for (int c = 0; c < problem_.corners(); ++c) set_aside(picked_rows[c], moved++, thread);
+    // `note(point, rows)` writes the addresses of a point's corners, or of those in the group at hand.
+    const auto guard_against_drift = [&](Range points, bool is_whole, auto note) {
+      if (stretch.end == stream.end) return;
+      uintptr_t* rows = reinterpret_cast<uintptr_t*>(moved_from_[thread]) + moved;
+      if (picked >= points.begin && picked < points.end) note(picked - points.begin, rows);
+      if (!is_whole || points.end < stretch.end) return;
+      for (const int64_t end = moved + problem_.corners(); moved < end; ++moved) set_aside(moved, thread);
       stretch = stretch_from(stretch.end);
       picked = pick_in(stretch, stream);
     };
     // An interior pass has an order of its own, so it must not depend on whether threads take slabs.
-    if (InteriorPass::suits(problem_) && group_size_ == 1 && max_slabs() == 1) {
-      InteriorPass pass(job_, window, examples.begin);
+    if (job_.on_interior && group_size_ == 1 && (InteriorPass::takes_slabs(problem_) || max_slabs() == 1)) {
+      InteriorPass pass(job_, window, examples.begin, thread);
       for (int64_t at = stream.begin; at < stream.end; at += kPoints) {
         const Range points{at, std::min(at + kPoints, stream.end)};
         pass.visit(points);
-        guard_against_drift(points, [&](int c, int i) { return pass.row_of(c, i); });
+        guard_against_drift(points, true, [&](int i, uintptr_t* rows) { pass.find_rows(i, rows); });
       }
       pass.visit_skipped();
     } else {
-      job_.for_each_block(window, stream, [&](Range points, const Corners& corners, const Ahead& ahead) {
-        add_block(window, points, corners, ahead, thread);
-        guard_against_drift(points, [&](int c, int i) { return corners.rows[c][i]; });
-      });
+      const auto add = [&](Range points, const Corners& corners, const Ahead& ahead) {
+        job_.add_group(window, corners, ahead, job_.wide_values(points, thread));
+        guard_against_drift(points, corners.group + 1 == job_.groups,
+                            [&](int i, uintptr_t* rows) { corners.copy_rows(i, rows); });
+      };
+      job_.for_each_group(job_.buffers, window, stream, add);
     }
     for (int64_t k = 0; k < moved; ++k) {
-      job_.on_rows.merge(reinterpret_cast<void**>(moved_from_[thread])[k], moved_row(k, thread),
-                         problem_.width);
+      job_.on_rows.merge(moved_from(k, thread), moved_row(k, thread), problem_.width);
     }
   }
 
-  void add_block(const Window& window, Range points, const Corners& corners, const Ahead& ahead,
-                 int64_t thread) const {
-    uint8_t chosen[kPoints];
-    int64_t count = 0;
-    if (window.may_miss) {
-      for (int i = 0; i < points.size(); ++i) chosen[count] = i, count += corners.is_inside[i] != 0;
-    } else {
-      std::iota(chosen, chosen + kPoints, 0);
-      count = points.size();
-    }
-    if (count)
-      job_.on_rows.add(corners, ahead, {chosen, count}, problem_.width, job_.wide_values(points, thread));
+  void* moved_from(int64_t number, int64_t thread) const {
+    return reinterpret_cast<void*>(reinterpret_cast<uintptr_t*>(moved_from_[thread])[number]);
   }
 
   char* moved_row(int64_t number, int64_t thread) const {
     return moved_rows_[thread] + number * problem_.wide_row_bytes();
   }
 
-  void set_aside(uintptr_t address, int64_t number, int64_t thread) const {
-    void* row = reinterpret_cast<void**>(moved_from_[thread])[number] = reinterpret_cast<void*>(address);
+  void set_aside(int64_t number, int64_t thread) const {
+    void* row = moved_from(number, thread);
     std::memcpy(moved_row(number, thread), row, problem_.wide_row_bytes());
     std::memset(row, 0, problem_.wide_row_bytes());
   }

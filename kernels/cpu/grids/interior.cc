@@ -1,49 +1,59 @@
 #include "interior.h"
 
-#include <numeric>
-
 namespace jgather {
 
-bool InteriorPass::suits(const GridProblem& problem) {
+InteriorLoop InteriorPass::loop_for(const GridProblem& problem, InstructionSet instructions) {
   const auto is_float = [](Dtype dtype) { return dtype == Dtype::kFloat32; };
-  if (problem.operation == GridOperation::kSlopes || problem.boundary == Boundary::kHash) return false;
   if (!is_float(problem.grid_dtype) || !is_float(problem.values_dtype) || !is_float(problem.coords_dtype))
-    return false;
-  if (problem.width > kMaxWidth || problem.directions || problem.has_origin) return false;
-  // Of points that are spread evenly, about this share touch a boundary.
-  double outer_share = 0;
-  for (int axis = 0; axis < problem.depth; ++axis) outer_share += 1.0 / problem.size(axis);
-  return problem.points >= 4 * kPoints && outer_share * kPoints <= kMaxSkipped / 2;
+    return nullptr;
+  if (problem.boundary == Boundary::kHash || problem.directions || problem.has_origin) return nullptr;
+  // Of points that are spread evenly, this share is interior.
+  const int taps = problem.taps();
+  double inner_share = 1;
+  for (int axis = 0; axis < problem.depth; ++axis)
+    inner_share *= std::max(1 - (taps - 1.0) / problem.size(axis), 0.0);
+  const double most_skipped = taps == 2 ? max_skipped(taps) / 2 : max_skipped(taps) - kPoints / 8;
+  if (problem.points < 4 * kPoints || (1 - inner_share) * kPoints > most_skipped) return nullptr;
+  return for_instruction_set(instructions, [&](auto set) {
+    const InteriorLoop for_pairs = pair_loop<decltype(set)>(problem);
+    return for_pairs ? for_pairs : patch_loop<decltype(set)>(problem);
+  });
 }
 
-InteriorPass::InteriorPass(const GridJob& job, const Window& window, int64_t example)
+InteriorPass::InteriorPass(const GridJob& job, const Window& window, int64_t example, int64_t thread)
     : job_(job),
+      thread_(thread),
+      operation_(job.problem.operation),
       depth_(job.problem.depth),
-      width_(job.problem.width),
-      adds_(job.problem.operation == GridOperation::kDeposit),
+      values_width_(operation_ == GridOperation::kInterpolate ? 0 : job.problem.width),
+      result_width_(operation_ == GridOperation::kInterpolate ? job.problem.width
+                    : operation_ == GridOperation::kSlopes    ? depth_
+                                                              : 0),
       coords_(static_cast<const float*>(job.buffers.inputs[kCoords])),
-      values_(static_cast<float*>(adds_ ? const_cast<void*>(job.buffers.inputs[kPointValues])
-                                        : job.buffers.output)),
+      values_(static_cast<const float*>(job.buffers.inputs[kPointValues])),
+      result_(static_cast<float*>(job.buffers.output)),
       window_(window),
       grid_{} {
-  window_.address += example * window.example_bytes;
-  grid_.cells = reinterpret_cast<float*>(window_.address);
-  for (int axis = 0; axis < depth_; ++axis) {
+  const int taps = job.problem.taps();
+  for (int axis = 0, count = 1; axis < depth_; ++axis, count *= taps) {
     grid_.last[axis] = job.problem.size(axis) - 1;
     grid_.strides[axis] = job.problem.stride(axis);
-    for (int c = 0; c < 1 << axis; ++c) grid_.steps[c + (1 << axis)] = grid_.steps[c] + grid_.strides[axis];
+    for (int c = count; c < count * taps; ++c) grid_.steps[c] = grid_.steps[c - count] + grid_.strides[axis];
   }
+  window_.address += example * window.example_bytes;
+  grid_.method = job.problem.method;
+  grid_.slab_begin = window.first[0] * grid_.strides[0];
+  grid_.slab_size = window.lengths[0] * grid_.strides[0];
+  grid_.cells = reinterpret_cast<float*>(window_.address) - grid_.slab_begin;
 }
 
 void InteriorPass::visit(Range block) {
-  const float* coords = coords_ + block.begin * depth_;
-  float* values = values_ + block.begin * width_;
+  const float *coords = coords_ + block.begin * depth_, *values = values_ + block.begin * values_width_;
+  float* result = result_ + block.begin * result_width_;
   job_.fetch_ahead(block);
   block_ = block;
-  skipped_ = block.size() < kPoints ? kAllPoints
-             : adds_                ? job_.on_interior.add(grid_, coords, values, offsets_)
-                                    : job_.on_interior.read(grid_, coords, values, offsets_);
-  if (skipped_all()) return visit_generally(coords, block.size(), values);
+  skipped_ = block.size() < kPoints ? kAllPoints : job_.on_interior(grid_, coords, values, result, offsets_);
+  if (skipped_all()) return visit_generally(coords, block.size(), values, result);
   for (uint64_t rest = skipped_; rest; rest &= rest - 1) {
     waiting_points_[waiting_++] = block.begin + __builtin_ctzll(rest);
     if (waiting_ == kPoints) visit_skipped();
@@ -52,43 +62,46 @@ void InteriorPass::visit(Range block) {
 
 void InteriorPass::visit_skipped() {
   if (waiting_ == 0) return;
-  float coords[kPoints * kMaxDepth], values[kPoints * kMaxWidth];
-  for (int axis = 0; axis < depth_; ++axis) {
-    for (int i = 0; i < waiting_; ++i)
-      coords[i * depth_ + axis] = coords_[waiting_points_[i] * depth_ + axis];
-  }
-  const auto for_each_value = [&](auto copy) {
-    for (int k = 0; k < width_; ++k) {
-      for (int i = 0; i < waiting_; ++i)
-        copy(values[i * width_ + k], values_[waiting_points_[i] * width_ + k]);
+  // Calls `copy(place in a packed array, place in the whole one)`.
+  const auto for_each_float = [&](int64_t width, auto copy) {
+    for (int k = 0; k < width; ++k) {
+      for (int i = 0; i < waiting_; ++i) copy(i * width + k, waiting_points_[i] * width + k);
     }
   };
-  if (adds_) for_each_value([](float& packed, float own) { packed = own; });
-  visit_generally(coords, waiting_, values);
-  if (!adds_) for_each_value([](float packed, float& own) { own = packed; });
+  float coords[kPoints * kMaxDepth], values[kPoints * kMaxInteriorWidth], result[kPoints * kMaxDepth];
+  for_each_float(depth_, [&](int64_t packed, int64_t own) { coords[packed] = coords_[own]; });
+  for_each_float(values_width_, [&](int64_t packed, int64_t own) { values[packed] = values_[own]; });
+  visit_generally(coords, waiting_, values, result);
+  for_each_float(result_width_, [&](int64_t packed, int64_t own) { result_[own] = result[packed]; });
   waiting_ = 0;
 }
 
-uintptr_t InteriorPass::row_of(int corner, int point) {
-  if (skipped_all()) return corners_.rows[corner][point];
-  if (!(skipped_ >> point & 1))
-    return reinterpret_cast<uintptr_t>(grid_.cells + offsets_[point] + grid_.steps[corner]);
-  locate(coords_ + (block_.begin + point) * depth_, 1);
-  return corners_.rows[corner][0];
-}
-
-void InteriorPass::locate(const float* coords, int64_t count) {
+template <typename Visit>
+void InteriorPass::for_each_group(const float* coords, int64_t count, Visit visit) const {
   Buffers own{};
   own.inputs[kCoords] = coords;
-  job_.on_points.locate(job_.problem, own, window_, 0, count, corners_);
+  job_.for_each_group(own, window_, {0, count}, visit);
 }
 
-void InteriorPass::visit_generally(const float* coords, int64_t count, float* values) {
-  locate(coords, count);
-  if (!adds_) return job_.on_rows.read(corners_, {}, width_, values);
-  uint8_t all[kPoints];
-  std::iota(all, all + kPoints, 0);
-  job_.on_rows.add(corners_, {}, {all, count}, width_, values);
+void InteriorPass::find_rows(int point, uintptr_t* rows) const {
+  if (skipped_ >> point & 1) {
+    return for_each_group(coords_ + (block_.begin + point) * depth_, 1,
+                          [&](Range, const Corners& corners, const Ahead&) { corners.copy_rows(0, rows); });
+  }
+  for (int64_t c = 0, count = job_.problem.corners(); c < count; ++c) {
+    const uint32_t offset = offsets_[point] + grid_.steps[c];
+    const bool is_own = offset - grid_.slab_begin < grid_.slab_size;
+    rows[c] = is_own ? reinterpret_cast<uintptr_t>(grid_.cells + offset) : window_.spare;
+  }
+}
+
+void InteriorPass::visit_generally(const float* coords, int64_t count, const float* values,
+                                   float* result) const {
+  for_each_group(coords, count, [&](Range, const Corners& corners, const Ahead& ahead) {
+    if (operation_ == GridOperation::kInterpolate) return job_.read_group(corners, ahead, result, thread_);
+    if (operation_ == GridOperation::kDeposit) return job_.add_group(window_, corners, ahead, values);
+    job_.slope_group(corners, ahead, values, result, thread_);
+  });
 }
 
 }  // namespace jgather

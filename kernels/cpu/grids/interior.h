@@ -1,4 +1,4 @@
-// A shortcut for rows of one or two floats, where finding every corner's address would be most of the work.
+// A shortcut for rows of a few floats, where finding every corner's address would be most of the work.
 //
 // Most points are interior: no boundary touches them, so one offset finds all their corners, and neighbours
 // along the last axis are one load. The other points wait until they fill a block for the general loops.
@@ -8,12 +8,14 @@
 
 namespace jgather {
 
-// Interpolates or deposits points of one example. The window must hold that example's whole grid.
+// Visits points of one example. The window must hold that example's whole grid, unless `takes_slabs`.
 class InteriorPass {
  public:
-  static bool suits(const GridProblem& problem);
+  // Null if the pass does not suit the problem.
+  static InteriorLoop loop_for(const GridProblem& problem, InstructionSet instructions);
+  static bool takes_slabs(const GridProblem& problem) { return problem.taps() != 2; }
 
-  InteriorPass(const GridJob& job, const Window& window, int64_t example);
+  InteriorPass(const GridJob& job, const Window& window, int64_t example, int64_t thread);
 
   void visit(Range block);
   // Must follow the last block.
@@ -21,28 +23,30 @@ class InteriorPass {
 
   // Whether the latest block went to the general loops whole.
   bool skipped_all() const { return skipped_ == kAllPoints; }
-  // The address of a corner of a point in the latest block.
-  uintptr_t row_of(int corner, int point);
+  // The addresses of the corners of a point in the latest block.
+  void find_rows(int point, uintptr_t* rows) const;
 
  private:
-  static constexpr int kMaxWidth = 2;
-
-  void locate(const float* coords, int64_t count);
-  void visit_generally(const float* coords, int64_t count, float* values);
+  template <typename Visit>
+  void for_each_group(const float* coords, int64_t count, Visit visit) const;
+  void visit_generally(const float* coords, int64_t count, const float* values, float* result) const;
 
   const GridJob& job_;
+  const int64_t thread_;
+  const GridOperation operation_;
+  // The floats that a point has in each array: 0 in one that the operation lacks.
   const int64_t depth_;
-  const int64_t width_;
-  const bool adds_;
+  const int64_t values_width_;
+  const int64_t result_width_;
   const float* const coords_;
-  float* const values_;  // Only read, if the pass adds.
+  const float* const values_;
+  float* const result_;
   Window window_;
   Interior grid_;
 
   Range block_;
   uint64_t skipped_;
   alignas(kCacheLine) int32_t offsets_[kPoints];
-  Corners corners_;
 
   int64_t waiting_ = 0;
   int64_t waiting_points_[kPoints];

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+
+#include "interior.h"
 
 namespace jgather {
 namespace {
@@ -16,7 +19,13 @@ bool has_loops(const GridProblem& problem) {
   const auto is_half = [](Dtype dtype) { return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16; };
   const Dtype wide = problem.wide_dtype(), grid = problem.grid_dtype, values = problem.values_dtype;
   const bool only_reads = problem.operation != GridOperation::kDeposit;
-  return problem.depth >= 1 && problem.depth <= kMaxDepth && problem.directions <= problem.depth &&
+  if (static_cast<uint64_t>(problem.method) >= kMethods || problem.depth < 1 || problem.depth > kMaxDepth)
+    return false;
+  for (int axis = 0; axis < problem.axes(); ++axis) {
+    if (problem.period(axis) > INT32_MAX) return false;
+  }
+  const int64_t order = problem.directions + (problem.operation == GridOperation::kSlopes);
+  return problem.directions <= kMaxDirections && order <= problem.depth * (problem.taps() - 1) &&
          (grid == wide || (only_reads && (is_half(grid) || grid == Dtype::kUint8))) &&
          (values == wide || (is_half(values) && wide == Dtype::kFloat32)) &&
          (problem.coords_dtype == wide || problem.coords_dtype == Dtype::kFloat64) &&
@@ -41,14 +50,54 @@ GridJob::GridJob(const GridProblem& problem, const Buffers& buffers, const Machi
                                     [&](auto set) { return point_loops<decltype(set)>(problem); })),
       on_rows(for_instruction_set(machine.instructions,
                                   [&](auto set) { return row_loops<decltype(set)>(problem); })),
-      on_interior(for_instruction_set(machine.instructions,
-                                      [&](auto set) { return interior_loops<decltype(set)>(problem); })),
+      on_interior(InteriorPass::loop_for(problem, machine.instructions)),
+      groups(problem.groups()),
+      group_corners_(problem.group_corners()),
+      fetched_corners_(fetched_corners()),
       conversions_(conversions_of(problem.values_dtype, machine.instructions)),
       spares_(scratch.take_slots(problem.max_threads, spare_bytes())),
-      widened_(
-          scratch.take_slots(problem.max_threads,
-                             has_half_values() * std::min<int64_t>(kPoints, problem.batch * problem.points) *
-                                 problem.wide_row_bytes())) {}
+      widened_(scratch.take_slots(problem.max_threads, has_half_values() * block_bytes())),
+      parts_(scratch.take_slots(
+          problem.max_threads,
+          problem.operation == GridOperation::kSlopes
+              ? problem.depth * kPoints * bytes_of(problem.wide_dtype())
+              : (problem.operation == GridOperation::kInterpolate && groups > 1) * block_bytes())) {}
+
+void GridJob::find_corners(const Window& window, const Stencil& stencil, int64_t group,
+                           Corners& corners) const {
+  corners.stencil = &stencil, corners.group = group;
+  corners.size = group_corners_, corners.count = stencil.count;
+  on_points.find_rows(problem, window, corners);
+  if (problem.operation != GridOperation::kSlopes) on_points.weigh(problem, window, corners);
+}
+
+void GridJob::read_group(const Corners& corners, const Ahead& ahead, void* values, int64_t thread) const {
+  on_rows.read(corners, ahead, problem.width, corners.group ? parts_[thread] : values);
+  if (corners.group) on_rows.merge(values, parts_[thread], corners.count * problem.width);
+}
+
+void GridJob::add_group(const Window& window, const Corners& corners, const Ahead& ahead,
+                        const void* values) const {
+  uint8_t chosen[kPoints];
+  int64_t count = 0;
+  if (window.may_miss) {
+    for (int i = 0; i < corners.count; ++i) chosen[count] = i, count += corners.is_inside[i] != 0;
+  } else {
+    std::iota(chosen, chosen + kPoints, 0);
+    count = corners.count;
+  }
+  on_rows.add(corners, ahead, {chosen, count}, problem.width, values);
+}
+
+void GridJob::slope_group(const Corners& corners, const Ahead& ahead, const void* values, void* slopes,
+                          int64_t thread) const {
+  const int64_t vector_bytes = kPoints * bytes_of(problem.wide_dtype());
+  alignas(kCacheLine) char dots[sizeof(corners.weights)];
+  if (corners.count < kPoints) std::memset(dots, 0, corners.size * vector_bytes);
+  on_rows.dots(corners, ahead, problem.width, values, dots);
+  on_points.add_slopes(problem, corners, dots, parts_[thread]);
+  if (corners.group + 1 == groups) on_points.store_slopes(*corners.stencil, parts_[thread], slopes);
+}
 
 // Additions to one narrow row would wait for each other.
 int64_t GridJob::spare_stride() const {
@@ -85,14 +134,15 @@ void GridJob::fetch_ahead(Range points) const {
 }
 
 int64_t GridJob::fetched_corners() const {
-  if (problem.wide_row_bytes() >= kCacheLine) return problem.corners();
+  if (problem.wide_row_bytes() >= kCacheLine && problem.taps() <= 2) return group_corners_;
   const bool was_cleared = problem.operation == GridOperation::kDeposit && problem.start == Start::kEmpty;
   const bool soon_warms =
       problem.points * problem.corners() >= kVisitsToWarm * (problem.example_bytes() / kCacheLine);
   if (problem.example_bytes() <= kNearGridBytes && (was_cleared || soon_warms)) return 0;
   // Unless they are hashed, neighbours along the last axis mostly share a cache line.
-  const bool are_paired = problem.boundary != Boundary::kHash && problem.wide_row_bytes() <= kCacheLine / 4;
-  return problem.corners() >> are_paired;
+  const bool share_lines =
+      problem.boundary != Boundary::kHash && problem.taps() * problem.wide_row_bytes() <= kCacheLine / 2;
+  return share_lines ? group_corners_ / problem.taps() : group_corners_;
 }
 
 char* GridJob::wide_room(Range points, int64_t thread) const {

@@ -1,5 +1,5 @@
 // The loops that visit the rows at a block's corners, compiled once for each instruction set.
-// A `kWidth` of 0 stands for any width.
+// A `kWidth` of 0 stands for any width, and a `kCorners` of 0 for any number.
 #include "common/simd.h"
 #include "loops.h"
 
@@ -15,23 +15,54 @@ JGATHER_INLINE inline void fetch(const Ahead& ahead, int64_t i, const void* valu
   }
 }
 
+// Calls `visit(c)` for each corner from `first` on.
+template <int kCorners, typename Visit>
+JGATHER_INLINE inline void for_each_corner(int first, int any_count, Visit visit) {
+  if constexpr (kCorners == 0) {
+    for (int c = first; c < any_count; ++c) visit(c);
+  } else {
+    JGATHER_UNROLLED
+    for (int c = first; c < kCorners; ++c) visit(c);
+  }
+}
+
+// One point's corners. If their number is known they are copied, so that they stay in registers.
+template <typename T, int kCorners>
+class Point {
+ public:
+  using W = Wide<std::remove_const_t<T>>;
+
+  JGATHER_INLINE Point(const Corners& corners, int64_t i) : corners_(corners), i_(i) {
+    for_each_corner<kCorners>(0, 0, [&](int c) JGATHER_INLINE {
+      rows_[c] = corners.rows[c][i], weights_[c] = corners.weights_of<W>(c)[i];
+    });
+  }
+
+  JGATHER_INLINE T* row(int c) const {
+    return reinterpret_cast<T*>(kCorners ? rows_[c] : corners_.rows[c][i_]);
+  }
+  JGATHER_INLINE W weight(int c) const { return kCorners ? weights_[c] : corners_.weights_of<W>(c)[i_]; }
+
+ private:
+  const Corners& corners_;
+  const int64_t i_;
+  uintptr_t rows_[kCorners ? kCorners : 1];
+  W weights_[kCorners ? kCorners : 1];
+};
+
 template <typename T, int kCorners, int kWidth>
 void read(const Corners& corners, const Ahead& given, int64_t any_width, void* values) {
   using W = Wide<T>;
   const Ahead ahead = given;
-  const int64_t width = kWidth ? kWidth : any_width, count = corners.count;
+  const int64_t width = kWidth ? kWidth : any_width, count = corners.count, size = corners.size;
   for (int64_t i = 0; i < count; ++i) {
     fetch(ahead, i, values);
-    const T* rows[kCorners];
-    W weights[kCorners];
-    JGATHER_UNROLLED
-    for (int c = 0; c < kCorners; ++c) {
-      rows[c] = reinterpret_cast<const T*>(corners.rows[c][i]), weights[c] = corners.weights_of<W>(c)[i];
-    }
+    const Point<const T, kCorners> point(corners, i);
     for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      auto total = weights[0] * load<lanes()>(rows[0] + at);
-      JGATHER_UNROLLED
-      for (int c = 1; c < kCorners; ++c) total += weights[c] * load<lanes()>(rows[c] + at);
+      constexpr int M = lanes();
+      auto total = point.weight(0) * load<M>(point.row(0) + at);
+      for_each_corner<kCorners>(
+          1, size, [&](int c) JGATHER_INLINE { total += point.weight(c) * load<M>(point.row(c) + at); });
       store<lanes()>(static_cast<W*>(values) + i * width + at, total);
     });
   }
@@ -40,22 +71,17 @@ void read(const Corners& corners, const Ahead& given, int64_t any_width, void* v
 template <typename W, int kCorners, int kWidth>
 void add(const Corners& corners, const Ahead& given, Chosen chosen, int64_t any_width, const void* values) {
   const Ahead ahead = given;
-  const int64_t width = kWidth ? kWidth : any_width;
+  const int64_t width = kWidth ? kWidth : any_width, size = corners.size;
   for (int64_t k = 0; k < chosen.count; ++k) {
     const int64_t i = chosen.points[k];
     fetch(ahead, i, values);
-    W* rows[kCorners];
-    W weights[kCorners];
-    JGATHER_UNROLLED
-    for (int c = 0; c < kCorners; ++c) {
-      rows[c] = reinterpret_cast<W*>(corners.rows[c][i]), weights[c] = corners.weights_of<W>(c)[i];
-    }
+    const Point<W, kCorners> point(corners, i);
     for_each_vector<W>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      const auto value = load<lanes()>(static_cast<const W*>(values) + i * width + at);
-      JGATHER_UNROLLED
-      for (int c = 0; c < kCorners; ++c) {
-        store<lanes()>(rows[c] + at, load<lanes()>(rows[c] + at) + weights[c] * value);
-      }
+      constexpr int M = lanes();
+      const auto value = load<M>(static_cast<const W*>(values) + i * width + at);
+      for_each_corner<kCorners>(0, size, [&](int c) JGATHER_INLINE {
+        store<M>(point.row(c) + at, load<M>(point.row(c) + at) + point.weight(c) * value);
+      });
     });
   }
 }
@@ -111,34 +137,31 @@ JGATHER_INLINE inline V sum_each(const V (&v)[kCount]) {
 }
 
 template <typename T, int kCorners, int kWidth>
-void narrow_dots(const Corners& corners, const Ahead& given, int64_t, int64_t, const void* values,
-                 void* result) {
+void narrow_dots(const Corners& corners, const Ahead& given, int64_t, const void* values, void* result) {
   using W = Wide<T>;
   const Ahead ahead = given;
-  for (int64_t i = 0, count = corners.count; i < count; ++i) {
+  for (int64_t i = 0, count = corners.count, size = corners.size; i < count; ++i) {
     fetch(ahead, i, values);
     const auto value = load<kWidth>(static_cast<const W*>(values) + i * kWidth);
-    JGATHER_UNROLLED
-    for (int c = 0; c < kCorners; ++c) {
+    for_each_corner<kCorners>(0, size, [&](int c) JGATHER_INLINE {
       const auto products = load<kWidth>(reinterpret_cast<const T*>(corners.rows[c][i])) * value;
       static_cast<W*>(result)[c * kPoints + i] = kWidth == 1 ? products[0] : products[0] + products[1];
-    }
+    });
   }
 }
 
 template <typename T, int kWidth>
-void dots(const Corners& corners, const Ahead& given, int64_t corner_count, int64_t any_width,
-          const void* values, void* result) {
+void dots(const Corners& corners, const Ahead& given, int64_t any_width, const void* values, void* result) {
   using W = Wide<T>;
   constexpr int kFew = kFewLanes<W>;
   const Ahead ahead = given;
-  const int64_t width = kWidth ? kWidth : any_width, count = corners.count;
+  const int64_t width = kWidth ? kWidth : any_width, count = corners.count, size = corners.size;
   for (int64_t i = 0; i < count; i += kFew) {
     const W* own[kFew];
     for (int k = 0; k < kFew; ++k)
       own[k] = static_cast<const W*>(values) + (i + k < count ? i + k : i) * width;
     for (int k = 0; k < kFew; ++k) fetch(ahead, i + k, values);
-    for (int64_t c = 0; c < corner_count; ++c) {
+    for (int64_t c = 0; c < size; ++c) {
       Vector<W, 1> parts[kFew];
       JGATHER_UNROLLED
       for (int k = 0; k < kFew; ++k) {
@@ -157,27 +180,37 @@ void merge(void* sums, const void* others, int64_t count) {
   });
 }
 
-template <typename T, int kWidth>
-RowLoops sized_loops(int64_t depth) {
-  return for_depth(depth, [](auto k) {
-    constexpr int kCorners = 1 << k();
-    RowLoops loops{read<T, kCorners, kWidth>, nullptr, add<Wide<T>, kCorners, kWidth>, merge<Wide<T>>};
-    if constexpr (kWidth == 1 || kWidth == 2) {
-      loops.dots = narrow_dots<T, kCorners, kWidth>;
-    } else {
-      loops.dots = dots<T, kWidth>;
-    }
-    return loops;
-  });
+template <typename T, int kCorners, int kWidth>
+RowLoops loops_of() {
+  RowLoops loops{read<T, kCorners, kWidth>, nullptr, add<Wide<T>, kCorners, kWidth>, merge<Wide<T>>};
+  if constexpr (kWidth == 1 || kWidth == 2) {
+    loops.dots = narrow_dots<T, kCorners, kWidth>;
+  } else {
+    loops.dots = dots<T, kWidth>;
+  }
+  return loops;
 }
 
 template <typename T>
 RowLoops typed_loops(const GridProblem& problem) {
-  if (problem.width == 1) return sized_loops<T, 1>(problem.depth);
-  if (problem.width == 2) return sized_loops<T, 2>(problem.depth);
-  if (problem.width == 3) return sized_loops<T, 3>(problem.depth);
-  if (problem.width == 4) return sized_loops<T, 4>(problem.depth);
-  return sized_loops<T, 0>(problem.depth);
+  return with_constant<0, 4>(problem.width <= 4 ? problem.width : 0, [&](auto width) {
+    switch (problem.group_corners()) {
+      case 1:
+        return loops_of<T, 1, width()>();
+      case 2:
+        return loops_of<T, 2, width()>();
+      case 4:
+        return loops_of<T, 4, width()>();
+      case 8:
+        return loops_of<T, 8, width()>();
+      case 9:
+        return loops_of<T, 9, width()>();
+      case 16:
+        return loops_of<T, 16, width()>();
+      default:
+        return loops_of<T, 0, width()>();
+    }
+  });
 }
 
 }  // namespace
