@@ -69,7 +69,8 @@ def suites(
         "interpreter": interpreter.JOBS,
         "cubic_sampling": sampling.CUBIC_JOBS,
         "sparse": sparse_step.JOBS,
-        "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds},
+        "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds}
+        | {f"fused_{seed}": partial(cliffs.fused_comparisons, seed) for seed in seeds},
     }
 
 

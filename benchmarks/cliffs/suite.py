@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jgather
 from benchmarks import harness
-from benchmarks.cliffs import operands, ours, plain, programs, recipes
+from benchmarks.cliffs import fused, operands, ours, plain, programs, recipes
 from benchmarks.cliffs.operands import Operands
 from benchmarks.cliffs.recipes import Recipe
 from benchmarks.harness import JAX, OURS, Comparison, Spelling
@@ -24,6 +25,7 @@ _TOLERANCES = {"int32": 0, "float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
 _LARGEST_TOLERANCE = 0.2
 # The check must see the gradient, and the timed steps must leave the table much as it is.
 _CHECKING_RATE, _TIMING_RATE = 2.0**20, 2.0**-40
+_FUSED_RATE = 2.0**-3
 
 
 def comparisons(seed: int, device: str) -> Iterator[Comparison]:
@@ -31,6 +33,43 @@ def comparisons(seed: int, device: str) -> Iterator[Comparison]:
     print(f"  {recipe.describe()}", file=sys.stderr, flush=True)
     yield comparison(recipe)
     jax.clear_caches()  # Thousands of live executables exhaust the process's memory mappings.
+
+
+def fused_comparisons(seed: int, device: str) -> Iterator[Comparison]:
+    """A program in plain JAX, with and without `fuse`."""
+    recipe = fused.draw(seed)
+    print(f"  {recipe.describe()}", file=sys.stderr, flush=True)
+    table, *others = arrays = fused.arguments(recipe)
+
+    def outcome(results: Any) -> np.ndarray:
+        leaves = list(map(harness.to_numpy, jax.tree.leaves(results)))
+        leaves[0] = leaves[0] - harness.to_numpy(table) if recipe.donates else leaves[0]
+        return np.concatenate(leaves, axis=None)
+
+    def spelling(wrap: Any) -> Spelling:
+        first, *rest = *jax.tree.map(jnp.array, arrays), jnp.asarray(_TIMING_RATE)
+        once = harness.jax_spelling(
+            fused.program(recipe, wrap), first, *rest, donate_argnums=(0,) * recipe.donates
+        )
+        checked = lambda: outcome(once.run(jnp.array(table), *rest[:-1], jnp.asarray(_FUSED_RATE)))  # noqa: E731
+        return replace(harness.passing_on(once, first, *rest) if recipe.donates else once, outcome=checked)
+
+    rivals = {OURS: [spelling(jgather.fuse)], JAX: [spelling(lambda f: f)]}
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == table.dtype else x, (table, *others))
+        expected = outcome(jax.jit(fused.program(recipe, lambda f: f))(*wide, _FUSED_RATE))
+    rounding = harness.relative_error(rivals[JAX][0].outcome(), expected)
+    floor = _TOLERANCES["bfloat16" if recipe.table == "cast" else recipe.dtype]
+    tolerances = {OURS: max(floor, 3 * rounding), JAX: None}
+    options: dict[str, Any] = {
+        "turn_seconds": _SECONDS_PER_TURN,
+        "retimes_losses": True,
+        "description": recipe.describe(),
+    }
+    yield Comparison(
+        f"seed {seed}", "fused", recipe.dtype, expected, rivals, tolerances=tolerances, **options
+    )
+    jax.clear_caches()
 
 
 def comparison(recipe: Recipe) -> Comparison:

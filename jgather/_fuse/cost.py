@@ -3,6 +3,7 @@
 Times are nanoseconds on two x86 cores, fitted to the benchmarks. Only their ratios decide anything.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
 MARGIN = 1.3  # How many times as fast a rewrite must seem, since the estimates are rough.
+TILED_MARGIN = 1.0  # Tiles run the same arithmetic, so less is uncertain, if they halve the memory.
 
 NARROWEST_LOOKED_UP_ROW, NARROWEST_STORED_ROW = 3, 8  # For an edge sum to beat a plain scatter.
+NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has a table to spare.
 WIDE_ROW = 8  # From here on the edge kernels beat an edge program.
 LARGEST_EDGE_VALUE = 4096  # Elements of one value on one edge. Past this, registers leave the cache.
 LONGEST_INNER_AXIS = 16  # An axis of lookups this short may be unrolled within an edge.
@@ -26,51 +29,66 @@ LARGEST_EDGE_PRODUCT = 1024  # Multiply-adds on one edge. XLA's matrix products 
 FEWEST_EDGES = 256  # For a loop over them.
 SPARSEST_SINK = 1  # Elements of a table for each that a loop adds to it.
 NARROWEST_DIFFERENCE = 16  # Narrower rows are often coordinates, whose differences must be taken first.
+NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth grouping their rows.
+SMALLEST_MOVE = 16  # Elements of a matrix. A smaller one costs an edge less than another lookup does.
+MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which reads the rows again.
 TILE_BYTES = 2**22  # For all the arrays of a tile together.
+TILED_SHARE = 0.15  # Of the time. With less in matrix products, edge programs between them gain more.
 SHORTEST_TILE = 256  # Edges. With fewer, the loop costs more than the cache saves.
 
 RARE = 4  # Lookups are rare if the table has this many times their elements.
 MOST_LOOKUPS_PER_ROW = 4  # With more, a pass over the table is a small part of an update.
 COST_OF_A_WEIGHT = 4  # In elements of the table. An update's scale becomes a weight for each lookup.
 
-BYTE = 0.15  # To write one to memory, and read it again.
+BYTE = 0.04  # To write one, and read it again.
 CACHED_BYTE = 0.03
 SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memory counts too.
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
-CALL = 3_000  # To start a kernel, or one turn of a loop.
+CALL = 15_000  # To start a kernel, or one turn of a loop.
 MULTIPLY_ADD = 0.02
-THREADS = 2
+PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
 
-ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.4, Kind.REDUCTION: 0.06}
+ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION: 0.06}
 _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row, and for each element.
+_FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
+_KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
-_FREE_VIEWS = ("reshape", "squeeze")
 _FUSABLE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY, Kind.GATHER)
 
 
 @dataclass(frozen=True)
 class Cost:
     time: float = 0.0
-    bytes: int = 0  # Of the arrays that are written to memory.
+    bytes: int = 0  # The most that its arrays hold at once.
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.time + other.time, self.bytes + other.bytes)
+
+    @property
+    def total(self) -> float:
+        """The time, with that of memory which is too large for the cache and for malloc to keep."""
+        return self.time + _FRESH_BYTE * self.bytes * min(1.0, self.bytes / _FRESH_BYTES) ** 2
 
 
 def total(costs: Iterable[Cost]) -> Cost:
     return sum(costs, Cost())
 
 
-def gains(before: Cost, after: Cost) -> str | None:
+def gains(before: Cost, after: Cost, margin: float = MARGIN) -> str | None:
     """Why a rewrite is not worth making, if it is not."""
     if after.bytes > before.bytes:
         return "that would take more memory"
-    return "XLA is about as fast here" if after.time * MARGIN > before.time else None
+    return "XLA is about as fast here" if after.total * margin > before.total else None
 
 
 def nbytes(atom: Atom) -> int:
     return atom.aval.size * atom.aval.dtype.itemsize
+
+
+def saved_bytes(atom: Atom) -> int:
+    """For the choice between storing and recomputing. A narrower number is moved no faster than a float32."""
+    return atom.aval.size * max(atom.aval.dtype.itemsize, 4)
 
 
 def writing(count: float) -> Cost:
@@ -80,6 +98,17 @@ def writing(count: float) -> Cost:
 
 def lookups(kind: Kind, rows: float, elements: float) -> float:
     return _LOOKUP[kind][0] * rows + _LOOKUP[kind][1] * elements
+
+
+def scatter_kernel(rows: int, elements: int) -> float:
+    return CALL + lookups(Kind.SCATTER, rows, elements) * (
+        _XLA_SCATTER if elements < NARROWEST_SCATTER * rows else 1
+    )
+
+
+def edge_kernel(heads: int, elements: int) -> float:
+    """A head is the part of an edge's row that has one weight, or gives one dot."""
+    return CALL + _KERNEL_HEAD * heads + _LOOKUP[Kind.GATHER][1] * elements
 
 
 def product(multiply_adds: int, elements: int) -> float:
@@ -94,13 +123,18 @@ def multiply_adds(eqn: Any) -> int:
 def work(eqn: Any) -> float:
     """The time of a known equation's arithmetic, without that of storing its results."""
     kind = kind_of(eqn)
-    if kind is None or eqn.primitive.name in _FREE_VIEWS:
+    if kind is None or is_free(eqn):
         return 0.0
     if kind == Kind.PRODUCT:
         return product(multiply_adds(eqn), sum(atom.aval.size for atom in (*eqn.invars, *eqn.outvars)))
     if kind in _LOOKUP:
         return lookups(kind, math.prod(eqn.invars[1].aval.shape[:-1]), values_of(eqn).aval.size)
     return ELEMENT[kind] * sum(x.aval.size for x in (eqn.invars if kind == Kind.REDUCTION else eqn.outvars))
+
+
+def is_free(eqn: JaxprEqn) -> bool:
+    """Whether its result is its operand's memory."""
+    return eqn.primitive.name in ("reshape", "squeeze")
 
 
 def is_fusable(eqn: JaxprEqn | None) -> bool:
@@ -110,9 +144,11 @@ def is_fusable(eqn: JaxprEqn | None) -> bool:
 def is_written(graph: Graph, atom: Atom) -> bool:
     """Whether XLA keeps the array in memory, rather than computing it inside each of its users."""
     maker = graph.maker(atom)
-    if maker is None or not is_fusable(maker) or atom in graph.results:
+    if maker is None:
+        return not isinstance(atom, Var) or atom not in graph.slices
+    if not is_fusable(maker) or atom in graph.results:
         return True
-    if maker.primitive.name in _FREE_VIEWS and is_written(graph, maker.invars[0]):
+    if is_free(maker) and is_written(graph, maker.invars[0]):
         return True
     users = _readers(graph, atom)
     is_shared = kind_of(maker) == Kind.COSTLY and len(users) > 1
@@ -123,29 +159,45 @@ def _readers(graph: Graph, var: Var) -> list[JaxprEqn | None]:
     """Its users, past those that change only its shape. None stands for the rest of the program."""
     found: list[JaxprEqn | None] = [None] if var in graph.results else []
     for user in graph.users.get(var, ()):
-        found += _readers(graph, user.outvars[0]) if user.primitive.name in _FREE_VIEWS else [user]
+        found += _readers(graph, user.outvars[0]) if is_free(user) else [user]
     return found
 
 
 def written_bytes(graph: Graph, eqn: JaxprEqn) -> int:
-    if eqn.primitive.name in _FREE_VIEWS:
+    if is_free(eqn):
         return 0
     if kind_of(eqn) == Kind.SCATTER:
         return 0  # It works in place, on an array that is counted where it is made.
     return sum(nbytes(var) for var in eqn.outvars if var in graph.users and is_written(graph, var))
 
 
-def on_xla(graph: Graph, eqns: Iterable[Any]) -> Cost:
-    """Of the equations as they stand."""
-    cost = Cost()
-    for eqn in eqns:
-        time = work(eqn) * (_XLA_SCATTER if kind_of(eqn) == Kind.SCATTER else 1)
-        widest = max((atom.aval for atom in (*eqn.invars[:1], *eqn.outvars)), key=lambda array: array.size)
-        last = next((length for length in reversed(widest.shape) if length > 1), 1)
-        if last < _NARROW_AXIS and kind_of(eqn) not in _LOOKUP and eqn.primitive.name not in _FREE_VIEWS:
-            time += _NARROW_ELEMENT * widest.size
-        cost += Cost(time) + writing(written_bytes(graph, eqn))
-    return cost
+def on_xla(graph: Graph, eqns: Iterable[JaxprEqn]) -> Cost:
+    """Of the equations as they stand, which are in order."""
+    places = {eqn: place for place, eqn in enumerate(dict.fromkeys(eqns))}
+    written = {eqn: written_bytes(graph, eqn) for eqn in places}
+    # An array is held until the last fusion that reads it.
+    ends: dict[JaxprEqn, int] = {}
+    changes = [0] * (len(places) + 2)
+    for eqn, place in reversed(places.items()):
+        users = [user for var in eqn.outvars for user in graph.users.get(var, ())]
+        reads = (places[u] if written.get(u) else ends.get(u, len(places)) for u in users)
+        ends[eqn] = max(reads, default=len(places))
+        changes[place] += written[eqn]
+        changes[ends[eqn] + 1] -= written[eqn]
+        ends[eqn] = ends[eqn] if is_fusable(eqn) else place
+    return Cost(
+        sum(map(_time_on_xla, places)) + BYTE * sum(written.values()), max(itertools.accumulate(changes))
+    )
+
+
+def _time_on_xla(eqn: Any) -> float:
+    widest = max((atom.aval for atom in (*eqn.invars[:1], *eqn.outvars)), key=lambda array: array.size)
+    last = next((length for length in reversed(widest.shape) if length > 1), 1)
+    is_narrow = last < _NARROW_AXIS and kind_of(eqn) not in _LOOKUP and not is_free(eqn)
+    return (
+        work(eqn) * (_XLA_SCATTER if kind_of(eqn) == Kind.SCATTER else 1)
+        + is_narrow * _NARROW_ELEMENT * widest.size
+    )
 
 
 def forcing(graph: Graph, atoms: Iterable[Atom]) -> Cost:

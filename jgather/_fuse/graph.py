@@ -17,7 +17,10 @@ def jaxpr_of(inputs: Sequence[Var], results: Sequence[Atom], eqns: Sequence[Jaxp
 class Graph:
     """The equations that the outputs need, with each variable's maker and users."""
 
-    def __init__(self, eqns: Iterable[JaxprEqn], outputs: Sequence[Atom]) -> None:
+    def __init__(
+        self, eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Container[Var] = ()
+    ) -> None:
+        self.slices = slices  # The inputs that XLA reads straight from a larger array, as in a `scan`.
         self.outputs = list(outputs)
         self.results = set(variables(outputs))
         self._makers = {var: eqn for eqn in eqns for var in eqn.outvars}
@@ -82,7 +85,7 @@ class Graph:
             self.users.setdefault(var, []).append(eqn)
 
 
-def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom]) -> Graph:
+def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Container[Var]) -> Graph:
     """The same values with no copies and nothing computed twice, in equations that are the graph's own."""
     same: dict[Var, Atom] = {}
     seen: dict[Hashable, JaxprEqn] = {}
@@ -99,7 +102,7 @@ def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom]) -> Graph:
             same.update(zip(eqn.outvars, first.outvars, strict=True))
         else:
             kept.append(eqn)
-    return Graph(kept, renamed(outputs))
+    return Graph(kept, renamed(outputs), slices)
 
 
 def _changes_nothing(eqn: Any) -> bool:

@@ -1,5 +1,6 @@
 """Lowers a region: rewritten by the rules where that gains, and otherwise as it was written."""
 
+import functools
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jgather._backends.choice import why_no_edge_kernels
 from jgather._backends.site import Site
+from jgather._base.upgrades import warn_once
 from jgather._fuse import rewriting
 from jgather._fuse.graph import jaxpr_of, simplified
 from jgather._fuse.inlining import Inliner
@@ -29,7 +31,15 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
     )
     with x64_for(var.aval for eqn in region.jaxpr.eqns for var in eqn.outvars):
         jaxpr = _local(Inliner(keeps_derivatives=False).flatten(region.jaxpr), operands)
-        record = rewriting.apply(RULES, simplified(jaxpr.eqns, jaxpr.outvars), setting, records is not None)
+        graph = functools.partial(simplified, jaxpr.eqns, jaxpr.outvars, region.slices)
+        try:
+            record = rewriting.apply(RULES, graph(), setting, numbered=records is not None)
+        except (
+            Exception
+        ) as error:  # The user's own equations are always right, so a rule's fault stops nothing.
+            reason = f"a rewrite failed, which is a fault in jgather: {error!r}"
+            warn_once("is leaving a part of a fused function as it is", reason)
+            record = Record(setting._replace(why_no_kernels=reason), graph())
         if records is not None:
             records[region] = record
         if record.made:

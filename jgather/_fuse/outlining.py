@@ -59,6 +59,7 @@ class _Outliner:
         self._options, self._is_checked = options, is_checked
         self._inliner, self._values_inliner = Inliner(), Inliner(keeps_derivatives=False)
         self._stages: dict[Jaxpr, list[Stage]] = {}
+        self._slices: set[Var] = set()
         self._done: dict[Jaxpr, Jaxpr] = {}
         self._divide(opened(program)[0], late)
         self._compared_apart = _sizes_compared_apart([s.eqns for own in self._stages.values() for s in own])
@@ -69,6 +70,7 @@ class _Outliner:
             for eqn in (eqn for stage in self._stages[jaxpr] if not stage.is_open for eqn in stage.eqns):
                 for body in (body for own in bodies_of(eqn).values() for body in own if body is not None):
                     self._divide(opened(body)[0])
+                    self._slices.update(_slices_in(eqn, opened(body)[0]))
 
     def _is_known(self, eqn: JaxprEqn) -> bool:
         if eqn.effects:
@@ -127,7 +129,9 @@ class _Outliner:
         inputs = list(dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made))
         is_compared = not self._compared_apart.isdisjoint(_compared_sizes(eqns) | _extreme_sizes(eqns))
         options = replace(self._options, keeps_bits=self._options.keeps_bits or is_compared)
-        region = Region(jaxpr_of(inputs, results, eqns), options)
+        region = Region(
+            jaxpr_of(inputs, results, eqns), options, frozenset(self._slices.intersection(inputs))
+        )
         source = lookups[0].source_info.replace(name_stack=lookups[0].source_info.name_stack[:0])
         call = lookups[0].replace(
             list(inputs), list(results), region_p, {"region": region}, source_info=source
@@ -138,6 +142,13 @@ class _Outliner:
 def _in_order(eqns: Sequence[JaxprEqn], results: Sequence[Var]) -> list[JaxprEqn]:
     live = set(Graph(eqns, results).equations())
     return [eqn for eqn in eqns if eqn in live]
+
+
+def _slices_in(eqn: Any, body: Any) -> list[Var]:
+    pairs = zip(eqn.invars, body.invars, strict=True) if eqn.primitive.name == "scan" else ()
+    return [
+        inner for outer, inner in pairs if getattr(outer.aval, "shape", 0) != getattr(inner.aval, "shape", 0)
+    ]
 
 
 def _unused_twin(call: Any) -> list[JaxprEqn]:

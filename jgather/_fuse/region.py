@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import partial_eval
 
 from jgather._fuse.graph import Graph, jaxpr_of
@@ -25,6 +25,7 @@ class Options:
 class Region:
     jaxpr: Jaxpr  # Of primitives that `fuse` knows, with no constants or effects.
     options: Options
+    slices: frozenset[Var] = frozenset()  # The inputs that a `scan` takes from its stacked operands.
 
     def __repr__(self) -> str:
         return " ".join(eqn.primitive.name for eqn in self.jaxpr.eqns)

@@ -49,6 +49,7 @@ class Rewrite:
     listings: Callable[[], list[str]] | None = None
     stores: Sequence[tuple[JaxprEqn, Var, str]] = ()  # Edges' arrays that it writes: maker, array and reason.
     calls_kernels: bool = True
+    margin: float = cost.MARGIN
 
 
 class Refusal(NamedTuple):
@@ -86,7 +87,7 @@ def apply(rules: Iterable[Rule], graph: Graph, setting: Setting, numbered: bool 
         for found in rule(record.graph, setting):
             reason = found.reason if isinstance(found, Refusal) else None
             if isinstance(found, Rewrite) and not found.is_needed:
-                reason = cost.gains(found.before, found.after)
+                reason = cost.gains(found.before, found.after, found.margin)
                 reason = reason and f"as {found.became}, {reason}"
             if reason:
                 record.refusals = {eqn.outvars[0]: reason for eqn in found.lookups} | record.refusals
@@ -95,7 +96,7 @@ def apply(rules: Iterable[Rule], graph: Graph, setting: Setting, numbered: bool 
                 kept = replace(found, lookups=[eqn.replace() for eqn in found.lookups])
                 record.made.append((kept, _splice(record.graph, found, numbered)))
         if len(record.made) > count:
-            record.graph = simplified(record.graph.equations(), record.graph.outputs)
+            record.graph = simplified(record.graph.equations(), record.graph.outputs, graph.slices)
     return record
 
 

@@ -82,13 +82,13 @@ def recomputed(stage: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn]) -> list[J
     lookups = [eqn for eqn in earlier if kind_of(eqn) == Kind.GATHER]
     linear = [eqn for eqn in earlier if kind_of(eqn) == Kind.VIEW or eqn.primitive.name in ("add", "sub")]
     rows = descendants(linear, (eqn.outvars[0] for eqn in lookups))
-    if descendants(earlier, rows).isdisjoint(needed):
+    if not any(map(is_indexing, stage)) and descendants(earlier, rows).isdisjoint(needed):
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
     stored_steps: set[JaxprEqn] = set()
 
     def storing(var: Var) -> float:
-        return cuts.NEVER if var in together and var in makers else cost.SAVED_BYTE * cost.nbytes(var)
+        return cuts.NEVER if var in together and var in makers else cost.SAVED_BYTE * cost.saved_bytes(var)
 
     def computing(eqn: JaxprEqn) -> float:
         if eqn in stored_steps or (kind_of(eqn) == Kind.SCATTER and together.isdisjoint(eqn.outvars)):

@@ -5,12 +5,14 @@ import numpy as np
 import jgather
 
 
-def assert_same(got, wanted, tolerance=2e-5, note=""):
+def assert_same(got, wanted, tolerance=2e-5, note="", regrouped=False):
     """The same tree and types, NaN and infinities in the same places, and the rest equal up to rounding."""
     assert jax.tree.structure(got) == jax.tree.structure(wanted)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), note
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        if regrouped:  # Either may then stand for the other.
+            a, b = (np.where(np.isfinite(x), x, np.nan) for x in (a, b))
         scale = np.abs(b[np.isfinite(b)]).max(initial=1)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=note)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jgather._backends.cpu import edges
-from jgather._fuse import cost
+from jgather._fuse import cost, lowering
 from jgather._fuse.calling import wrapper
 
 
@@ -9,6 +9,12 @@ from jgather._fuse.calling import wrapper
 def nothing_compiled(monkeypatch, request):
     """A program that one test compiled would hide the settings that the next one patches."""
     monkeypatch.setattr(wrapper, "CACHE_ATTRIBUTE", f"cache of {request.node.nodeid}")
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As on an installation with no compiler, where every loop runs in tiles."""
+    monkeypatch.setattr(lowering, "why_no_edge_kernels", lambda site: "there are no kernels")
 
 
 @pytest.fixture
@@ -20,7 +26,11 @@ def any_size(monkeypatch, on_cpu):
         "SHORTEST_TILE": 5,
         "TILE_BYTES": 1,
         "CALL": 0,
+        "NARROWEST_MATRIX": 2,
+        "ROWS_PER_MATRIX": 0,
+        "SMALLEST_MOVE": 0,
+        "NARROWEST_DIFFERENCE": 2,
     }.items():
         monkeypatch.setattr(cost, name, value)
-    monkeypatch.setattr(cost, "gains", lambda before, after: None)
+    monkeypatch.setattr(cost, "gains", lambda *_: None)
     monkeypatch.setattr(edges, "why_prefer_xla", lambda problem, site: None)

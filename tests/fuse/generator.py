@@ -1,4 +1,4 @@
-"""Seeded random programs: a lookup, some factors and a reduction, each in one of its many spellings.
+"""Seeded random programs: a lookup, some steps on its rows and a reduction, each in one of many spellings.
 
 Ids are negative and out of range at random, and the data holds NaN and infinities. Every value in between has
 the shape `[groups, run, heads, width]`, so that any piece can follow any other.
@@ -26,16 +26,13 @@ class Draw:
     words: list = field(default_factory=list)
 
     @property
-    def must_fuse(self):
-        """Whether a lookup must end in an edge operation. Two stored factors leave nothing to gain."""
-        stored = sum(word in ("lookup", "element") for word in self.words)
-        words = set(self.words)
-        reads_a_large_table_in_an_update = "descend" in words and words & {"pairs", "along", "stacked"}
-        return not (words & {"sin", "reshape across"} or stored > 1 or reads_a_large_table_in_an_update)
-
-    @property
     def is_extreme(self):
         return any("max" in word or "min" in word for word in self.words)
+
+    @property
+    def regroups(self):
+        """Whether a product may be summed in another order, so that an infinity may become NaN."""
+        return any("dense" in word or word in ("@", "dot with rows") for word in self.words)
 
     def pick(self, choices):
         name = list(choices)[self.rng.integers(len(choices))]
@@ -78,6 +75,26 @@ def lookup(d):
         mode = d.pick({"default": None, "fill": "fill", "clip": "clip"})
         return lambda a: x(a).at[i(a), j(a)].get(mode=mode)
 
+    def derived():
+        x, i, scales = d.table(ROWS, HEADS, WIDTH), d.ids(ROWS), d.array(ROWS, 1, 1)
+        return lambda a: jnp.pad(x(a) * scales(a), ((1, 0), (0, 0), (0, 0)))[i(a)]
+
+    def between_rows():
+        x, points = d.table(ROWS, HEADS, WIDTH), d.array(GROUPS, RUN, spoil=())
+
+        def read(a):
+            places = 2 * points(a) + 4
+            cells = jnp.floor(places).astype(np.int32)
+            shares = (places - cells)[..., None, None]
+            return x(a)[cells] * (1 - shares) + x(a)[cells + 1] * shares
+
+        return read
+
+    def windows():
+        x, i = d.table(ROWS, WIDTH + 2), d.ids(ROWS)
+        window = lambda a, j: lax.dynamic_slice(x(a), (j, j // 4), (HEADS, WIDTH))
+        return lambda a: jax.vmap(jax.vmap(lambda j: window(a, j)))(i(a).astype(np.int32))
+
     along = lambda x, i: jnp.take_along_axis(x, i[..., None, None], axis=1)
     inner = lambda x, i: x[:, i].transpose(1, 2, 0, 3)
     return d.pick(
@@ -95,6 +112,11 @@ def lookup(d):
             "inner": lambda: with_table((HEADS, ROWS, WIDTH), inner),
             "columns": lambda: with_table((HEADS * WIDTH, ROWS), lambda x, i: jnp.moveaxis(x[:, i], 0, -1)),
             "pairs": pairs,
+            "derived": derived,
+            "between rows": between_rows,
+            "windows": windows,
+            "corners": lambda: with_table((ROWS, WIDTH), lambda x, i: x[i], (GROUPS, RUN, HEADS)),
+            "numbers": lambda: with_table((ROWS,), lambda x, i: x[i], FULL),
         }
     )()
 
@@ -151,6 +173,91 @@ def factor(d):
     )()
 
 
+def layer(d):
+    """A step that is more than a factor."""
+
+    def with_lookup(operation):
+        other = lookup(d)
+        return lambda a, y: operation(y, other(a))
+
+    def dense(inputs=lambda a, y: y, width=WIDTH):
+        w, b = d.array(width, WIDTH), d.array(WIDTH)
+        return lambda a, y: inputs(a, y) @ w(a) / width + b(a)
+
+    def on_pieces():
+        other, own = lookup(d), d.array(GROUPS, RUN, HEADS, 3)
+        return dense(lambda a, y: jnp.concatenate([y, own(a), other(a)], -1), 2 * WIDTH + 3)
+
+    def on_offsets():
+        centres = d.array(GROUPS, 1, HEADS, WIDTH)
+        return dense(
+            lambda a, y: jnp.concatenate([y - centres(a), jnp.broadcast_to(centres(a), FULL)], -1), 2 * WIDTH
+        )
+
+    def own_matrices():
+        w, i = d.array(3, WIDTH, WIDTH), d.ids(3, (GROUPS, RUN, HEADS))
+        read = d.pick(
+            {"w[i]": lambda w, i: w[i], "filled": lambda w, i: jnp.take(w, i, axis=0, fill_value=0.5)}
+        )
+        times = d.pick(
+            {
+                "einsum": lambda y, m: jnp.einsum("grhk,grhkn->grhn", y, m),
+                "transposed": lambda y, m: (m @ y[..., None])[..., 0],
+                "summed": lambda y, m: (y[..., None] * m).sum(-2),
+            }
+        )
+        return lambda a, y: times(y, read(w(a), i(a))) / WIDTH
+
+    def flat_dense():
+        w = d.array(HEADS * WIDTH, HEADS * WIDTH)
+        return lambda a, y: (y.reshape(EDGES, -1) @ w(a) / WIDTH).reshape(FULL)
+
+    def softmax_by_segment():
+        s = d.ids(SEGMENTS, (EDGES,))
+
+        def apply(a, y):
+            y = y.reshape(EDGES, HEADS, WIDTH)
+            scores = jnp.tanh(y.mean(-1))
+            weights = jnp.exp(
+                scores - jax.ops.segment_max(lax.stop_gradient(scores), s(a), SEGMENTS + 1).clip(-1)[s(a)]
+            )
+            totals = 0.5 + jax.ops.segment_sum(weights, s(a), SEGMENTS)
+            return (y * (weights / totals[s(a)])[..., None]).reshape(FULL)
+
+        return apply
+
+    def alone(operation):
+        return lambda: lambda a, y: operation(y)
+
+    keep = lambda: jax.random.bernoulli(jax.random.key(0), 0.7, FULL)
+    return d.pick(
+        {
+            "difference": lambda: with_lookup(jnp.subtract),
+            "larger": lambda: with_lookup(lambda y, z: jnp.maximum(y * 1.1 + 0.3, z)),
+            "dense": dense,
+            "dense by lookup": own_matrices,
+            "dense on pieces": on_pieces,
+            "dense on offsets": on_offsets,
+            "dense on flat rows": flat_dense,
+            "softmax by segment": softmax_by_segment,
+            "softmax of a run": alone(
+                lambda y: y * jax.nn.softmax(jnp.tanh(y).sum(-1, keepdims=True), axis=1)
+            ),
+            "relu": alone(jax.nn.relu),
+            "silu": alone(jax.nn.silu),
+            "normalise": alone(lambda y: y / jnp.sqrt(1 + (y**2).mean(-1, keepdims=True))),
+            "centre": alone(lambda y: y - y.mean((0, 1))),
+            "shuffle": alone(
+                lambda y: jnp.concatenate([y[..., ::-2], jnp.cumsum(y[:, :, ::-1, 1:5], -1)], -1)
+            ),
+            "outer": alone(lambda y: jnp.einsum("grhw,grhv,grkv->grkw", y, jnp.cos(y), jnp.sin(y)) / WIDTH),
+            "position": alone(lambda y: y + jnp.arange(EDGES, dtype=y.dtype).reshape(GROUPS, RUN, 1, 1) / 8),
+            "dropout": alone(lambda y: jnp.where(keep(), y, 0)),
+            "neighbour": alone(lambda y: y - jnp.roll(y, 1, axis=1) / 2),
+        }
+    )()
+
+
 def reduction(d):
     def segments(operation):
         s = d.ids(SEGMENTS, (EDGES,))
@@ -164,6 +271,18 @@ def reduction(d):
     def descend():
         start, rate, s = d.array(SEGMENTS, HEADS, WIDTH), d.array(), d.ids(SEGMENTS)
         return lambda a, y: start(a) - rate(a) * jnp.zeros_like(start(a)).at[s(a)].add(y)
+
+    def twice():
+        s, t = d.ids(SEGMENTS), d.ids(SEGMENTS)
+        return lambda a, y: (
+            jnp.ones((SEGMENTS, HEADS, WIDTH), y.dtype).at[s(a)].add(y).at[t(a)].subtract(y**2)
+        )
+
+    def into_cells():
+        s, t = d.ids(SEGMENTS), d.ids(3)
+        return lambda a, y: (
+            jnp.zeros((HEADS, SEGMENTS, 3, WIDTH), y.dtype).at[:, s(a), t(a)].add(jnp.moveaxis(y, 2, 0))
+        )
 
     def with_rows(formula, *shape):
         z = d.array(*shape)
@@ -181,6 +300,9 @@ def reduction(d):
             "at.subtract": lambda: onto(lambda at: at.subtract),
             "at.max": lambda: onto(lambda at: at.max),
             "descend": descend,
+            "twice": twice,
+            "into cells": into_cells,
+            "stored": lambda: lambda a, y: y.swapaxes(1, 2),
             "sum": over(jnp.sum, 1),
             "mean of groups": over(jnp.mean, 0),
             "max": over(jnp.max, 1),
@@ -222,7 +344,9 @@ def program(seed):
     """A function of `(floats, others)`, and the draw that holds those arguments."""
     d = Draw(np.random.default_rng(seed), is_wild=seed % 4 > 0)
     start = lookup(d)
-    factors = [factor(d) for _ in range(d.rng.integers(4))]
+    # Half of the programs are products, and the others have any steps.
+    kinds = [factor] if seed // 2 % 2 else [factor, layer, layer]
+    factors = [d.rng.choice(kinds)(d) for _ in range(d.rng.integers(len(kinds) > 1, 4))]
     finish = reduction(d)
 
     def f(args):

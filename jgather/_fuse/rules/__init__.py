@@ -3,6 +3,7 @@
 from jgather._fuse.rewriting import Rule
 from jgather._fuse.rules.casts import casts_after_lookups
 from jgather._fuse.rules.loops import edge_programs, tiles
+from jgather._fuse.rules.matrices import looked_up_matrices
 from jgather._fuse.rules.means import float16_means
 from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, sums_of_products
 from jgather._fuse.rules.ordering import reads_before_updates
@@ -15,12 +16,13 @@ RULES: tuple[Rule, ...] = (
     slices_of_products,
     sums_of_products,
     products_of_lookups,
+    looked_up_matrices,
     wide_products,
     tiles,
     edge_programs,
     products,
     scatters,
     half_sums,
-    casts_after_lookups,
     reads_before_updates,
+    casts_after_lookups,
 )

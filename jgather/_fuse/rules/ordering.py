@@ -7,7 +7,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from jgather._base import ordering
 from jgather._fuse import cost
-from jgather._fuse.analysis.primitives import Kind, kind_of
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.inlining import OWN_CALL
@@ -24,24 +23,31 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
     for eqn in backwards(graph):
         if eqn.primitive.name != "jit" or not eqn.params["name"].startswith(OWN_CALL + UPDATE):
             continue
-        table: Any = eqn.invars[0]
-        later = descendants(graph.equations(), eqn.outvars)
-        reads = [var for var in _read_from(graph, table) if var not in later]
+        reads = _unordered_reads(graph, eqn)
         # Otherwise a copy of the table would be smaller than what must be stored to avoid it.
-        if reads and sum(map(cost.nbytes, reads)) < cost.nbytes(table):
+        if reads and cost.forcing(graph, reads).bytes < cost.nbytes(eqn.invars[0]):
             yield Rewrite(
                 (), Cost(), Cost(), [_after(eqn, reads)], "an update after the reads", is_needed=True
             )
 
 
-def _read_from(graph: Graph, table: Var) -> list[Var]:
-    found = []
-    for user in graph.users[table]:
-        results = [var for var in user.outvars if var in graph.users]
-        if kind_of(user) == Kind.VIEW or user.primitive.name == "convert_element_type":
-            found += [read for var in results for read in _read_from(graph, var)]
-        elif kind_of(user) in (Kind.GATHER, None):
-            found += results
+def _unordered_reads(graph: Graph, update: JaxprEqn) -> list[Var]:
+    """The results of the fusions and kernels that read the table, and that the update does not need."""
+    later = descendants(graph.equations(), update.outvars)
+    earlier = set(graph.cut(update.invars, ())[1])
+    table: Any = update.invars[0]
+    waiting, seen, found = [table], {table}, []
+    while waiting:
+        var = waiting.pop()
+        for user in graph.users[var]:
+            for result in (result for result in user.outvars if result in graph.users and result not in seen):
+                seen.add(result)
+                if result in later:
+                    found += [] if user is update or var is table else [var]
+                elif not cost.is_written(graph, result) or cost.is_free(user):
+                    waiting.append(result)
+                elif user not in earlier:
+                    found.append(result)
     return list(dict.fromkeys(found))
 
 

@@ -43,6 +43,11 @@ class Program:
         """The most threads that can share the edges."""
         return costs.parts(self.loop.count, self.code, self.registers, self.outputs)
 
+    @property
+    def scratch_bytes(self) -> int:
+        """Roughly: the parts' own copies of the outputs that are reduced."""
+        return (self.parts - 1) * sum(output.bytes for output in self.outputs if output.reducer)
+
     def listing(self) -> str:
         """A line for the whole program, and one for each instruction."""
         heading = f"{self.loop.count} edges, {len(self.code)} instructions, {self.registers} registers"

@@ -46,7 +46,7 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
     def storing(var: Var) -> float:
         if var not in first_made or var in together:
             return cuts.NEVER
-        return cost.nbytes(var) * (cost.CACHED_BYTE if var in first_made[var].stores else byte_cost)
+        return cost.saved_bytes(var) * (cost.CACHED_BYTE if var in first_made[var].stores else byte_cost)
 
     def computing(eqn: JaxprEqn) -> float:
         if eqn in once and eqn.outvars[0] in first_made:

@@ -62,10 +62,12 @@ def edge_programs(graph: Graph, setting: Setting) -> Found:
         if reason := next((program for program in compiled if isinstance(program, str)), None):
             yield Refusal(plan.lookups, f"it cannot be an edge program: {reason}")
             continue
-        time = sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count / cost.THREADS
+        time = (
+            sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count * cost.PROGRAM_TIME
+        )
         runs = [functools.partial(programs.run, program) for program in compiled]
         listings = functools.partial(_listings, compiled)
-        after = plan.memory + Cost(time)
+        after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
         steps, stores = _steps(plan, runs), _stores(plan, _why_not_in_a_program)
         yield Rewrite(
             plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores
@@ -83,7 +85,9 @@ def tiles(graph: Graph, setting: Setting) -> Found:
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
     for plan in _plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost):
         region, graph = plan.region, plan.region.graph
-        if not setting.why_no_kernels and all(_suits_a_program(region, eqn) for eqn in region.dims):
+        unsuited = [eqn for eqn in region.dims if not _suits_a_program(region, eqn)]
+        is_mostly_unsuited = sum(map(cost.work, unsuited)) >= cost.TILED_SHARE * plan.before.time
+        if not (setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory)):
             continue
         budget = min(setting.memory or math.inf, cost.TILE_BYTES if setting.platform == "cpu" else math.inf)
         after, runs = plan.memory, []
@@ -94,13 +98,22 @@ def tiles(graph: Graph, setting: Setting) -> Found:
             largest = max(largest, on_xla.bytes * min(length, region.count) // region.count)
             sums = sum(cost.work(eqn) for eqn in own.eqns if region.is_sink(eqn))
             turns = cost.CALL * math.ceil(region.count / length)
-            after += Cost(on_xla.time - (cost.BYTE - cost.CACHED_BYTE) * on_xla.bytes + sums + turns)
+            after += Cost(on_xla.time + sums + turns)
             runs.append(functools.partial(_tiled, body.loop, length))
         after += Cost(bytes=largest)
         is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
+        margin = cost.TILED_MARGIN if 2 * after.bytes < plan.before.bytes else cost.MARGIN
         steps, stores = _steps(plan, runs), _stores(plan, lambda _: None)
         yield Rewrite(
-            plan.lookups, plan.before, after, steps, "tiles", is_needed, stores=stores, calls_kernels=False
+            plan.lookups,
+            plan.before,
+            after,
+            steps,
+            "tiles",
+            is_needed,
+            stores=stores,
+            calls_kernels=False,
+            margin=margin,
         )
 
 
@@ -120,7 +133,9 @@ def _plans(
         admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
         regions = [EdgeRegion(graph, seed, along, admitted) for along in _choices_of_edges(seed)]
         plans = [_plan(region, is_repeatable, byte_cost) for region in regions if region.dims]
-        if best := max(plans, key=lambda plan: plan.before.time - plan.memory.time - plan.work, default=None):
+        if best := max(
+            plans, key=lambda plan: plan.before.total - plan.memory.total - plan.work, default=None
+        ):
             tried.update(eqn for eqn in best.region.dims if best.region.looks_up(eqn))
             if best.lookups:
                 yield best
@@ -186,8 +201,11 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> _Plan:
     memory = cost.forcing(graph, (operand.var for operand in operands if operand.var not in stored))
     memory += cost.writing(sum(cost.nbytes(x.var) for x in operands if x.table and x.table.is_transposed))
     memory += cost.writing(sum(outlet.bytes for body in bodies for outlet in body.outlets))
-    # Plain XLA writes each scatter's table too.
-    tables = cost.writing(sum(cost.nbytes(eqns[0].outvars[0]) for body in bodies for eqns in body.scatters))
+    # XLA too writes a table for each scatter that starts afresh.
+    firsts = [eqns[0] for body in bodies for eqns in body.scatters]
+    tables = cost.writing(
+        sum(cost.nbytes(x.outvars[0]) for x in firsts if constant(graph, x.invars[0]) is not None)
+    )
     before = cost.on_xla(graph, schedule.replaced) + tables
     return _Plan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
 

@@ -111,7 +111,12 @@ def scatters(region: EdgeRegion, eqns: Sequence[Any]) -> Outlet:
         return [jnp.concatenate(own) for own in zip(*parts, strict=True)]
 
     sink = loops.Scatter(table.rows_shape[0], REDUCERS[eqns[0].primitive.name])
-    return Outlet(sink, outputs, table.from_rows, cost.nbytes(eqns[0].outvars[0]) * (1 + table.is_transposed))
+    return Outlet(
+        sink,
+        outputs,
+        lambda rows: widened(table.from_rows(rows)),
+        cost.nbytes(eqns[0].outvars[0]) * (1 + table.is_transposed),
+    )
 
 
 def final_sum(graph: Graph, scatter: JaxprEqn) -> Var:

@@ -41,7 +41,9 @@ def products_of_lookups(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
             continue
         if all(map(is_float, (*eqn.invars, *eqn.outvars))):
             found = filter(None, (_rewrite(graph, eqn, side) for side in (0, 1)))
-            if best := min(found, key=lambda rewrite: rewrite.after.time - rewrite.before.time, default=None):
+            if best := min(
+                found, key=lambda rewrite: rewrite.after.total - rewrite.before.total, default=None
+            ):
                 yield best
 
 
@@ -50,16 +52,17 @@ def _rewrite(graph: Graph, dot: Any, side: int) -> Rewrite | None:
     result_dims = axes.name(result.aval.shape)
     dims = axes.operand_dims(dot, result_dims)
     assert dims
+    if dot.invars[1 - side].aval.size < cost.SMALLEST_MOVE:
+        return None
     planner = _Planner(graph, accumulator(result.aval.dtype), dot.params["precision"])
     plan = planner.plan(
         dot.invars[side], dims[side], _Other(dot.invars[1 - side], dims[1 - side]), result_dims
     )
-    replaced = list(dict.fromkeys(plan.replaced))
-    lookups = list(filter(is_indexing, replaced))
+    lookups = list(dict.fromkeys(filter(is_indexing, plan.replaced)))
     if not plan.moves or cost.is_small(lookups):
         return None
     step = Step([result], plan.atoms, lambda x: [plan.emit(x).to(result_dims).astype(result.aval.dtype)])
-    before = cost.on_xla(graph, [dot, *replaced])
+    before = cost.on_xla(graph, graph.cut([result], set(variables(plan.atoms)))[1])
     return Rewrite(lookups, before, plan.cost, [step], "a product on the table's rows", calls_kernels=False)
 
 
@@ -93,13 +96,12 @@ class _Planner:
         plain = self._as_it_is(whole, other, out, shift)
         eqn = known_maker(self._graph, whole.atom)
         parts = self._apart(eqn, whole, other, out, depth, shift) if eqn and depth < _DEEPEST else None
-        if parts and parts.moves and parts.cost.time < plain.cost.time + self._making(parts):
-            plain = parts
-        views = self._graph.cut([atom], set(variables([whole.atom])))[1]
-        return plain._replace(replaced=[*views, *plain.replaced])
+        if parts and parts.moves and parts.cost.total < (plain.cost + self._making(whole, parts)).total:
+            return parts
+        return plain
 
-    def _making(self, parts: Plan) -> float:
-        return cost.on_xla(self._graph, dict.fromkeys(parts.replaced)).time
+    def _making(self, whole: Factor, parts: Plan) -> Cost:
+        return cost.on_xla(self._graph, self._graph.cut([whole.atom], set(variables(parts.atoms)))[1])
 
     def _as_it_is(self, whole: Factor, other: _Other, out: Dims, shift: Shift) -> Plan:
         def emit(values: Values) -> Named:

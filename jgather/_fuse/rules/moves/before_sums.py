@@ -81,7 +81,7 @@ def _rewrite(graph: Graph, eqn: Any) -> Rewrite | None:
         return [total.astype(result.aval.dtype)]
 
     step = Step([result], [*plan.atoms, *eqn.invars[: 2 * scatters]], emit)
-    before = cost.on_xla(graph, dict.fromkeys(plan.replaced)) + Cost(cost.work(eqn))
+    before = cost.on_xla(graph, plan.replaced[::-1]) + Cost(cost.work(eqn))
     return Rewrite(
         [eqn] * scatters, before, plan.cost, [step], "a sum before the product", calls_kernels=False
     )
@@ -189,7 +189,7 @@ class _Planner:
             return None
         if not all(map(is_float, dot.invars)) or not isinstance(whole.atom, Var):
             return None
-        if not is_only_summed(self._graph, whole.atom):
+        if size(matrix.axes) < cost.SMALLEST_MOVE or not is_only_summed(self._graph, whole.atom):
             return None
         sums = self._as_it_is(rows, scales)
         leading = (self._segments.rows,) if self._segments else ()

@@ -38,8 +38,9 @@ def slices_of_products(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
             axis not in labels[side] or axis in labels[1 - side] for _, axis, _, _ in pieces
         ):
             continue
-        is_no_more_work = sum(var.aval.size for var, *_ in pieces) <= product.aval.size  # type: ignore[attr-defined]
-        if is_no_more_work and any(is_only_summed(graph, var) for var, *_ in pieces):
+        spared = product.aval.size - sum(var.aval.size for var, *_ in pieces)  # type: ignore[attr-defined]
+        gains = spared > 0 or (spared == 0 and any(is_only_summed(graph, var) for var, *_ in pieces))
+        if gains and len(pieces) <= cost.MOST_SLICES:
             step = _step(dot, side, [(var, labels[side].index(axis), a, b) for var, axis, a, b in pieces])
             yield Rewrite((), Cost(), Cost(), [step], "a product for each slice", is_needed=True)
 

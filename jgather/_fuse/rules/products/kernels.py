@@ -35,6 +35,18 @@ def reduce(
     return part if total is None else COMBINE[reduction.combine](total, part)
 
 
+def dense_rows(route: Route, reduction: Reduction) -> tuple[list[Factor], list[Factor]]:
+    """The factors that make the rows of an end without ids, and the others, which are weights."""
+    if route.is_dot:
+        dense = [
+            factor for factor in route.factors if among(factor.axes, among(route.row, reduction.reduced))
+        ]
+    else:
+        rows = [f for f in route.factors if set(route.row) <= set(f.axes) and not f.divides]
+        dense = [] if route.lookups else sorted(rows, key=lambda factor: size(factor.axes))[-1:]
+    return dense, [factor for factor in route.factors if factor not in dense]
+
+
 class _Call:
     def __init__(self, product: Product, route: Route, reduction: Reduction, values: Values, dtype: np.dtype):
         self._product, self._route, self._reduction = product, route, reduction
@@ -44,14 +56,8 @@ class _Call:
     def sum(self, start: jax.Array | None) -> jax.Array:
         """Or the extreme, which takes no start."""
         route, reduction = self._route, self._reduction
-        factors = list(route.factors)
-        if route.lookups:
-            source, source_end = self._looked_up(route.lookups[0])
-        else:
-            rows = [f for f in factors if set(route.row) <= set(f.axes) and not f.divides]
-            chosen = sorted(rows, key=lambda factor: size(factor.axes))[-1:]
-            source, source_end = self._stored(chosen)
-            factors = [factor for factor in factors if factor not in chosen]
+        dense, factors = dense_rows(route, reduction)
+        source, source_end = self._looked_up(route.lookups[0]) if route.lookups else self._stored(dense)
         source = self._with_channels(source)
         weights = None
         if factors or self._product.constant != 1:
@@ -74,15 +80,12 @@ class _Call:
 
     def dot(self) -> jax.Array:
         route, reduction = self._route, self._reduction
-        inside = [
-            factor for factor in route.factors if among(factor.axes, among(route.row, reduction.reduced))
-        ]
+        inside, outside = dense_rows(route, reduction)
         x, x_end = self._looked_up(route.lookups[0])
         y, y_end = self._looked_up(route.lookups[1]) if route.lookups[1:] else self._stored(inside)
         axes = route.edge + without(route.row, reduction.reduced)
         like = ArrayType(tuple(axis.size for axis in axes), self._wide, ((),) * len(axes))
         dots = edges.edge_dot(self._with_channels(x), y, Edges(self._shape, x_end, y_end), like, _PLAN)
-        outside = [factor for factor in route.factors if factor not in inside]
         if outside or self._product.constant != 1:
             dots = dots * opaque(self._values.product(self._product.constant, outside, axes, self._wide))
             dots = jnp.where(self._values.passes(self._product.masks, axes), dots, 0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgather._base.canonical import Plan
-from jgather._base.dtypes import accumulator
+from jgather._base.dtypes import accumulator, widened
 from jgather._fuse.analysis.axes import Axes, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Place, Product
 from jgather._fuse.rules.products.reductions import Reduction, is_filler
@@ -80,6 +80,8 @@ def _scatter(
         table = jnp.full([size(dim) for dim in table_dims], identity, dtype)
     else:
         table = arrange(total, target.table_axes, table_dims)
+    if is_sum and total is not None and terms.size >= table.size:
+        table = widened(table)  # Rounding all of it once is then quicker than rounding row by row.
     plan = Plan("fuse", axis=len(before))
     table = pair.scatter(table, ids[..., None], terms, plan, reduction.combine, total is None and is_sum)
-    return arrange(table, flat(table_dims), target.table_dims)
+    return arrange(table.astype(dtype), flat(table_dims), target.table_dims)

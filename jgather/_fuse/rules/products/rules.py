@@ -1,20 +1,19 @@
 """Four passes over the same matches, from those that gain the most to those that only become more exact."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jgather._fuse import cost
-from jgather._fuse.analysis.axes import among, size
-from jgather._fuse.analysis.primitives import Kind
-from jgather._fuse.analysis.terms import Product
+from jgather._fuse.analysis.axes import among, size, without
+from jgather._fuse.analysis.terms import Factor, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting, Step, backwards
 from jgather._fuse.rules.means import may_stall
 from jgather._fuse.rules.ordering import UPDATE
+from jgather._fuse.rules.products import kernels
 from jgather._fuse.rules.products.matching import Matcher, Total
 from jgather._fuse.rules.products.reductions import Reduction, Route, is_filler, route_of
 from jgather._fuse.rules.products.totals import compute_total
@@ -104,32 +103,37 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
-    # A plain scatter has its own rule for when XLA is better, and half precision gains exactness.
-    is_needed |= is_plain and (len(lookups) == 1 or any(is_half(values_of(eqn)) for eqn in lookups))
+    is_needed |= is_plain and any(is_half(values_of(eqn)) for eqn in lookups)  # It becomes more exact.
     return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
 
 
 def _kernel_cost(reduction: Reduction) -> Cost:
-    """With the ids, weights and transposed tables that the kernels must be given."""
-    whole = size(reduction.axes)
-    found = Cost(cost.CALL)
-    for _, route in _routes(reduction):
-        edges = size(route.edge)
-        places: list[Any] = [lookup.place for lookup in route.lookups] + [reduction.target] * bool(
-            reduction.target
-        )
-        elements = sum(edges for place in places if size(place.axes) < edges)
-        elements += sum(
-            size(p.table_axes) for p in places if p.table_axes != p.leading(route.row) + route.row
-        )
-        spanned = {axis for factor in route.factors for axis in factor.axes}
-        is_stored = [size(factor.axes) for factor in route.factors] == [size(spanned)]
-        weights = (
-            size(spanned) if route.is_dot or not route.lookups else edges * size(among(route.row, spanned))
-        )
-        elements += weights if spanned and not (is_stored and weights == size(spanned)) else 0
-        found += Cost(cost.lookups(Kind.GATHER, edges, whole)) + cost.writing(4 * elements)
-    return found if _routes(reduction) else Cost(cost.CALL + cost.lookups(Kind.SCATTER, 0, whole))
+    if routes := _routes(reduction):
+        return cost.total(_route_cost(route, reduction) for _, route in routes)
+    assert reduction.target
+    return Cost(cost.scatter_kernel(size(reduction.target.axes), size(reduction.axes)))
+
+
+def _route_cost(route: Route, reduction: Reduction) -> Cost:
+    """With the ids, weights and rows that the kernel must be given, where the program does not hold them."""
+    edges, row = size(route.edge), route.row
+    places = [*(lookup.place for lookup in route.lookups), *filter(None, [reduction.target])]
+    elements = sum(edges for place in places if size(place.axes) < edges)
+    elements += sum(
+        size(place.table_axes) for place in places if place.table_axes != place.leading(row) + row
+    )
+    dense, factors = kernels.dense_rows(route, reduction)
+    spanned = {axis for factor in factors for axis in factor.axes}
+    heads = size(without(row, reduction.reduced) if route.is_dot else among(row, spanned))
+    if len(route.lookups) < 1 + route.is_dot:
+        elements += _copied(dense, size(among(route.edge, (a for x in dense for a in x.axes))) * size(row))
+    elements += _copied(factors, edges * heads) if factors and not route.is_dot else 0
+    time = cost.edge_kernel(edges * (heads if heads < size(row) else 1), size(reduction.axes))
+    return Cost(time) + cost.writing(4 * elements)
+
+
+def _copied(factors: list[Factor], elements: int) -> int:
+    return 0 if [size(factor.axes) for factor in factors] == [elements] else elements
 
 
 def _described(match: Total) -> str:

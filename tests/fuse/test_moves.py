@@ -1,0 +1,97 @@
+"""Products that move from the edges to the rows, looked-up matrices, and JAX's sparse matrices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import sparse
+
+import jgather
+from tests.fuse.comparing import assert_same, fates, graph
+from tests.lowering import kernels_in
+
+pytestmark = pytest.mark.usefixtures("any_size")
+
+RNG = np.random.default_rng(0)
+MOVED, SUMMED = "a product on the table's rows", "a sum before the product"
+
+
+def message_passing(params, x, senders, receivers):
+    first, second, bias = params
+    hidden = jnp.tanh(jnp.concatenate([x[senders], x[receivers]], 1) @ first)
+    return jax.ops.segment_sum(hidden @ second + bias, receivers, len(x))
+
+
+def parameters(width=8):
+    return [
+        RNG.normal(size=shape).astype(np.float32) / 3 for shape in ((2 * width, width), (width, width), width)
+    ]
+
+
+def test_a_nan_in_a_row_that_no_edge_reads_reaches_nothing():
+    x, _, senders, receivers = graph()
+    x[4], senders[senders == 4], receivers[receivers == 4] = np.nan, 5, 5
+    gradient = jax.value_and_grad(lambda *args: jnp.sin(message_passing(*args)).sum(), (0, 1))
+    args = parameters(), jnp.asarray(x), senders, receivers
+    assert {MOVED, SUMMED} <= set(fates(gradient, *args))
+    got = jgather.fuse(gradient)(*args)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(got))
+    assert_same(got, jax.jit(gradient)(*args))
+
+
+def test_a_segment_with_no_edge_stays_zero_beside_a_nan_weight():
+    f = lambda m, w, b, ids: jax.ops.segment_sum(m @ w + b, ids, 3)
+    args = np.ones((4, 2), np.float32), np.full((2, 2), np.nan, np.float32), np.full(2, np.inf, np.float32)
+    assert fates(f, *args, np.array([0, 0, 2, 7]))[0] == SUMMED
+    assert jgather.fuse(f)(*args, np.array([0, 0, 2, 7]))[1].tolist() == [0, 0]
+
+
+def test_a_difference_keeps_its_digits_beside_a_shared_offset():
+    x, _, i, j = graph(width=16)
+    x, w = 10_000 + x / 100, RNG.normal(size=(16, 4)).astype(np.float32)
+    f, i, j = lambda x, w, i, j: (x[i] - x[j]) @ w, i % len(x), j % len(x)
+    assert fates(f, x, w, i, j)[0] == MOVED
+    np.testing.assert_allclose(jgather.fuse(f)(x, w, i, j), f(x.astype(float), w, i, j), atol=1e-7)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_products_move_on_accelerators_too(platform):
+    x, _, *ids = graph(edges=41)
+    traced = jax.jit(jgather.fuse(message_passing)).trace(parameters(), x, *ids)
+    products = [
+        line
+        for line in traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+        if "dot_general" in line
+    ]
+    assert products
+    assert not any("41x" in line for line in products)
+
+
+def test_a_looked_up_matrix_is_never_stored():
+    loss = lambda x, w, ids: jnp.sin(jnp.einsum("ek,ekn->en", x, w[ids])).sum()
+    args = (
+        *(RNG.normal(size=shape).astype(np.float32) for shape in ((50, 8), (3, 8, 9))),
+        RNG.integers(-4, 5, 50),
+    )
+    gradient = jax.grad(loss, (0, 1))
+    assert fates(gradient, *args) == ["gather_matmul"] * 3
+    assert_same(jgather.fuse(gradient)(*args), jax.jit(gradient)(*args))
+
+
+@pytest.mark.parametrize("layout", [sparse.BCOO, sparse.BCSR])
+def test_sparse_matrices(layout):
+    dense = (RNG.normal(size=(9, 7)) * (RNG.random((9, 7)) < 0.4)).astype(np.float32)
+    matrix = layout.fromdense(dense, nse=40)  # With padding.
+    x = RNG.normal(size=(7, 8)).astype(np.float32)
+    step = sparse.value_and_grad(lambda a, x: jnp.sin(a @ x).sum() + jnp.cos(a @ x[:, 0]).sum(), (0, 1))
+    assert_same(jgather.fuse(step)(matrix, x), jax.jit(step)(matrix, x))
+    assert {"edge sum", "edge dot"} <= set(fates(step, matrix, x))
+
+
+def test_inside_a_linear_solve():
+    matrix = sparse.BCOO.fromdense((np.eye(9) * 3 - np.eye(9, k=1) - np.eye(9, k=-1)).astype(np.float32))
+    loss = lambda matrix, b: (jax.scipy.sparse.linalg.cg(lambda x: matrix @ x, b)[0] ** 2).sum()
+    args = matrix, jnp.arange(9.0)
+    for gradient in (jax.grad(jgather.fuse(loss), 1), jgather.fuse(jax.grad(loss, 1))):
+        assert_same(gradient(*args), jax.jit(jax.grad(loss, 1))(*args), 1e-4)
+        assert kernels_in(gradient, *args)

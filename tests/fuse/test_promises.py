@@ -1,0 +1,156 @@
+"""Programs on which `fuse` could be slower, larger or less right than plain JAX, and must not be."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import checkify
+
+import jgather
+from jgather._fuse import lowering
+from tests.fuse.comparing import assert_same, fates, graph, propagate
+from tests.lowering import temporary_bytes
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+TABLE, IDS = jax.ShapeDtypeStruct((500_000, 32), np.float32), jax.ShapeDtypeStruct((2048,), np.int32)
+
+
+def factorise(tables, i):
+    users, items = tables
+    errors = (users[i] * items[i[::-1]]).sum(1, keepdims=True) - 1
+    return users.at[i].add(-errors * items[i[::-1]]), items.at[i[::-1]].add(-errors * users[i])
+
+
+def decay(x, i):
+    return x.at[i].add(-0.1 * x[i])
+
+
+def looped(step):
+    return lambda x, i: lax.fori_loop(0, 3, lambda n, x: step(x, i + n), x)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [lambda x: x * 2, lambda x: x.astype(np.int8) * x[:, :1], lambda x: jnp.pad(x, ((1, 0), (0, 0)))],
+)
+def test_a_derived_table_is_not_computed_for_a_few_rows(derive):
+    f = lambda x, i: derive(x)[i.reshape(-1, 8)].sum(1)
+    assert temporary_bytes(jgather.fuse(f), TABLE, IDS) <= temporary_bytes(f, TABLE, IDS) < 2**20
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize(("step", "state"), [(decay, TABLE), (factorise, (TABLE, TABLE))])
+def test_a_donated_table_that_is_read_and_written_is_not_copied(step, state, loops):
+    step = looped(step) if loops else step
+    ours, plain = (temporary_bytes(f, state, IDS, donate_argnums=0) for f in (jgather.fuse(step), step))
+    assert ours <= plain
+
+
+def test_an_outer_product_needs_no_more_memory():
+    def loss(x, e, senders, receivers):
+        return (jax.ops.segment_sum(jnp.einsum("ec,ek->eck", x[senders], e), receivers, len(x)) ** 2).sum()
+
+    x, _, *ids = graph(500, 20_000, 32)
+    args, gradient = (x, np.ones((20_000, 8), np.float32), *ids), jax.grad(loss, (0, 1))
+    assert temporary_bytes(jgather.fuse(gradient), *args) < temporary_bytes(gradient, *args) / 2
+
+
+def test_the_gradient_of_a_maximum_stores_no_rows():
+    loss = lambda x, _, senders, receivers: jnp.tanh(jax.ops.segment_max(x[senders], receivers, len(x))).sum()
+    args = graph(2000, 200_000, 64)
+    for gradient in (jgather.fuse(jax.grad(loss)), jax.grad(jgather.fuse(loss))):
+        assert temporary_bytes(gradient, *args) < 200_000 * 64 * 4 / 6
+    assert_same(gradient(*args), jax.jit(jax.grad(loss))(*args))
+
+
+@pytest.mark.optimized
+def test_many_small_terms_of_a_narrow_row_are_summed_before_they_update_it():
+    step = lambda p, i: p - 1e-8 * jax.grad(lambda p: p[i].sum())(p)
+    p, ids = np.ones((100_000, 4), np.float32), np.arange(20_000) % 4
+    np.testing.assert_allclose(jgather.fuse(step)(p, ids)[:4], 1 - 5e-5, rtol=2e-7)
+
+
+@pytest.mark.optimized
+def test_a_more_exact_float16_sum_does_not_overflow_a_finite_result():
+    import jraph
+
+    ids, sums = np.zeros(80_000, np.int32), lambda x, ids: jax.ops.segment_sum(x, ids, 1)
+    ones = np.ones((80_000, 1), np.float16)
+    mean = jgather.fuse(lambda x, ids: jraph.segment_mean(x, ids, 1))
+    assert [mean(ones * value, ids).item() for value in (1, 0.125)] == [1, 0.125]
+    # The exact sum where it fits, and otherwise JAX's own, which may have stalled or overflowed.
+    assert [jgather.fuse(sums)(ones * value, ids).item() for value in (0.5, 1, 99)] == [40_000, 2048, np.inf]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.vmap(f, (None, 0))])
+def test_checkify_sees_a_bad_index(transform, any_size):
+    f, x = lambda x, ids: x[ids].sum(-2), jnp.ones((5, 8))
+    for ids, is_bad in (([[0, 4]], False), ([[0, 7]], True)):
+        ours, plain = (
+            checkify.checkify(transform(g), errors=checkify.index_checks)(x, jnp.array(ids))[0].get()
+            for g in (jgather.fuse(f), f)
+        )
+        assert ours == plain
+        assert (ours is not None) == is_bad
+
+
+def test_results_that_need_no_tangent_stay_known():
+    def f(x, t):
+        values, tangents = jgather.fuse(lambda x, t: (x[jnp.array([1, 0])], t[jnp.array([1, 1])]))(x, t)
+        return values * tangents
+
+    x = jnp.array([2.0, 3.0])
+    assert jax.linear_transpose(lambda t: f(x, t), x)(jnp.ones(2))[0].tolist() == [0, 5]
+    both = jgather.fuse(lambda x, y: (x[jnp.array([0])], y[jnp.array([1])]))
+    assert jax.vmap(both, (0, None), (0, None))(jnp.stack([x, x]), x)[1].tolist() == [3]
+
+
+def test_rows_are_looked_up_again_after_a_barrier():
+    def loss(x, w, senders, receivers):
+        return jnp.sort(propagate(x, w, senders, receivers), axis=0)[::2].sum() ** 2
+
+    args = graph(200, 20_000, 64)
+    gradient = jgather.fuse(jax.grad(loss, (0, 1)))
+    assert temporary_bytes(gradient, *args) < 20_000 * 64 * 4 / 3
+    assert_same(gradient(*args), jax.jit(jax.grad(loss, (0, 1)))(*args))
+
+
+def test_explain_leads_with_what_is_stored_in_the_users_own_lines():
+    import jraph
+
+    x, _, senders, receivers = graph(200, 20_000, 64)
+    sizes = {"n_node": np.array([200]), "n_edge": np.array([20_000])}
+
+    def f(x, senders, receivers):
+        layer = jraph.GraphNetwork(lambda _, sent, *rest: jnp.sort(sent), None)
+        return layer(jraph.GraphsTuple(x, None, receivers, senders, None, **sizes)).edges.sum()
+
+    report, line = jgather.explain(f, x, senders, receivers), inspect.getsourcelines(f)[1] + 2
+    assert report.stored[0].bytes == 20_000 * 64 * 4
+    assert f"test_promises.py:{line} (f), through jraph/" in report.stored[0].source
+    assert str(report).startswith("Still stored:\n  5,120,000 bytes, float32[20000,64]")
+
+
+@pytest.mark.parametrize(("memory", "error"), [(0, ValueError), (np.inf, ValueError), ("1GB", TypeError)])
+def test_a_bad_bound_on_memory_is_refused(memory, error):
+    with pytest.raises(error, match="fuse: memory must be"):
+        jgather.fuse(propagate, memory=memory)
+
+
+def test_a_bound_on_memory_holds_in_explain_too():
+    f = lambda x, _, senders, receivers: jnp.sin(jnp.tanh(x[senders] * x[receivers]) @ x[:64]).sum()
+    args = graph(200, 20_000, 64)
+    assert set(fates(jgather.fuse(jax.grad(f), memory=2**20), *args)) == {"tiles"}
+    assert temporary_bytes(jgather.fuse(jax.grad(f), memory=2**20), *args) < 2**21
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_fault_in_a_rule_leaves_the_program_as_it_is(monkeypatch):
+    monkeypatch.setattr(lowering, "RULES", (*lowering.RULES, lambda graph, setting: 1 / 0))
+    args = graph(200, 20_000, 64)
+    with pytest.warns(RuntimeWarning, match="a rewrite failed.*ZeroDivisionError"):
+        assert_same(jgather.fuse(propagate)(*args), propagate(*args))
