@@ -34,6 +34,7 @@ from benchmarks import (
     surroundings,
     workloads,
 )
+from benchmarks.cliffs import extremes
 from benchmarks.cliffs import suite as cliffs
 from benchmarks.harness import Comparison
 from benchmarks.steps import catalogue
@@ -69,6 +70,7 @@ def suites(
         "interpreter": interpreter.JOBS,
         "cubic_sampling": sampling.CUBIC_JOBS,
         "sparse": sparse_step.JOBS,
+        "extremes": {name: partial(cliffs.extreme_comparisons, name) for name in extremes.RECIPES},
         "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds}
         | {f"fused_{seed}": partial(cliffs.fused_comparisons, seed) for seed in seeds},
     }

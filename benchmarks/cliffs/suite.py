@@ -13,7 +13,7 @@ import numpy as np
 
 import jgather
 from benchmarks import harness
-from benchmarks.cliffs import fused, operands, ours, plain, programs, recipes
+from benchmarks.cliffs import extremes, fused, operands, ours, plain, programs, recipes
 from benchmarks.cliffs.operands import Operands
 from benchmarks.cliffs.recipes import Recipe
 from benchmarks.harness import JAX, OURS, Comparison, Spelling
@@ -70,6 +70,10 @@ def fused_comparisons(seed: int, device: str) -> Iterator[Comparison]:
         f"seed {seed}", "fused", recipe.dtype, expected, rivals, tolerances=tolerances, **options
     )
     jax.clear_caches()
+
+
+def extreme_comparisons(name: str, device: str) -> Iterator[Comparison]:
+    yield replace(comparison(extremes.RECIPES[name]), name=name, direction="extreme")
 
 
 def comparison(recipe: Recipe) -> Comparison:

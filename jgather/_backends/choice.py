@@ -6,7 +6,7 @@ from jgather._backends import cuda, exporting
 from jgather._backends.cpu import calling
 from jgather._backends.cpu import edges as cpu_edges
 from jgather._backends.cpu import grids as cpu_grids
-from jgather._backends.cpu import merging as cpu_merging
+from jgather._backends.cpu import hot_sums as cpu_hot_sums
 from jgather._backends.cpu import pair as cpu_pair
 from jgather._backends.cpu import rows as cpu_rows
 from jgather._backends.cpu import statistics as cpu_statistics
@@ -31,7 +31,7 @@ class Kernels(Protocol):
 
 _KERNELS: dict[str, dict[str, Kernels]] = {
     "pair": {"cpu": cpu_pair, "cuda": cuda},
-    "merging": {"cpu": cpu_merging},
+    "hot sums": {"cpu": cpu_hot_sums},
     "edges": {"cpu": cpu_edges},
     "grids": {"cpu": cpu_grids},
     "rows": {"cpu": cpu_rows},

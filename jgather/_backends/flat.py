@@ -4,9 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jgather._backends.problem import Combine, Problem
-from jgather._base.canonical import Layout, Plan, components_from_start, in_range
+from jgather._base.canonical import Layout, Plan, Shape, components_from_start, in_range
 
 
 def describe(
@@ -42,9 +43,28 @@ def describe(
 def flatten_ids(ids: jax.Array, layout: Layout, plan: Plan, problem: Problem) -> jax.Array:
     """Row numbers in the problem's `ids_shape`. Plain int32 ids pass through without a copy."""
     rows = ids[..., 0] if layout.depth == 1 else row_numbers(ids, layout, plan, -1)
+    return jnp.broadcast_to(rows, spread_ids_shape(layout)).reshape(problem.ids_shape)
+
+
+def spread_ids_shape(layout: Layout) -> Shape:
+    """The problem's `ids_shape`, with the axes of the values."""
     batch_rank, per_column = _id_extent(layout)
-    spread = layout.values_shape[:batch_rank] + rows.shape[batch_rank:]
-    return jnp.broadcast_to(rows, layout.values_shape if per_column else spread).reshape(problem.ids_shape)
+    return (
+        layout.values_shape
+        if per_column
+        else layout.values_shape[:batch_rank] + layout.ids_shape[batch_rank:-1]
+    )
+
+
+def add_at_places(table: jax.Array, layout: Layout, places: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds each of `values` at a place, counted through all the axes that have ids. -1 is no place."""
+    batch_rank, per_column = _id_extent(layout)
+    axes = (*range(batch_rank), *range(layout.axis, table.ndim if per_column else layout.indexed_axes.stop))
+    window = [length for axis, length in enumerate(table.shape) if axis not in axes]
+    tuples = jnp.stack(jnp.unravel_index(places, [table.shape[axis] for axis in axes]), -1)
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, 1 + len(window))), axes, axes)
+    values = values.reshape(-1, *window).astype(table.dtype)
+    return lax.scatter_add(table, jnp.where(places[:, None] < 0, -1, tuples), values, numbers, mode="drop")
 
 
 def row_numbers(ids: jax.Array, layout: Layout, plan: Plan, otherwise: int) -> jax.Array:

@@ -11,6 +11,7 @@ from jgather._backends.problem import Combine
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
 from jgather._backends.xla import gathers, scatters
 from jgather._base.canonical import Layout, Plan, in_range
+from jgather._base.dtypes import padding_mark
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, site: Site) -> jax.Array:
@@ -50,6 +51,11 @@ def scatter(
         return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
     if combine == "sum":
         choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
-        if problem and (merging := choose("merging", problem, site, plan.backend).kernels):
-            values = merging.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
+        if problem and (kernels := choose("hot sums", problem, site, plan.backend).kernels):
+            hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
+            is_hot = hot.is_hot.reshape(*flat.spread_ids_shape(layout), 1)
+            cold_ids = jnp.where(is_hot, padding_mark(ids.dtype), ids)
+            table = scatters.scatter(table, cold_ids, values, plan, combine, onto_zeros, site)
+            # XLA folds a sum with the result into both scatters, so that they work in place.
+            return flat.add_at_places(table, layout, hot.places, hot.sums)
     return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)

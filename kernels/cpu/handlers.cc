@@ -128,7 +128,7 @@ auto program_binding() {
 
 JGATHER_DEFINE_LIBRARY_VERSION(3);
 JGATHER_DEFINE_FAMILY(jgather_cpu, jgather::PairFamily);
-JGATHER_DEFINE_FAMILY(jgather_cpu_merging, jgather::MergingFamily);
+JGATHER_DEFINE_FAMILY(jgather_cpu_hot_sums, jgather::HotSumsFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_edges, jgather::EdgeFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_rows, jgather::RowFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_grids, jgather::GridFamily);

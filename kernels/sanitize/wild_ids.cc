@@ -56,9 +56,7 @@ void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::s
   if (start != Start::kEmpty) inputs.push_back(random_numbers(random, sizes[2], kind.table_bytes));
   checked_result<PairFamily>(problem, inputs, &shape - kShapes);
   if (kind.onto_zeros && kind.table_dtype == Dtype::kFloat32) {
-    Problem merging = problem;
-    merging.start = Start::kInPlace;
-    checked_result<MergingFamily>(merging, inputs, &shape - kShapes);
+    checked_result<HotSumsFamily>(problem, inputs, &shape - kShapes);
   }
   methods.insert(choose_method(Job(problem, {}, Threads(), InstructionSet::kBaseline)));
 }

@@ -70,6 +70,10 @@ def with_hot_rows(rng, rows, shape):
     return np.where(ids == 0, rng.integers(rows, size=shape), ids).astype(np.int32)
 
 
+def in_eights(ids):
+    return jnp.concatenate(jnp.divmod(ids, 8), -1)
+
+
 @pytest.mark.usefixtures("on_cpu")
 def test_a_hot_segment_among_many_neither_drifts_nor_costs_a_table():
     add = lambda totals, data, ids: totals + jgather.segment_sum(data, ids, totals.size)
@@ -93,13 +97,19 @@ def test_a_hot_segment_among_many_neither_drifts_nor_costs_a_table():
             lambda x, i: jgather.gather(x, i[:, 0, :, 0], axis=2, batch_dims=1),
             "float32",
         ),
+        (
+            (400_000, 3),
+            (100_000, 1),
+            lambda x, i: jgather.gather_nd(x.reshape(-1, 8, 3), in_eights(i)),
+            "float32",
+        ),
     ],
 )
 def test_hot_rows_of_a_table_that_is_read_twice_do_not_drift(shape, ids_shape, read, dtype):
     rows, term = shape[-2], np.array(0.1, dtype)
     ids = with_hot_rows(np.random.default_rng(0), rows, (2, *ids_shape))
     total = lambda x, ids: sum((read(x, i) * term).sum() for i in ids)
-    assert "jgather_cpu_merging" in kernels_in(jax.grad(total), np.zeros(shape, dtype), ids)
+    assert "jgather_cpu_hot_sums" in kernels_in(jax.grad(total), np.zeros(shape, dtype), ids)
     hits = np.zeros((*shape[:-2], rows + 1, shape[-1]))
     for part in np.where(ids < 0, rows - 1, ids):
         part = np.broadcast_to(part, (*shape[:-2], ids_shape[-2], shape[-1]))

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import jgather
 from jgather._backends import pair
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
+from jgather._backends.xla import scatters
 from jgather._base.canonical import Plan
 from tests import reference
 
@@ -32,18 +33,22 @@ def as_on_a_tpu(axis, combine, deterministic, onto_zeros=False):
 
 
 @pytest.mark.parametrize(
-    ("combine", "dtype", "deterministic", "onto_zeros"),
+    ("combine", "dtype", "deterministic", "onto_zeros", "compares_pairs"),
     [
-        ("sum", "float32", True, False),
-        ("sum", "bfloat16", False, False),
-        ("sum", "float16", False, True),
-        ("prod", "bfloat16", False, False),
-        ("prod", "bfloat16", True, False),
-        ("set", "float32", False, False),
+        ("sum", "float32", True, False, False),
+        ("sum", "bfloat16", False, False, False),
+        ("sum", "float16", False, True, True),
+        ("prod", "bfloat16", False, False, True),
+        ("prod", "bfloat16", True, False, False),
+        ("set", "float32", False, False, False),
+        ("set", "float32", False, False, True),
     ],
 )
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_methods_match_the_loops(name, combine, dtype, deterministic, onto_zeros):
+def test_methods_match_the_loops(
+    name, combine, dtype, deterministic, onto_zeros, compares_pairs, monkeypatch
+):
+    monkeypatch.setattr(scatters, "MOST_COMPARED_IDS", 32 * compares_pairs)
     shape, ids_shape, axis, describe = LAYOUTS[name]
     rng = np.random.default_rng(0)
     ids = rng.choice(np.array([0, 0, 1, -1, 2, shape[axis] - 1, shape[axis], -(2**31)], np.int32), ids_shape)

@@ -13,9 +13,9 @@ import numpy as np
 from jgather._backends import exporting, library
 
 INTERFACE = 3
-PAIR, MERGING, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS = HANDLERS = (
+PAIR, HOT_SUMS, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS = HANDLERS = (
     "jgather_cpu",
-    "jgather_cpu_merging",
+    "jgather_cpu_hot_sums",
     "jgather_cpu_edges",
     "jgather_cpu_rows",
     "jgather_cpu_grids",
@@ -32,9 +32,6 @@ MOST_PLAIN_ADDITIONS = 4096  # A float32 sum of so few, taken one by one, stays 
 
 # Lookups and elements. XLA hands a larger program to another thread, which takes longer than the work.
 _TINY_ALONE = (256, 2**10)
-
-# XLA adds a row in the time of a pass over so many rows and bytes.
-_ROWS_PER_ADDED_ROW, _BYTES_PER_ADDED_ID = 2, 8
 
 _THREADS_OF_THE_HOST = 0  # As `max_threads`, for a program that will run on another machine.
 
@@ -70,11 +67,6 @@ def is_tiny(lookups: int, elements: int, limits: tuple[int, int], stands_alone: 
     """Whether a call would cost less than the fusion that a kernel prevents, given its family's `limits`."""
     most_lookups, most_elements = _TINY_ALONE if stands_alone else limits
     return lookups <= most_lookups and elements <= most_elements
-
-
-def is_sparse(lookups: int, rows: int, row_bytes: int) -> bool:
-    """Whether adding in place costs less than a fresh table, which is written and then read for a sum."""
-    return lookups * (_ROWS_PER_ADDED_ROW * row_bytes + _BYTES_PER_ADDED_ID) <= rows * row_bytes
 
 
 def usable_cores() -> int:

@@ -24,6 +24,8 @@ _SOURCES = {
 }
 
 _TINY = (1024, 2**14)  # Edges and work.
+_ROWS_PER_RARE_EDGE = 3
+_MOST_PLAIN_PRODUCTS = 2**20  # For more, XLA's form is a loop on one core.
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
 
@@ -52,6 +54,8 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         return None  # XLA would round the start once for each term.
     if call.packing:
         return None  # XLA decodes element by element, which loses from a few rows on.
+    if call.operation == "dot" and math.prod(call.row_shape) == 1 and edges <= _MOST_PLAIN_PRODUCTS:
+        return "a dot of single numbers is a product, which XLA fuses with its neighbours"
     # XLA needs extra passes for half precision.
     takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
         is_scatter and call.result.dtype == np.float16
@@ -78,15 +82,12 @@ def is_sparse_scatter(call: EdgeCall) -> bool:
     It may be one part of a gradient. XLA then adds the terms in place, where a kernel would write a table.
     """
     is_fresh_scatter = call.operation == "sum" and call.edges.target.ids is not None and call.target is None
-    terms, row_bytes = math.prod(call.edges.shape), math.prod(call.row_shape) * call.result.dtype.itemsize
     return (
         is_fresh_scatter
         and call.plan.backend == "auto"
         and not (call.plan.stands_alone or call.mean)
         and call.result.dtype in (np.float16, np.float32, np.float64)  # XLA widens a whole bfloat16 table.
-        and calling.is_sparse(
-            terms + terms // 2, call.all_rows_of("target"), row_bytes
-        )  # They are stored first.
+        and math.prod(call.edges.shape) * _ROWS_PER_RARE_EDGE <= call.all_rows_of("target")
     )
 
 

@@ -10,14 +10,23 @@ from jgather._backends.cpu import calling
 from jgather._backends.cpu.calling import DTYPES
 from jgather._backends.problem import Problem
 from jgather._backends.site import Site
-from jgather._backends.xla import gathers
+from jgather._backends.xla import gathers, scatters
 from jgather._base.dtypes import is_half
 from jgather._base.limits import MAX_COUNT
 
 # Lookups and elements. A loop of XLA's keeps so many in one core's cache from step to step.
 _TINY = (calling.MOST_PLAIN_ADDITIONS, 2**18)
+_TINY_UPDATE = (256, 2**18)  # XLA rounds a row of the table once for each of its terms.
+_MOST_ELEMENTS_IN_A_COMPILED_LOOP = 2**12
+_XLA_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)  # The whole table, for any scatter into it.
 _SMALL_TABLE = 2**18
-_FLOAT16_PASSES = 4  # XLA must first merge the repeats in float32.
+
+# Lookups are rare if a table has so many rows for each. A fresh row is written, and read again for a sum.
+_ROWS_PER_RARE_LOOKUP = 1.25
+_ROWS_PER_RARE_LOOKUP_IF_SMALL = 0.5  # Under the size for huge pages, a kernel gains little even alone.
+_ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
+_HUGE_PAGES_FROM = 2**22  # Bytes, as in kernels/cpu/common/memory.h.
+_BYTES_PER_ID = 8  # An id costs XLA as much as a pass over these.
 
 _FEWEST_COPIED_ROWS, _FEWEST_COPIED_ELEMENTS = 8, 640
 _FEW_COPIED_ROWS = 512
@@ -47,10 +56,14 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
         return None if _copies_faster(problem) else "XLA copies such few or narrow rows as quickly"
     if problem.onto_zeros and not problem.stands_alone and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
+    if _fits_a_compiled_loop(problem):
+        return "XLA compiles a loop of so few updates into one function, which a kernel would prevent"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
     elements = math.prod(problem.values_shape)
-    if takes_one_pass and calling.is_tiny(problem.lookups, elements, _TINY, problem.stands_alone):
+    is_update = problem.operation == "sum" and problem.table_dtype.kind == "f" and not problem.onto_zeros
+    limits = _TINY_UPDATE if is_update else _TINY
+    if takes_one_pass and calling.is_tiny(problem.lookups, elements, limits, problem.stands_alone):
         return "so few updates cost less than the fusion that a kernel would prevent"
     return None
 
@@ -91,13 +104,25 @@ def _xla_widens_a_large_table(problem: Problem) -> bool:
     )
 
 
+def _fits_a_compiled_loop(problem: Problem) -> bool:
+    if problem.stands_alone or (problem.table_dtype == jnp.bfloat16 and _XLA_WIDENS_BFLOAT16):
+        return False
+    is_few = math.prod(problem.ids_shape) <= scatters.MOST_COMPARED_IDS
+    return is_few and math.prod(problem.values_shape) <= _MOST_ELEMENTS_IN_A_COMPILED_LOOP
+
+
 def _has_rare_lookups(problem: Problem) -> bool:
     if problem.table_dtype == jnp.bfloat16:
         return False  # XLA widens the whole table for any scatter into it.
-    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
-    cost = (_FLOAT16_PASSES if problem.table_dtype == np.float16 else 1) * (1 if problem.outer == 1 else 2)
     row_bytes = problem.outer * (1 if problem.per_column else problem.width) * problem.table_dtype.itemsize
-    return calling.is_sparse(cost * problem.lookups, problem.rows, row_bytes)
+    rows_per_lookup = _ROWS_PER_RARE_LOOKUP
+    if problem.table_dtype == np.float16:
+        rows_per_lookup = _ROWS_PER_RARE_FLOAT16_LOOKUP
+    elif problem.outer == 1 and row_bytes >= 64 and problem.rows * row_bytes < _HUGE_PAGES_FROM:
+        rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_SMALL
+    # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
+    rows_per_lookup *= 1 if problem.outer == 1 else 4
+    return problem.lookups * (rows_per_lookup + _BYTES_PER_ID / row_bytes) <= problem.rows
 
 
 def _only_copies(problem: Problem) -> bool:

@@ -15,6 +15,7 @@ from jgather._base.runs import merge_lookup_axes, scan_runs, sort_into_runs
 
 _SPARSE_ROWS_PER_LOOKUP = 4  # From here on, work that follows the lookups beats a pass over the table.
 _SORT_ROWS_PER_LOOKUP = 1024  # From here on, sorting the lookups beats an int32 for each row.
+MOST_COMPARED_IDS = 32  # For so few, comparing every pair beats both.
 
 _ORDER_MATTERS = {"sum": (jnp.add, 0), "prod": (jnp.multiply, 1)}
 
@@ -75,6 +76,11 @@ def _keep(mask: jax.Array, ids: jax.Array) -> jax.Array:
 def last_of_equals(ids: jax.Array, layout: Layout, may_regroup: bool) -> jax.Array:
     """For each lookup, the number of the last one with the same id. Meaningless for a bad id."""
     axis = layout.axis
+    if may_regroup and math.prod(ids.shape[:-1]) <= MOST_COMPARED_IDS:
+        listed = merge_lookup_axes(ids, layout)
+        are_equal = (jnp.expand_dims(listed, axis + 1) == jnp.expand_dims(listed, axis)).all(-1)
+        others = lax.broadcasted_iota(jnp.int32, are_equal.shape, axis + 1)
+        return jnp.where(are_equal, others, 0).max(axis + 1).reshape(ids.shape[:-1])
     if not may_regroup or not sorts(layout):
         last = indexing.scatter(
             jnp.full(layout.slots_shape, -1, jnp.int32), ids, positions(layout), axis, "max"
@@ -113,12 +119,13 @@ def _merge_repeats_first(
     last = last_of_equals(ids, layout, may_regroup=True)
     slots = _keep(in_range(ids, layout.sizes), last[..., None])
     values = values.astype(accumulator(table.dtype))
-    totals = indexing.scatter(jnp.full_like(values, _ORDER_MATTERS[combine][1]), slots, values, axis, combine)
-    ids = _keep(last == positions(layout), ids)
-    if onto_zeros:
-        # XLA folds an addition onto zeros into whatever sum follows it, in place.
-        return indexing.scatter(table, ids, totals.astype(table.dtype), axis, "sum", unique=True)
-    return _apply_totals(table, ids, totals, axis, combine)
+    starts = jnp.zeros_like(values) if onto_zeros else indexing.gather(table, ids, axis).astype(values.dtype)
+    totals = indexing.scatter(starts, slots, values, axis, combine).astype(table.dtype)
+    # XLA folds an addition onto zeros into whatever sum follows it, in place.
+    last_step: Combine = "sum" if onto_zeros else "set"
+    return indexing.scatter(
+        table, _keep(last == positions(layout), ids), totals, axis, last_step, unique=True
+    )
 
 
 def _combine_in_sorted_order(

@@ -20,10 +20,14 @@ inline int64_t stretch_for(int64_t hits) {
   return can_drift(hits) ? ceil_div(std::sqrt(hits) / 2, kBlock) * kBlock : INT64_MAX;
 }
 
-inline int64_t pick_in(Range stretch, Range stream) {
+inline uint64_t hash_of_position(uint64_t position) {
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-  const uint64_t x = (stretch.begin - stream.begin) * kGoldenRatio;
-  return stretch.begin + ((x ^ x >> 32) * kGoldenRatio >> 32) % stretch.size();
+  const uint64_t x = position * kGoldenRatio;
+  return (x ^ x >> 32) * kGoldenRatio >> 32;
+}
+
+inline int64_t pick_in(Range stretch, Range stream) {
+  return stretch.begin + hash_of_position(stretch.begin - stream.begin) % stretch.size();
 }
 
 }  // namespace jgather

@@ -1,5 +1,7 @@
 #include "hot_rows.h"
 
+#include <utility>
+
 #include "common/drift.h"
 
 namespace jgather {
@@ -9,23 +11,40 @@ HotRows::HotRows(const Job& job, Scratch& scratch, int64_t window, int64_t least
       window_(window),
       least_(least),
       samples_(job.problem.batch * job.lookups / window),
+      seen_bits_(std::min(floor_log2(samples_ + 1) + 4, 32)),
+      seen_(scratch.take<uint8_t>(int64_t{1} << seen_bits_)),
       hits_(scratch, samples_),
-      found_(scratch.take<Entry>(capacity())) {}
+      repeats_(scratch.take<Entry>(samples_)) {}
+
+// Most samples are the only one in their row. This drops them without a branch, which a map cannot do.
+int64_t HotRows::sample_repeats() const {
+  const uint32_t columns = ids_.columns, lookups = ids_.lookups, rows = ids_.rows, bound = ids_.bound;
+  const uint32_t wrap = ids_.wrap, window = window_, end = samples_ * window_;
+  const int32_t* const ids = ids_.data;
+  const int bits = seen_bits_;
+  uint8_t* const seen = seen_;
+  Entry* next = repeats_;
+  std::fill_n(seen, int64_t{1} << bits, 0);
+  for (uint32_t at = 0; at < end; at += window) {
+    const uint32_t lookup = at + (hash_of_position(at) & (window - 1));
+    const uint32_t id = count_from_start(ids[lookup], wrap);
+    uint32_t row = columns == 1 ? id : id * columns + lookup % columns;
+    if (lookup >= lookups) row += lookup / lookups * rows;
+    *next = {row, lookup};
+    next += std::exchange(seen[hash_of_row(row, bits)], 1) & (id < bound);
+  }
+  return next - repeats_;
+}
 
 Entries HotRows::find() {
-  hits_.reset(samples_);
-  const Range stream{0, samples_ * window_};
-  const uint32_t columns = ids_.columns, lookups = ids_.lookups;
+  const int64_t repeats = sample_repeats();
+  hits_.reset(repeats);
   int64_t count = 0;
-  for (int64_t at = 0; at < stream.end; at += window_) {
-    const uint32_t lookup = pick_in({at, at + window_}, stream);
-    const uint32_t id = count_from_start(ids_.data[lookup], ids_.wrap);
-    if (id >= ids_.bound) continue;
-    uint32_t row = columns == 1 ? id : id * columns + lookup % columns;
-    if (lookup >= lookups) row += lookup / lookups * ids_.rows;
-    if (++hits_[row] == least_) found_[count++] = {row, lookup};
+  for (int64_t i = 0; i < repeats; ++i) {
+    const Entry entry = repeats_[count] = repeats_[i];
+    count += ++hits_[entry.row] == least_ - 1;
   }
-  return {found_, count};
+  return {repeats_, count};
 }
 
 }  // namespace jgather

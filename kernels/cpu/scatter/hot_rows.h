@@ -10,6 +10,8 @@
 
 namespace jgather {
 
+inline uint32_t hash_of_row(uint32_t row, int bits) { return row * 0x9e3779b1u >> (32 - bits); }
+
 // A number for each of some rows, by open addressing.
 class RowMap {
  public:
@@ -40,7 +42,7 @@ class RowMap {
   static int bits_for(int64_t rows) { return floor_log2(std::max<int64_t>(rows, 1)) + 2; }
 
   Cell& cell_of(uint32_t row) const {
-    uint32_t at = row * 0x9e3779b1u >> (32 - bits_);
+    uint32_t at = hash_of_row(row, bits_);
     // One branch for both tests, which is nearly always predicted.
     while (std::min(cells_[at].row ^ row, cells_[at].row ^ kNoRow) != 0) at = (at + 1) & ((1u << bits_) - 1);
     return cells_[at];
@@ -52,19 +54,28 @@ class RowMap {
 
 class HotRows {
  public:
-  // Samples one lookup in each `window`. A row is hot if `least` of the samples hit it.
+  // Samples one lookup in each `window`, a power of two. A row is hot if `least` of the samples hit it, which
+  // is 2 or more, and now and then if one fewer do.
   HotRows(const Job& job, Scratch& scratch, int64_t window, int64_t least);
 
-  int64_t capacity() const { return samples_ / least_; }
+  // The most hot rows that there can be.
+  static int64_t capacity_for(int64_t lookups, int64_t window, int64_t least) {
+    return lookups / window / (least - 1);
+  }
 
   // Each hot row, with one lookup that hits it. Both are numbered as for `job.batch_ids()`.
   Entries find();
 
  private:
+  // Returns how many of the samples may not be the first to hit their row, having put them in `repeats_`.
+  int64_t sample_repeats() const;
+
   const Ids ids_;
   const int64_t window_, least_, samples_;
+  const int seen_bits_;
+  uint8_t* const seen_;  // By the hash of a row.
   RowMap hits_;
-  Entry* const found_;
+  Entry* const repeats_;
 };
 
 }  // namespace jgather

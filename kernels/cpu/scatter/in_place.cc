@@ -9,15 +9,16 @@
 namespace jgather {
 namespace {
 
-// This finds 99 in 100 of the rows with a hundred terms, and all that have several hundred.
-constexpr int64_t kSampleWindow = 16;
+// This finds 99 in 100 of the rows with two hundred terms, and all that have several times as many.
+constexpr int64_t kSampleWindow = 32;
 constexpr int64_t kHotSamples = 2;
 
 }  // namespace
 
 void sum_in_place(const Job& job, Scratch& scratch) {
   HotRows hot_rows(job, scratch, kSampleWindow, kHotSamples);
-  char* const aside = scratch.take<char>(hot_rows.capacity() * job.problem.outer * job.row_bytes());
+  const int64_t capacity = HotRows::capacity_for(job.problem.batch * job.lookups, kSampleWindow, kHotSamples);
+  char* const aside = scratch.take<char>(capacity * job.problem.outer * job.row_bytes());
   const Entries hot = scratch.measuring() ? Entries{} : hot_rows.find();
   const auto for_each_hot_row = [&](auto visit) {
     char* kept = aside;

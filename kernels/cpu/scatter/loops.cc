@@ -73,6 +73,11 @@ auto loop_for_width(int64_t width) {
     if (width == 8) return scatter_wide<Op, T, 8>;
     if (width == 16) return scatter_wide<Op, T, 16>;
   }
+  if constexpr (std::is_same_v<T, float>) {
+    if (width == 5) return scatter_narrow<Op, T, 5>;
+    if (width == 6) return scatter_narrow<Op, T, 6>;
+    if (width == 7) return scatter_narrow<Op, T, 7>;
+  }
   if (width == 1) return scatter_narrow<Op, T, 1>;
   if (width == 2) return scatter_narrow<Op, T, 2>;
   if (width == 4) return scatter_narrow<Op, T, 4>;

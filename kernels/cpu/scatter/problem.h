@@ -34,8 +34,9 @@ struct PairFamily {
   static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
 };
 
-// For a float32 sum. The buffers are the ids, and the values, which it rewrites in place (merging.cc).
-struct MergingFamily {
+// For a sum onto float32 zeros (hot_sums.cc). The inputs are the ids and the values. The output is an int32
+// for each id, which says whether it names a hot row; then each hot row's number, or -1; and then their sums.
+struct HotSumsFamily {
   using Problem = jgather::Problem;
   static std::vector<int64_t> buffer_bytes(const Problem& problem);
   static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
