@@ -51,11 +51,29 @@ def scatter(
         return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
     if combine == "sum":
         choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
-        if problem and (kernels := choose("hot sums", problem, site, plan.backend).kernels):
-            hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
-            is_hot = hot.is_hot.reshape(*flat.spread_ids_shape(layout), 1)
-            cold_ids = jnp.where(is_hot, padding_mark(ids.dtype), ids)
-            table = scatters.scatter(table, cold_ids, values, plan, combine, onto_zeros, site)
-            # XLA folds a sum with the result into both scatters, so that they work in place.
-            return flat.add_at_places(table, layout, hot.places, hot.sums)
-    return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)
+    return scatter_with_xla(table, ids, values, plan, combine, onto_zeros, site)
+
+
+def scatter_with_xla(
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array,
+    plan: Plan,
+    combine: Combine,
+    onto_zeros: bool,
+    site: Site,
+) -> jax.Array:
+    """XLA's scatter, but where a kernel may run, it sums the hot rows, which would drift."""
+    layout = Layout(table.shape, ids.shape, plan.axis)
+    problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
+    if (
+        combine != "sum"
+        or not (kernels := choose("hot sums", problem, site, plan.backend).kernels)
+        or not problem
+    ):
+        return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)
+    hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
+    cold_ids = jnp.where(hot.is_hot.reshape(*flat.spread_ids_shape(layout), 1), padding_mark(ids.dtype), ids)
+    table = scatters.scatter(table, cold_ids, values, plan, combine, onto_zeros, site)
+    # XLA folds a sum with the result into both scatters, so that they work in place.
+    return flat.add_at_places(table, layout, hot.places, hot.sums)

@@ -70,6 +70,13 @@ def with_hot_rows(rng, rows, shape):
     return np.where(ids == 0, rng.integers(rows, size=shape), ids).astype(np.int32)
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_the_gradient_of_a_crowded_cell_in_a_large_grid_does_not_drift():
+    gradient = jax.jit(jax.grad(lambda grid, coords: 0.1 * jgather.interpolate(grid, coords).sum()))
+    grid = gradient(jnp.zeros((700, 700)), np.full((50_000, 2), [5.5, 7], "float32"))
+    assert_allclose(np.asarray(grid)[4:8, 7], [0, 2500, 2500, 0], rtol=2e-5)
+
+
 def in_eights(ids):
     return jnp.concatenate(jnp.divmod(ids, 8), -1)
 

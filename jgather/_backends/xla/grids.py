@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jgather._backends.site import Site
-from jgather._backends.xla import indexing, scatters
+from jgather._backends.xla import indexing
 from jgather._backends.xla.stencils import Stencil, Taps, total, weighted
 from jgather._base.canonical import in_range, is_static
 from jgather._base.grids import GridCall
@@ -25,9 +25,10 @@ _STORED_ELEMENTS = 2**20  # A CPU stores a scatter's operands. Past this many, i
 _MOST_IN_A_GROUP = 16
 
 
-def run(call: GridCall, site: Site) -> jax.Array:
+def run(call: GridCall, site: Site, scatter: Callable[..., jax.Array]) -> jax.Array:
+    """`scatter` takes the arguments of `scatters.scatter`."""
     if call.operation == "deposit":
-        return _deposit(call, site)
+        return _deposit(call, site, scatter)
     stencil, (shape, dtype, _) = Stencil(call), call.result
     if call.operation == "interpolate":
         part, wide, is_finite = _interpolate, call.wide, stencil.spread(stencil.is_finite)
@@ -100,7 +101,7 @@ def _slopes(call: GridCall, stencil: Stencil, outer: Taps, rows: dict[Taps, jax.
     return jnp.stack([slope(axis) for axis in range(call.depth)], -1)
 
 
-def _deposit(call: GridCall, site: Site) -> jax.Array:
+def _deposit(call: GridCall, site: Site, scatter: Callable[..., jax.Array]) -> jax.Array:
     shape, dtype, _ = call.result
     grid = jnp.zeros(shape, dtype) if call.grid is None else call.grid
     if call.is_empty:
@@ -120,7 +121,7 @@ def _deposit(call: GridCall, site: Site) -> jax.Array:
         stencil, taps = Stencil(call), (*outer, *inner)
         terms = weighted(stencil.spread(stencil.weight(taps)), call.values.astype(call.wide))
         ids = jnp.where(stencil.spread(stencil.is_finite)[..., None], stencil.ids(taps), -1)
-        return scatters.scatter(grid, ids, terms, call.plan, "sum", call.grid is None and not outer, site)
+        return scatter(grid, ids, terms, call.plan, "sum", call.grid is None and not outer, site)
 
     return _for_each(call, outer_axes, add, grid.astype(call.wide) if outer_axes else grid).astype(dtype)
 
