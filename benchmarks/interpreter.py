@@ -1,4 +1,4 @@
-"""What does interpreting an edge program cost, beside the same loop written by hand in C++?"""
+"""What does interpreting an edge program cost, beside the same loop written by hand in C++, on one thread?"""
 
 import ctypes
 import os
@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness import JAX, OURS, Comparison, Spelling, jax_spelling
-from jgather._backends.cpu import programs
-from jgather._backends.cpu.calling import usable_cores
+from benchmarks.harness import OURS, Comparison, Spelling, jax_spelling
+from jgather._backends.cpu import calling, programs
 from jgather._base.loops import Loop, Scatter, Total, take_rows
 
 BY_HAND = "C++ by hand"
 # The compiler may also fuse, reorder and invert the arithmetic, which the kernel does not.
 _FLAGS = (
-    "-std=c++17 -O3 -march=native -pthread -shared -fPIC "
+    "-std=c++17 -O3 -march=native -shared -fPIC "
     "-fno-math-errno -fno-trapping-math -fno-signed-zeros -fassociative-math -freciprocal-math"
 )
 
@@ -88,16 +88,16 @@ def pairs(device: str) -> Iterator[Comparison]:
     def by_hand(uses_blocks: bool) -> Any:
         gradient, arrays = np.empty_like(positions), (x.ctypes for x in (positions, senders, receivers))
         sizes = len(positions), len(senders), ctypes.c_float(box)
-        return function(*arrays, *sizes, uses_blocks, usable_cores(), gradient.ctypes), gradient
+        return function(*arrays, *sizes, uses_blocks, gradient.ctypes), gradient
 
     with jax.enable_x64():
         expected = jax.tree.map(
             np.asarray, jax.jit(plain)(senders, receivers, positions.astype(np.float64), box)
         )
-    arrays = jax.device_put(inputs)
+    with mock.patch.object(calling, "usable_cores", return_value=1):
+        ours = jax_spelling(interpreted, *jax.device_put(inputs))
     rivals = {
-        OURS: [jax_spelling(interpreted, *arrays)],
-        JAX: [jax_spelling(plain, *arrays)],
+        OURS: [ours],
         BY_HAND: [Spelling(partial(by_hand, uses_blocks)) for uses_blocks in (False, True)],
     }
     yield Comparison("pairs", "energy and gradient", "float32", expected, rivals)

@@ -93,9 +93,10 @@ class Author {
     Type stored_type = type;
     if (form == Form::kScatter) {
       const int64_t height = pick({0, rows, rows, rows});
-      operands.insert(operands.begin(), kIds);
+      operands.insert(operands.begin(), pick({kIds, kIds, kIds, -1}));
+      const int64_t reduction = opcode == Opcode::scatter ? pick({1, 1, 2, 3}) : 1;
       add(opcode, type, {}, operands,
-          {add_output(pick({1, 1, 2, 3}), type, height, width), width, column + pick({0, 0, width}), 0});
+          {add_output(reduction, type, height, width), width, column + pick({0, 0, width}), 0});
     } else if (form == Form::kMatmul) {
       add(opcode, type, stored = others, row, {add_input(columns, width, type), width, column, columns});
     } else if (form == Form::kContract) {
@@ -103,14 +104,8 @@ class Author {
       add(opcode, type, {}, operands,
           {add_output(1, Type::kFloat64, columns, width, random_() % 2), width, column, columns});
     } else if (!moves) {
-      const bool takes_three = form == Form::kTernary || form == Form::kSelect;
-      const bool takes_one = form == Form::kUnary || form == Form::kCast;
-      operands.resize(form == Form::kEdge         ? 0
-                      : takes_one                 ? 1
-                      : takes_three               ? 3
-                      : form == Form::kQuaternary ? 4
-                                                  : 2);
-      if (operands.size() > 1 && random_() % 3 == 0) operands[1] = pick({-1, -2});
+      operands.resize(operand_count(form));
+      for (int64_t& operand : operands) operand = random_() % 3 ? operand : pick({-1, -2});
       add(opcode, type, stored = {kIds + 1}, operands);
       stored_type = result_type(opcode, form, type);
     }
@@ -231,7 +226,7 @@ int main() {
   int survivors = 0;
   for (int call = 0; call < kPrograms; ++call) {
     // Every other program moves rows, for which there are the most loops.
-    const Words words = Author(random).write(call % 2 ? 1 + random() % 3 : call * 2);
+    const Words words = Author(random).write(call % 2 ? 1 + random() % 4 : call * 2);
     require(check(random, words, true, call), "a valid program is accepted", call);
     for (int i = 0; i < kDamagedEach; ++i) survivors += check(random, damaged(random, words), false, call);
   }

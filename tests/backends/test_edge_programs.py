@@ -233,6 +233,13 @@ def test_fused_instructions_give_the_bits_of_their_operations(dtype):
     assert {x.name for x in compiled(body, operands).code} == {*FUSED, "read", "store"} - never_negative
     for (name, function), got in zip(FUSED.items(), results(body, operands), strict=True):
         assert_agree(got, function(np, *operands), name)
+    # Each operand in turn is the same for all edges.
+    shared = np.array(3, dtype)
+    choices = lambda xs, shared: [[*xs[:i], shared, *xs[i + 1 :]] for i in range(4)]
+    body = lambda _, *xs: [f(jnp, *some) for some in choices(xs[:4], xs[4]) for f in FUSED.values()]
+    expected = [f(np, *some) for some in choices(operands, np.full(2000, shared)) for f in FUSED.values()]
+    for name, got, theirs in zip([*FUSED] * 4, results(body, operands, [shared]), expected, strict=True):
+        assert_agree(got, theirs, name)
 
 
 @pytest.mark.usefixtures("x64")
@@ -506,6 +513,27 @@ def test_rows_of_every_width_are_gathered_and_reduced(dtype, count):
                 np.float32 if dtype == jnp.bfloat16 and sink[:2][-1:] == ("sum",) else dtype
             )
             np.testing.assert_array_equal(ours.astype(theirs.dtype), theirs, err_msg=str(sink))
+
+
+def test_squares_and_negated_rows():
+    widths, ids = (1, 3, 31), wild_ids(1000, 50)
+    rows, kept = [rng.integers(-9, 9, (1000, n)).astype(np.float32) for n in widths], (ids >= 0) & (ids < 50)
+    body = lambda _, i, *xs: [*(y for x in xs for y in (i, -x)), (xs[1] ** 2).sum(), -(xs[0] ** 2)]
+    arguments = body, [ids, *rows], [], [*[Scatter(50)] * 3, Store(), Total()]
+    assert {x.name for x in compiled(*arguments).code} == {
+        "read",
+        "store",
+        "scatter_negated",
+        "square",
+        "square_add",
+        "add_squares",
+    }
+    *sums, lengths, total = results(*arguments)
+    for got, x in zip(sums, rows, strict=True):
+        np.add.at(got := got.copy(), ids[kept], x[kept])
+        assert not got.any()
+    np.testing.assert_array_equal(lengths, (rows[1] ** 2).sum(1))
+    assert total == -(rows[0] ** 2).sum()
 
 
 def test_a_nan_reaches_only_its_own_row():

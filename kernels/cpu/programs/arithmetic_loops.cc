@@ -54,6 +54,12 @@ JGATHER_INLINE inline auto cast(V x) {
     using Limits = std::numeric_limits<To>;
     using Result = Lanes<To, kCount<V>>;
     constexpr Element<V> kLowest = Limits::lowest(), kBeyond = Element<V>{2} * (Limits::max() / 2 + 1);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // The instruction gives the lowest integer for all that does not fit.
+    if constexpr (std::is_same_v<To, int32_t> && kIsSingle<V>) {
+      return (Result)(((Result)_mm256_cvttps_epi32(x) ^ (x >= kBeyond)) & (x == x));
+    }
+#endif
     const V inside = x < kBeyond ? (x > kLowest ? x : splat<V>(kLowest)) : V{};
     return (Result)(convert<To>(inside) | (convert<To>(x >= kBeyond) & Limits::max()));
   } else {
@@ -81,6 +87,18 @@ JGATHER_INLINE inline V lane_by_lane(Function function, V first, Others... other
 #pragma GCC unroll 1
   for (int lane = 0; lane < kCount<V>; ++lane) results[lane] = function(first[lane], others[lane]...);
   return read<V>(results);
+}
+
+template <bool kIsComplement, typename V>
+JGATHER_INLINE inline V erf_of(V a) {
+  if constexpr (kIsSingle<V>) return error_function<kIsComplement>(a);
+  return lane_by_lane([](double x) { return kIsComplement ? std::erfc(x) : std::erf(x); }, a);
+}
+
+template <typename V>
+JGATHER_INLINE inline V pow_of(V a, V b) {
+  if constexpr (kIsSingle<V>) return power(a, b);
+  return lane_by_lane([](double x, double y) { return std::pow(x, y); }, a, b);
 }
 
 // A cheap formula's loop is unrolled, since its branch would cost as much as its work.
@@ -155,14 +173,17 @@ JGATHER_FROM_LIBRARY(asinh)
 JGATHER_FROM_LIBRARY(acosh)
 JGATHER_FROM_LIBRARY(atanh)
 JGATHER_FROM_LIBRARY(cbrt)
-JGATHER_FROM_LIBRARY(erf)
-JGATHER_FROM_LIBRARY(erfc)
+JGATHER_FORMULA(erf, kCostly, (V a), erf_of<false>(a))
+JGATHER_FORMULA(erfc, kCostly, (V a), erf_of<true>(a))
 JGATHER_FORMULA(erf_inv, kCostly, (V a), lane_by_lane(inverse_erf, a))
 JGATHER_FORMULA(atan2, kCostly, (V a, V b), lane_by_lane([](double y, double x) { return std::atan2(y, x); }, a, b))
-JGATHER_FORMULA(pow, kCostly, (V a, V b), lane_by_lane([](double x, double y) { return std::pow(x, y); }, a, b))
+JGATHER_FORMULA(pow, kCostly, (V a, V b), pow_of(a, b))
 JGATHER_FORMULA(nextafter, kCostly, (V a, V b), next_after(a, b))
 JGATHER_FORMULA(wrap, kCheap, (V a, V b), a < 0 ? wrapping_sum(a, b) : a)
 JGATHER_FORMULA(clamp, kCheap, (V a, V b, V c), combine<Reduction::kMin>(combine<Reduction::kMax>(a, b), c))
+JGATHER_FORMULA(square, kCheap, (V a), a * a)
+JGATHER_FORMULA(square_add, kCheap, (V a, V b), a * a + b)
+JGATHER_FORMULA(add_squares, kCheap, (V a, V b), a * a + b * b)
 JGATHER_FORMULA(add_add, kCheap, (V a, V b, V c), a + b + c)
 JGATHER_FORMULA(add_mul, kCheap, (V a, V b, V c), (a + b) * c)
 JGATHER_FORMULA(sub_mul, kCheap, (V a, V b, V c), (a - b) * c)
@@ -177,16 +198,21 @@ JGATHER_FORMULA(select_lt, kCheap, (V a, V b, V c, V d), a < b ? c : d)
 JGATHER_FORMULA(select_le, kCheap, (V a, V b, V c, V d), a <= b ? c : d)
 // clang-format on
 
-// The result may share a register with an operand of its own width.
-template <typename F, int kWidest, typename... Operands, size_t... kIndex>
+// The result may share a register with an operand of its own width. `kHeld` has a bit for each operand that
+// is known to be uniform, and is read only once: a cheap loop's time is that of its reads and writes.
+template <typename F, int kWidest, int kHeld, typename... Operands, size_t... kIndex>
 JGATHER_INLINE inline void apply(const Step& step, const Block& block, std::index_sequence<kIndex...>) {
   constexpr int N = kVectorBytes / kWidest;
   using Result = Element<decltype(F::of(Lanes<Operands, N>{}...))>;
   Result* to = register_at<Result>(block, step.result);
   const char* from[] = {register_at<char>(block, step.operands[kIndex])...};
   const size_t advances[] = {step.advances[kIndex] * sizeof(Operands)...};
+  Lanes<char, kVectorBytes> held[sizeof...(Operands)];
+  (write(held + kIndex, read<Lanes<Operands, N>>(from[kIndex])), ...);
   const auto apply_at = [&](int lane) JGATHER_INLINE {
-    write(to + lane, F::of(read<Lanes<Operands, N>>(from[kIndex] + lane * sizeof(Operands))...));
+    write(to + lane,
+          F::of((kHeld >> kIndex & 1 ? read<Lanes<Operands, N>>(held + kIndex)
+                                     : read<Lanes<Operands, N>>(from[kIndex] + lane * sizeof(Operands)))...));
   };
   const auto advance = [&]() JGATHER_INLINE {
     to += kUniformLanes;
@@ -205,27 +231,26 @@ JGATHER_INLINE inline void apply(const Step& step, const Block& block, std::inde
   }
 }
 
-template <Opcode kOpcode, Form kForm, typename T>
+template <Opcode kOpcode, Form kForm, typename T, int kHeld>
 void lanewise(const Step& step, const Block& block) {
   using F = Formula<kOpcode>;
   constexpr bool kDividesInDoubles =
       (kOpcode == Opcode::div || kOpcode == Opcode::rem) && std::is_integral_v<T>;
-  constexpr bool kUsesDoubles = kDividesInDoubles || kOpcode == Opcode::sin || kOpcode == Opcode::cos;
-  constexpr bool kWidens =
-      kOpcode == Opcode::to_float64 || kOpcode == Opcode::to_int64 || kOpcode == Opcode::to_uint64;
-  constexpr int kWidest = kUsesDoubles || kWidens ? 8 : sizeof(T);
+  constexpr bool kUsesDoubles = kDividesInDoubles || kOpcode == Opcode::sin || kOpcode == Opcode::cos ||
+                                kOpcode == Opcode::erf || kOpcode == Opcode::erfc || kOpcode == Opcode::pow;
+  constexpr int kWidest = kUsesDoubles || needs_wide_lanes(kOpcode) ? 8 : sizeof(T);
   if constexpr (kForm == Form::kUnary || kForm == Form::kCast) {
-    apply<F, kWidest, T>(step, block, std::make_index_sequence<1>{});
+    apply<F, kWidest, kHeld, T>(step, block, std::make_index_sequence<1>{});
   } else if constexpr (kForm == Form::kBinary || kForm == Form::kComparison) {
-    apply<F, kWidest, T, T>(step, block, std::make_index_sequence<2>{});
+    apply<F, kWidest, kHeld, T, T>(step, block, std::make_index_sequence<2>{});
   } else if constexpr (kForm == Form::kTernary) {
-    apply<F, kWidest, T, T, T>(step, block, std::make_index_sequence<3>{});
+    apply<F, kWidest, kHeld, T, T, T>(step, block, std::make_index_sequence<3>{});
   } else if constexpr (kForm == Form::kQuaternary) {
-    apply<F, kWidest, T, T, T, T>(step, block, std::make_index_sequence<4>{});
+    apply<F, kWidest, kHeld, T, T, T, T>(step, block, std::make_index_sequence<4>{});
   } else if constexpr (kForm == Form::kSelect) {
-    apply<F, kWidest, int32_t, T, T>(step, block, std::make_index_sequence<3>{});
+    apply<F, kWidest, kHeld, int32_t, T, T>(step, block, std::make_index_sequence<3>{});
   } else {
-    apply<F, 8, T, double>(step, block, std::make_index_sequence<2>{});
+    apply<F, 8, kHeld, T, double>(step, block, std::make_index_sequence<2>{});
   }
 }
 
@@ -238,11 +263,32 @@ void number_edges(const Step& step, const Block& block) {
   }
 }
 
+// Each set of held operands is one more loop to compile, so only the common ones have theirs.
+template <Opcode kOpcode, Form kForm, typename T>
+Loop holding([[maybe_unused]] int uniforms) {
+  if constexpr (Formula<kOpcode>::kCost == kCheap && sizeof(T) == 4 && kVectorBytes > 16) {
+    constexpr bool kIsReal = std::is_floating_point_v<T>;
+    if constexpr (kOpcode == Opcode::clamp || kOpcode == Opcode::select) {
+      if ((uniforms & 0b110) == 0b110) return lanewise<kOpcode, kForm, T, 0b110>;
+    }
+    if constexpr (operand_count(kForm) == 2 || (operand_count(kForm) == 3 && kIsReal)) {
+      if (uniforms & 0b10) return lanewise<kOpcode, kForm, T, 0b10>;
+    }
+    if constexpr (operand_count(kForm) == 3 && (kIsReal || kOpcode == Opcode::select)) {
+      if (uniforms & 0b100) return lanewise<kOpcode, kForm, T, 0b100>;
+    }
+    if constexpr (kIsReal && (kOpcode == Opcode::sub || kForm == Form::kComparison)) {
+      if (uniforms & 0b1) return lanewise<kOpcode, kForm, T, 0b1>;
+    }
+  }
+  return lanewise<kOpcode, kForm, T, 0>;
+}
+
 template <Opcode kOpcode, Form kForm, TypeSet kTypes>
-Loop find(Type type) {
+Loop find(Type type, [[maybe_unused]] int uniforms) {
   if constexpr (kForm >= Form::kUnary) {
-    return for_type<kTypes>(type,
-                            [](auto tag) { return lanewise<kOpcode, kForm, typename decltype(tag)::Type>; });
+    return for_type<kTypes>(
+        type, [=](auto tag) { return holding<kOpcode, kForm, typename decltype(tag)::Type>(uniforms); });
   } else {
     return kForm == Form::kEdge && type == Type::kInt32 ? number_edges : nullptr;
   }
@@ -251,11 +297,11 @@ Loop find(Type type) {
 }  // namespace
 
 template <>
-Loop find_arithmetic<ThisInstructionSet>(Opcode opcode, Type type) {
+Loop find_arithmetic<ThisInstructionSet>(Opcode opcode, Type type, int uniforms) {
 #define JGATHER_FIND(name, form, types) find<Opcode::name, Form::k##form, k##types>,
-  static constexpr Loop (*kFinders[])(Type) = {JGATHER_INSTRUCTIONS(JGATHER_FIND)};
+  static constexpr Loop (*kFinders[])(Type, int) = {JGATHER_INSTRUCTIONS(JGATHER_FIND)};
 #undef JGATHER_FIND
-  return kFinders[static_cast<int>(opcode)](type);
+  return kFinders[static_cast<int>(opcode)](type, uniforms);
 }
 
 }  // namespace jgather::programs

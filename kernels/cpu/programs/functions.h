@@ -243,6 +243,33 @@ JGATHER_INLINE inline V sine(V operand) {
   return convert<Element<V>>(except_where(magnitude(x) > 1e6, usual, exact, x));
 }
 
+// The rest are for float32, and are computed in float64.
+
+struct ScaledErfc {  // erfc(x) exp(x^2) / t, in t = 3 / (3 + x). It interpolates at Chebyshev's points.
+  static constexpr double kCoefficients[] = {
+      0.188032051154, 0.188758175583,  0.170823788727, 0.194970990546,  -0.0101758271031,
+      0.419043382478, -0.460040470729, 0.550012529078, -0.298282279108, 0.0568576610051};
+  static constexpr double at(int n) { return kCoefficients[n]; }
+};
+struct Erf {  // erf(x) / x, in -x^2
+  static constexpr double at(int n) { return 1.1283791670955126 * inverse_factorial(n) / (2 * n + 1); }
+};
+
+template <bool kIsComplement, typename V>
+JGATHER_INLINE inline V error_function(V operand) {
+  const auto x = convert<double>(operand), size = magnitude(x), t = 3 / (3 + size);
+  const auto tail = exponential(-(x * x)) * t * sum_series<ScaledErfc, 10>(t);
+  if constexpr (kIsComplement) return convert<float>(x < 0 ? 2 - tail : tail);
+  return convert<float>(size < 0.5 ? x * sum_series<Erf, 7>(-(x * x)) : with_sign_of(x, 1 - tail));
+}
+
+template <typename V>
+JGATHER_INLINE inline V power(V base, V exponent) {
+  const auto x = convert<double>(base), y = convert<double>(exponent), product = y * logarithm(x);
+  const auto exact = [](double a, double b) { return std::pow(a, b); };
+  return convert<float>(except_where((product != product) | (x <= 0), exponential(product), exact, x, y));
+}
+
 inline double inverse_erf(double y) {
   const double size = std::fabs(y);
   if (!(size < 1)) return size == 1 ? y * HUGE_VAL : NAN;

@@ -10,6 +10,7 @@
   X(gather, Gather, Stored)             \
   X(store, Store, Stored)               \
   X(scatter, Scatter, Numbers)          \
+  X(scatter_negated, Scatter, Float32)  \
   X(matmul, Matmul, Floats)             \
   X(contract, Contract, Floats)         \
   X(copy, Unary, Unsigned)              \
@@ -71,6 +72,9 @@
   X(nextafter, Binary, Floats)          \
   X(wrap, Binary, Numbers)              \
   X(clamp, Ternary, Numbers)            \
+  X(square, Unary, Floats)              \
+  X(square_add, Binary, Floats)         \
+  X(add_squares, Binary, Floats)        \
   X(add_add, Ternary, Wrapping)         \
   X(add_mul, Ternary, Wrapping)         \
   X(sub_mul, Ternary, Wrapping)         \
@@ -110,6 +114,20 @@ enum class Form {
   kScale,       // (int32, float64) -> int32: the product, truncated. It divides by a constant.
   kCast,        // (T) -> the type in its name
 };
+
+// Of an instruction that meets no array.
+constexpr int operand_count(Form form) {
+  if (form == Form::kEdge) return 0;
+  if (form == Form::kUnary || form == Form::kCast) return 1;
+  if (form == Form::kTernary || form == Form::kSelect) return 3;
+  return form == Form::kQuaternary ? 4 : 2;
+}
+
+// Whether it takes or gives 64 bits, whatever its type.
+constexpr bool needs_wide_lanes(Opcode opcode) {
+  return opcode == Opcode::scale || opcode == Opcode::to_float64 || opcode == Opcode::to_int64 ||
+         opcode == Opcode::to_uint64;
+}
 
 // The last two are only moved: they fill a register's lane with zeros above them.
 enum class Type { kFloat32, kFloat64, kInt32, kUint32, kInt64, kUint64, kUint8, kUint16 };

@@ -116,7 +116,7 @@ class Job {
         block.first = begin;
         block.count = std::min<int64_t>(kBlockEdges, edges.end - begin);
         block.picked = begin <= pick && pick < begin + kBlockEdges ? pick - begin : -1;
-        run_steps(program_.steps.data(), program_.steps.size(), block);
+        for (const Step& step : program_.steps) step.loop(step, block);
         if (block.picked >= 0) block.records += program_.record_floats;
       }
     }

@@ -33,17 +33,6 @@ void require(bool holds, const char* reason) {
   if (!holds) throw Malformed{reason};
 }
 
-int operand_count(Form form) {
-  if (form == Form::kUnary || form == Form::kCast) return 1;
-  if (form == Form::kTernary || form == Form::kSelect) return 3;
-  return form == Form::kQuaternary ? 4 : 2;
-}
-
-bool needs_wide_lanes(Opcode opcode, Type type) {
-  return bytes_of(type) == 8 || opcode == Opcode::scale || opcode == Opcode::to_float64 ||
-         opcode == Opcode::to_int64 || opcode == Opcode::to_uint64;
-}
-
 // An instruction whose numbers are in range, but may not fit each other.
 struct Instruction {
   Opcode opcode;
@@ -137,13 +126,16 @@ class Decoder {
     const int64_t opcode = take(0, std::size(kDescriptions) - 1, "there is no such opcode");
     instruction.opcode = static_cast<Opcode>(opcode);
     instruction.type = take_type(kDescriptions[opcode].types);
-    if (needs_wide_lanes(instruction.opcode, instruction.type)) program_.lane_bytes = 8;
+    if (bytes_of(instruction.type) == 8 || needs_wide_lanes(instruction.opcode)) program_.lane_bytes = 8;
     instruction.result_count = take(0, kMaxColumns, "it has too many results");
     instruction.operand_count = take(0, kMaxRegisters, "it has too many operands");
     const Form form = instruction.form();
     instruction.results = take_registers(instruction.result_count, 0);
-    const int64_t uniforms = form >= Form::kUnary ? program_.uniforms.size() : 0;
-    instruction.operands = take_registers(instruction.operand_count, -uniforms);
+    const int64_t may_be_uniform = form >= Form::kUnary
+                                       ? instruction.operand_count
+                                       : form == Form::kScatter && instruction.operand_count > 0;
+    instruction.operands = take_registers(may_be_uniform, -int64_t(program_.uniforms.size()));
+    take_registers(instruction.operand_count - may_be_uniform, 0);
     if (form != Form::kEdge && form < Form::kUnary) {
       const bool writes = form == Form::kStore || form == Form::kScatter || form == Form::kContract;
       const int64_t arrays = writes ? program_.outputs.size() : program_.input_bytes.size();
@@ -186,18 +178,19 @@ class Decoder {
 
   void add_step(const Instruction& instruction) {
     Step& step = program_.steps.emplace_back();
+    int uniforms = 0;
     for (int64_t i = 0; i < std::min<int64_t>(instruction.operand_count, 4); ++i) {
       step.operands[i] = offset_of(instruction.operands[i]);
       step.advances[i] = instruction.operands[i] < 0 ? 0 : kUniformLanes;
+      uniforms |= (instruction.operands[i] < 0) << i;
     }
     const Form form = instruction.form();
     if (form == Form::kEdge || form >= Form::kUnary) {
       require(instruction.result_count == 1, "it must have one result");
-      require(instruction.operand_count == (form == Form::kEdge ? 0 : operand_count(form)),
-              "it has the wrong number of operands");
+      require(instruction.operand_count == operand_count(form), "it has the wrong number of operands");
       step.result = offset_of(instruction.results[0]);
       step.loop = for_instruction_set(instructions_, [&](auto set) {
-        return find_arithmetic<decltype(set)>(instruction.opcode, instruction.type);
+        return find_arithmetic<decltype(set)>(instruction.opcode, instruction.type, uniforms);
       });
       return;
     }
@@ -244,6 +237,8 @@ class Decoder {
     require(form == Form::kContract ? output.reduction == Reduction::kSum
                                     : (form == Form::kStore) == (output.reduction == Reduction::kNone),
             "its output has another reduction");
+    access.negates = instruction.opcode == Opcode::scatter_negated;
+    require(!access.negates || output.reduction == Reduction::kSum, "only a sum can be negated");
     const int64_t others = form == Form::kScatter ? 1 : access.factors;
     require(instruction.operand_count > others, "it has the wrong number of operands");
     access.columns = instruction.operand_count - others;

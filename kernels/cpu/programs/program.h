@@ -9,7 +9,8 @@
 //   instruction   opcode, type, how many results and operands, their registers; then, if it names an array:
 //                 array, width, column, factors
 //
-// Uniform register `u` is written `-1 - u`. Only instructions that work lane by lane can read one.
+// Uniform register `u` is written `-1 - u`. It can be a scatter's id, or any operand of an instruction that
+// works lane by lane.
 #pragma once
 
 #include <cstdint>

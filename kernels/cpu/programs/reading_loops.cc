@@ -36,6 +36,13 @@ struct Rows {
     }
   }
 
+  JGATHER_INLINE bool include(uint32_t row) const {
+    using V = Lanes<uint32_t, kLanes<uint32_t>>;
+    SignedBits<V> found{};
+    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>) found |= read<V>(numbers + lane) == row;
+    return lane_bits(found) != 0;
+  }
+
   alignas(64) uint32_t numbers[kBlockEdges];
 };
 
@@ -104,12 +111,10 @@ JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
   return true;
 }
 
-template <int kColumns, bool kHasIds>
-void read_tiles(const Step& step, const Block& block) {
-  if (kHasIds && kColumns > 2 && spread_rows<kColumns>(step, block)) return;
+// Reads `kRead` elements at a time.
+template <int kColumns, int kRead, bool kHasIds>
+JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& block, Rows& starts) {
   constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
-  const Access& access = *step.access;
-  Rows starts(step, block, kHasIds);
   starts.turn_into_offsets(access.width);
   const float* const table = first_column<float>(access, block);
   const int64_t width = access.width;
@@ -128,12 +133,24 @@ void read_tiles(const Step& step, const Block& block) {
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; column += 4) {
       Strip strips[4];
-      for (int i = 0; i < 4; ++i) strips[i] = read_strip<kAtOnce>(rows, i, column);
+      for (int i = 0; i < 4; ++i) strips[i] = read_strip<kRead>(rows, i, column);
       transpose(strips);
       for (int i = 0; i < kAtOnce; ++i)
         write(registers + lane * sizeof(float) + offsets[column + i], strips[i]);
     }
   }
+}
+
+template <int kColumns, bool kHasIds>
+void read_tiles(const Step& step, const Block& block) {
+  if (kHasIds && kColumns > 2 && spread_rows<kColumns>(step, block)) return;
+  const Access& access = *step.access;
+  Rows rows(step, block, kHasIds);
+  if constexpr (kColumns == 3) {
+    // Four elements are quicker to read than three, and only the last row may lack a fourth.
+    if (!rows.include(access.rows - 1)) return transpose_rows<3, 4, kHasIds>(access, block, rows);
+  }
+  transpose_rows<kColumns, (kColumns < 4 ? kColumns : 4), kHasIds>(access, block, rows);
 }
 
 template <bool kHasIds>

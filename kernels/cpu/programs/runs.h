@@ -11,6 +11,11 @@ class Runs {
  public:
   JGATHER_INLINE Runs(const Step& step, const Block& block)
       : ids(register_at<uint32_t>(block, step.operands[0])) {
+    if (step.advances[0] == 0) {
+      is_uniform_ = true;
+      ends_[(block.count - 1) / 64] = uint64_t{1} << (block.count - 1) % 64;
+      return;
+    }
     if (block.count < kBlockEdges) {
       for (int lane = 0; lane <= kBlockEdges; ++lane)
         padded_[lane] = lane < block.count ? ids[lane] : UINT32_MAX;
@@ -27,6 +32,8 @@ class Runs {
     }
     ends_[kWords - 1] |= uint64_t{1} << 63;
   }
+
+  uint32_t id_at(int lane) const { return ids[is_uniform_ ? 0 : lane]; }
 
   int count() const {
     int count = 0;
@@ -46,12 +53,13 @@ class Runs {
     }
   }
 
-  const uint32_t* ids;
+  const uint32_t* ids;  // Of each lane, if there is more than one run.
 
  private:
   static constexpr int kWords = kBlockEdges / 64;
 
-  uint64_t ends_[kWords];
+  bool is_uniform_ = false;
+  uint64_t ends_[kWords] = {};
   uint32_t padded_[kBlockEdges + 1];
 };
 

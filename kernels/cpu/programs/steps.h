@@ -40,6 +40,7 @@ struct Access {
   int64_t width;
   int64_t column;
   int64_t record = -1;  // Of a float32 sum: its place in a stretch's records.
+  bool negates;         // A float32 sum, of the operands' negatives.
   int32_t columns;
   int32_t factors;                   // Of a product: how many rows of the matrix it covers.
   const uint32_t* column_registers;  // These are offsets in bytes, as are all registers here.
@@ -60,13 +61,11 @@ struct Step {
 // Combines `count` elements of two tables into the first.
 using Merge = void (*)(char* into, const char* from, int64_t count);
 
-void run_steps(const Step* first, int64_t count, const Block& block);
-
 void set_aside(const Access& access, const Block& block, uint32_t id);
 
 // Each of these takes only what program.cc has checked.
 template <typename InstructionSet>
-Loop find_arithmetic(Opcode opcode, Type type);
+Loop find_arithmetic(Opcode opcode, Type type, int uniforms);  // With a bit for each uniform operand.
 template <typename InstructionSet>
 Loop find_reading(Opcode opcode, Type type, const Access& access);
 template <typename InstructionSet>

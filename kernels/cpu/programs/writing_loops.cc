@@ -30,19 +30,29 @@ constexpr T identity() {
   return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
 }
 
+template <Reduction kReduction, typename V>
+JGATHER_INLINE inline V negated_if(bool negates, V terms) {
+  if constexpr (kReduction == Reduction::kSum && std::is_same_v<Element<V>, float>) {
+    return (V)((Bits<V>)terms ^ uint32_t{negates} << 31);
+  }
+  return terms;
+}
+
 // Where some columns of a block come from, and the table that they go to.
 template <typename T, int kColumns>
 struct Columns {
   JGATHER_INLINE Columns(const Access& access, const Block& block, int first)
       : table(reinterpret_cast<T*>(block.outputs[access.array]) + access.column + first),
         rows(access.rows),
-        width(access.width) {
+        width(access.width),
+        negates(access.negates) {
     for (int i = 0; i < kColumns; ++i) from[i] = register_at<T>(block, access.column_registers[first + i]);
   }
 
   T* const table;
   const uint32_t rows;
   const int64_t width;
+  const bool negates;
   const T* from[kColumns];
 };
 
@@ -55,13 +65,19 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
     return id < columns.rows ? columns.table + id * columns.width : dropped;
   };
   if constexpr (kColumns < 4 || !std::is_same_v<T, float>) {
+    const auto write_all = [&](auto negates) JGATHER_INLINE {
 #pragma GCC unroll 4
-    for (int lane = 0; lane < kBlockEdges; ++lane) {
-      T* const row = row_of(lane);
-      T terms[kColumns];
-      for (int i = 0; i < kColumns; ++i) terms[i] = read<T>(columns.from[i] + lane);
-      for (int i = 0; i < kColumns; ++i) combine_one<kReduction>(row + i, terms[i]);
+      for (int lane = 0; lane < kBlockEdges; ++lane) {
+        T* const row = row_of(lane);
+        T terms[kColumns];
+        for (int i = 0; i < kColumns; ++i) terms[i] = read<T>(columns.from[i] + lane);
+        for (int i = 0; i < kColumns; ++i) combine_one<kReduction>(row + i, negates ? -terms[i] : terms[i]);
+      }
+    };
+    if constexpr (kReduction == Reduction::kSum && std::is_same_v<T, float>) {
+      if (columns.negates) return write_all(std::true_type{});
     }
+    write_all(std::false_type{});
   } else {
     for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
       float* rows[kTileEdges];
@@ -70,7 +86,8 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
         for (int i = 0; i < kTileEdges; ++i) prefetch(rows[i], kCacheLine);
       }
       const auto read_tile = [&](int column, Strip(&strips)[4]) JGATHER_INLINE {
-        for (int i = 0; i < 4; ++i) strips[i] = read<Strip>(columns.from[column + i] + lane);
+        for (int i = 0; i < 4; ++i)
+          strips[i] = negated_if<kReduction>(columns.negates, read<Strip>(columns.from[column + i] + lane));
         transpose(strips);
       };
 #ifdef __AVX2__
@@ -102,7 +119,7 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
 // Reduces lanes [begin, end) of a few registers into `row`. Every instruction set keeps 32 bytes of partial
 // results for each, and folds them in the same order.
 template <Reduction kReduction, int kColumns, typename T>
-JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, T* row) {
+JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, bool negates, T* row) {
   constexpr int kStride = 32 / sizeof(T), kPieces = kVectorBytes < 32 ? 2 : 1, kHalf = kStride / 2;
   using V = Lanes<T, kStride / kPieces>;
   using Half = Lanes<T, kHalf>;
@@ -125,7 +142,7 @@ JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, 
   const auto fold = [&](int i) JGATHER_INLINE {
     Half halves[2];
     std::memcpy(halves, partial[i], sizeof(halves));
-    return combine<kReduction>(halves[0], halves[1]);
+    return negated_if<kReduction>(negates, combine<kReduction>(halves[0], halves[1]));
   };
   if constexpr (kColumns % 4 == 0 && kHalf == 4) {
     const auto fold_pairs = [](Half a, Half b) JGATHER_INLINE {
@@ -160,11 +177,12 @@ void scatter(const Step& step, const Block& block) {
       constexpr int kAtOnce = kColumns < kTileEdges ? kColumns : kTileEdges;
       if (id >= columns.rows) return;
       for (int i = 0; i < kColumns; i += kAtOnce) {
-        reduce_run<kReduction, kAtOnce>(columns.from + i, begin, end, columns.table + id * columns.width + i);
+        reduce_run<kReduction, kAtOnce>(columns.from + i, begin, end, columns.negates,
+                                        columns.table + id * columns.width + i);
       }
     });
   }
-  if (step.access->record >= 0 && block.picked >= 0) set_aside(*step.access, block, runs.ids[block.picked]);
+  if (step.access->record >= 0 && block.picked >= 0) set_aside(*step.access, block, runs.id_at(block.picked));
 }
 
 template <typename T>

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from jgather._backends.cpu.programs.graph import bits, is_float
-from jgather._backends.cpu.programs.instructions import Instruction
+from jgather._backends.cpu.programs.instructions import SCATTERS, Instruction
 from jgather._backends.cpu.programs.sinks import Output
 
 # Nanoseconds for one float32 of one edge.
-_SIMPLE = 0.06
-_FROM_C_LIBRARY = "tan asin acos atan sinh cosh asinh acosh atanh cbrt erf erfc atan2 pow"
+_SIMPLE = 0.075
+_FROM_C_LIBRARY = "tan asin acos atan sinh cosh asinh acosh atanh cbrt atan2"
 _NANOSECONDS = {
     **dict.fromkeys(("div", "sqrt", "scale", "max", "min", "to_float16", "from_float16"), 0.15),
     **dict.fromkeys(("rem", "exp", "expm1", "log", "population_count", "clz"), 0.6),
     **dict.fromkeys(("log1p", "tanh"), 0.9),
     **dict.fromkeys(("sin", "cos"), 1.5),
     **dict.fromkeys(_FROM_C_LIBRARY.split(), 15.0),
+    **dict.fromkeys(("erf", "erfc", "pow"), 4.0),
     "erf_inv": 100.0,
 }
 _INTEGER_DIVISION = 1.0
@@ -24,11 +25,12 @@ _MOVES = {
     "store": (0.1, 0.25),
     "scatter": (0.5, 0.2),
 }  # A row, a column.
-_MULTIPLY_AND_ADD = 0.025
+_MULTIPLY_AND_ADD = 0.03
 
-_COPY_BYTE = 0.1  # Nanoseconds to clear a byte of a part's own output, and to merge it.
+_COPY_BYTE = 0.25  # Nanoseconds to map and clear a byte of a part's own output, and to merge it.
 _SMALLEST_PART = 30_000  # Nanoseconds. Less is not worth waking a thread for.
-_MAX_PARTS = 64
+_PARTS = (2, 4, 8, 16, 32, 64)
+_NEGLIGIBLE_BYTES = 2**20
 
 
 def nanoseconds_per_edge(code: Sequence[Instruction]) -> float:
@@ -36,28 +38,33 @@ def nanoseconds_per_edge(code: Sequence[Instruction]) -> float:
 
 
 def _nanoseconds(instruction: Instruction) -> float:
-    name, type, results, operands, columns = instruction
+    name, type, _, _, columns = instruction
     if columns is None:
         return (
             _INTEGER_DIVISION
             if name in ("div", "rem") and not is_float(type)
             else _NANOSECONDS.get(name, _SIMPLE)
         )
-    count = len(results) or len(operands) - columns.factors - (name == "scatter")
     if columns.factors:
-        return _MULTIPLY_AND_ADD * columns.factors * count
-    row, column = _MOVES[name]
-    return row + column * count
+        return _MULTIPLY_AND_ADD * columns.factors * instruction.column_count
+    row, column = _MOVES["scatter" if name in SCATTERS else name]
+    return row + column * instruction.column_count
 
 
-def parts(count: int, code: Sequence[Instruction], registers: int, outputs: Sequence[Output]) -> int:
+def parts(count: int, code: Sequence[Instruction], outputs: Sequence[Output]) -> int:
     """Into how many parts to cut the edges. Each has its own copy of every output that is reduced.
 
     The bits follow from the number of parts, so it must not depend on the machine.
     """
-    work, copy_bytes = count * nanoseconds_per_edge(code), sum(x.bytes for x in outputs if x.reducer) + 1
-    # A second thread repays a dear copy. Further copies must be cheap even with no threads for them, and
-    # small beside the arrays that XLA would keep for the registers.
-    spare_bytes = min(0.05 * work / _COPY_BYTE, count * registers / 3)
-    affordable = max(2 if copy_bytes * _COPY_BYTE < work else 1, 1 + spare_bytes / copy_bytes)
-    return 2 ** (int(max(min(work / _SMALLEST_PART, affordable, _MAX_PARTS), 1)).bit_length() - 1)
+    work, copy_bytes = count * nanoseconds_per_edge(code), sum(x.bytes for x in outputs if x.reducer)
+    term_bytes = 4 * count * sum(x.column_count for x in code if x.name in (*SCATTERS, "contract"))
+
+    def is_affordable(parts: int) -> bool:
+        """Few machines have threads for many copies, so those must be cheap without them."""
+        spare_bytes = (parts - 1) * copy_bytes
+        if parts == 2:
+            return _COPY_BYTE * spare_bytes < work
+        is_small = spare_bytes <= max(term_bytes / 6, _NEGLIGIBLE_BYTES)  # XLA would store the terms.
+        return is_small and _COPY_BYTE * spare_bytes <= work / (4 * parts**0.5)
+
+    return max((n for n in _PARTS if n * _SMALLEST_PART <= work and is_affordable(n)), default=1)

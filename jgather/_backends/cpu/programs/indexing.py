@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 from jgather._backends.cpu.programs.elementwise import Numbers, each, formula
 from jgather._backends.cpu.programs.graph import aval_of
 from jgather._backends.cpu.programs.simplifying import SimplifyingGraph
+from jgather._base.dtypes import poison
 
 _COMBINERS = {f"scatter{mark}{name}": name for name in ("add", "sub", "mul", "min", "max") for mark in "-_"}
 
@@ -73,7 +74,8 @@ def read(
     if not fills:
         return values
     on = Numbers(graph, aval_of(eqn.outvars[0]).dtype)
-    filler = on.constant(np.array(params["fill_value"]).astype(on.dtype))
+    fill = poison(on.dtype) if params["fill_value"] is None else params["fill_value"]
+    filler = on.constant(np.array(fill).astype(on.dtype))
     return each(lambda is_valid, value: on("select", is_valid, value, filler), places.are_valid, values)
 
 

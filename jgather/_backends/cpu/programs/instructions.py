@@ -9,6 +9,7 @@ from jgather._backends.cpu.programs.graph import Columns, Graph, Node, bits, is_
 MAX_COLUMNS = 16  # As in kernels/cpu/programs/steps.h.
 _PIECE_LENGTHS = (MAX_COLUMNS, 8, 4, 3, 2, 1)  # Those that have loops of their own.
 
+SCATTERS = ("scatter", "scatter_negated")
 SHARED = ("constant", "uniform")  # Nodes that are the same for every edge, and need no instruction.
 
 
@@ -20,6 +21,15 @@ class Instruction(NamedTuple):
     results: tuple[int, ...]
     operands: tuple[int, ...]
     columns: Columns | None = None
+
+    @property
+    def has_id(self) -> bool:
+        return self.name in ("gather", *SCATTERS)
+
+    @property
+    def column_count(self) -> int:
+        assert self.columns
+        return len(self.results) or len(self.operands) - self.columns.factors - self.has_id
 
 
 def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
@@ -35,7 +45,8 @@ def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
         if node.name in SHARED:
             continue
         if node.detail is None:
-            instructions.append(Instruction(node.name, node.type, (position,), node.operands))
+            name, operands = _with_squares(node)
+            instructions.append(Instruction(name, node.type, (position,), operands))
         else:
             rows[node._replace(detail=node.detail._replace(first=0))][node.detail.first] = position
     for (name, type, operands, columns), results in rows.items():
@@ -123,8 +134,19 @@ def _fused_select(nodes: dict[int, Node], uses: collections.Counter[int], node: 
     return Node(f"select_{test.name}", test.type, (*test.operands, if_true, if_false))
 
 
+def _with_squares(node: Node) -> tuple[str, tuple[int, ...]]:
+    """An operand that is squared need be read only once."""
+    name, x = node.name, node.operands
+    if is_float(node.type) and name in ("mul", "mul_add", "add_products") and x[0] == x[1]:
+        if name != "add_products":
+            return name.replace("mul", "square"), x[1:]
+        if x[2] == x[3]:
+            return "add_squares", x[1:3]
+    return name, x
+
+
 def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruction]:
-    """An instruction that meets an array cannot read a uniform register, so it is given a copy."""
+    """An instruction that meets an array needs a copy of any uniform register but a scatter's id."""
     copies: dict[int, Instruction] = {}
 
     def in_lanes(position: int) -> int:
@@ -135,7 +157,9 @@ def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruct
         copies[copy] = Instruction("copy", node.type, (copy,), (position,))
         return copy
 
-    changed = [
-        x._replace(operands=tuple(map(in_lanes, x.operands))) if x.columns else x for x in instructions
-    ]
+    def with_copies(instruction: Instruction) -> Instruction:
+        operands, kept = instruction.operands, int(instruction.name in SCATTERS)
+        return instruction._replace(operands=(*operands[:kept], *map(in_lanes, operands[kept:])))
+
+    changed = [with_copies(x) if x.columns else x for x in instructions]
     return [*copies.values(), *changed]

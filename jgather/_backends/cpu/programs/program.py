@@ -41,7 +41,7 @@ class Program:
     @property
     def parts(self) -> int:
         """The most threads that can share the edges."""
-        return costs.parts(self.loop.count, self.code, self.registers, self.outputs)
+        return costs.parts(self.loop.count, self.code, self.outputs)
 
     @property
     def scratch_bytes(self) -> int:
@@ -59,10 +59,9 @@ class Program:
             f"r{x}" if x >= 0 else self._uniform(x, "float64" if name == "scale" else type) for x in operands
         ]
         if columns:
-            count = len(results) or len(operands) - columns.factors - (name == "scatter")
-            row = words.pop(0) if name in ("gather", "scatter") else ":" if columns.factors else "edge"
+            row = words.pop(0) if instruction.has_id else ":" if columns.factors else "edge"
             array = f"{'in' if results else 'out'}{columns.array}"
-            words.insert(0, f"{array}[{row}, {columns.first}:{columns.first + count}]")
+            words.insert(0, f"{array}[{row}, {columns.first}:{columns.first + instruction.column_count}]")
         if name == "scatter" and columns:
             name = f"scatter_{self.outputs[columns.array].reducer}"
         assigned = [*(f"r{x}" for x in results), "="] if results else []

@@ -18,6 +18,7 @@ _LIMITS = {
     for name in ("int32", "uint32", "int64", "uint64")
 }
 _COMMUTATIVE = frozenset(("add", "mul", "max", "min", "eq", "ne", "bit_and", "bit_or", "bit_xor"))
+_PLACES = {"uniform": 1, "constant": 2}  # Among operands that commute, these come last.
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
@@ -56,8 +57,8 @@ class SimplifyingGraph(Graph):
         nodes = self.nodes
         if name in _COMMUTATIVE:
             a, b = operands
-            if (nodes[a].name == "constant", a) > (nodes[b].name == "constant", b):
-                operands = b, a  # A constant comes last.
+            if (_PLACES.get(nodes[a].name, 0), a) > (_PLACES.get(nodes[b].name, 0), b):
+                operands = b, a
         if name == "select":
             return self._select(type, *operands)
         is_constant = all(nodes[x].name == "constant" for x in operands)
@@ -118,9 +119,9 @@ class SimplifyingGraph(Graph):
         if value is None:
             if name in ("add", "sub") and (merged := self._merged_selects(name, type, a, b)) is not None:
                 return merged
-            if name in ("add", "sub") and (negated := self._negated(b, type)) is not None:
+            if name in ("add", "sub") and (negated := self.negated(b, type)) is not None:
                 return self.apply("sub" if name == "add" else "add", type, a, negated)
-            if name == "add" and (negated := self._negated(a, type)) is not None:
+            if name == "add" and (negated := self.negated(a, type)) is not None:
                 return self.apply("sub", type, b, negated)
             return None
         # XLA too drops a zero that is added, and multiplies by a constant's reciprocal.
@@ -128,7 +129,16 @@ class SimplifyingGraph(Graph):
             return a
         if name == "div" and 1e-30 < abs(value) < 1e30:
             return self.apply("mul", type, a, self.constant(1 / value, type))
-        if name == "mul" and (negated := self._negated(a, type)) is not None:
+        choice = self.nodes[a]
+        if (
+            name == "mul"
+            and choice.name == "select"
+            and all(self.nodes[x].name == "constant" for x in choice.operands[1:])
+        ):
+            return self._select(
+                type, choice.operands[0], *(self.apply(name, type, x, b) for x in choice.operands[1:])
+            )
+        if name == "mul" and (negated := self.negated(a, type)) is not None:
             return self.apply("mul", type, negated, self.constant(-value, type))
         return None
 
@@ -153,7 +163,8 @@ class SimplifyingGraph(Graph):
             return masked and (*masked[:2], self.apply("mul", type, masked[2], operands[1]))
         return None
 
-    def _negated(self, position: int, type: str) -> int | None:
+    def negated(self, position: int, type: str) -> int | None:
+        """The float of which this one is the negative, if it was made so."""
         node = self.nodes[position]
         is_negation = node.name == "mul" and node.type == type and self.value(node.operands[1], type) == -1
         return node.operands[0] if is_negation else None

@@ -90,7 +90,10 @@ def _scatter(
         row = [reducing.reduce(reducer, on, terms) for terms in zip(*rows, strict=True)]
         columns = [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
         base, offset = addressing.for_scatter(graph, id, sink.row_count)
-        writes += _writes("scatter", on.type, Columns(array, width, offset * width), (base,), row, columns)
+        name, positives = "scatter", [graph.negated(x, "float32") for x in row]
+        if (reducer, on.type) == ("sum", "float32") and None not in positives:
+            name, row = "scatter_negated", [x for x in positives if x is not None]
+        writes += _writes(name, on.type, Columns(array, width, offset * width), (base,), row, columns)
     return output, writes
 
 
