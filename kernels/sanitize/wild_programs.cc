@@ -132,14 +132,15 @@ class Author {
   bool is_wide_ = false;
 };
 
-// Any input may be read as ids, so each is ids, runs of ids, ordinary numbers or any bits at all.
+// Any input may be read as ids, so each is wild ids, runs, good ids, ordinary numbers or any bits at all.
 Bytes wild_input(std::mt19937_64& random, int64_t bytes) {
-  const int kind = random() % 5;
+  const int kind = random() % 6;
   if (kind == 0) return random_numbers(random, bytes, 4);
   std::vector<int32_t> words = wild_ids(random, bytes / 4 + 1, 40);
   for (size_t i = 1; i < words.size(); ++i) {
     if (kind == 1) words[i] = random();
     if (kind == 2 && random() % 20) words[i] = words[i - 1];
+    if (kind == 4) words[i] = random() % 3;
     if (kind == 3) {
       const float number = std::ldexp(int32_t(random()), random() % 30 - 40);
       std::memcpy(&words[i], &number, sizeof(number));

@@ -200,6 +200,11 @@ def test_functions_of_two_floats(dtype):
         expected = reference(a.astype(np.float64), b.astype(np.float64))
         assert_agree(got[name], expected, name, ulps=2 * (name in ("atan2", "pow")))
     np.testing.assert_array_equal(got["nextafter"], np.nextafter(a, b))
+    for name, rounding in (("rem_nearest", "rint"), ("rem_floor", "floor")):
+        x, box = normal(2, 300, dtype=dtype)
+        body = lambda _, x, box, rounding=rounding: x - box * getattr(jnp, rounding)(x / box)
+        assert name in compiled(body, [x, box]).listing()
+        assert_agree(results(body, [x, box])[0], x - box * getattr(np, rounding)(x / box), name)
 
 
 FUSED = {
@@ -473,10 +478,11 @@ def test_operations_within_an_edge_agree_with_xla():
 
 
 def wild_ids(count, rows):
-    """Scattered ids, short runs and long runs, with some of each out of range."""
+    """Scattered ids, short runs and long runs. Some of each are out of range, but none of the first."""
     ids = rng.integers(-2, rows + 2, count)
     ids = np.where(rng.random(count) < 0.05, rng.choice(integers(np.int32), count), ids)
     third = count // 3
+    ids[: third // 2] = rng.integers(rows, size=third // 2)
     return np.concatenate(
         [ids[:third], np.repeat(ids, 3)[:third], np.repeat(ids, 29)[: count - 2 * third]]
     ).astype(np.int32)

@@ -21,7 +21,7 @@ JGATHER_INLINE inline V quotient(V a, V b) {
     return a / b;
   } else {
     constexpr Element<V> kLowest = std::numeric_limits<Element<V>>::lowest();
-    const V divisor = (b == 0) | ((a == kLowest) & (b == ~V{}) & (b < 0)) ? splat<V>(1) : b;
+    const V divisor = ((b == 0) | ((a == kLowest) & (b == ~V{}) & (b < 0))) ? splat<V>(1) : b;
     if constexpr (std::is_same_v<Element<V>, int32_t>) {
       return b == 0 ? ~V{} : convert<int32_t>(convert<double>(a) / convert<double>(divisor));
     } else {
@@ -180,6 +180,8 @@ JGATHER_FORMULA(atan2, kCostly, (V a, V b), lane_by_lane([](double y, double x) 
 JGATHER_FORMULA(pow, kCostly, (V a, V b), pow_of(a, b))
 JGATHER_FORMULA(nextafter, kCostly, (V a, V b), next_after(a, b))
 JGATHER_FORMULA(wrap, kCheap, (V a, V b), a < 0 ? wrapping_sum(a, b) : a)
+JGATHER_FORMULA(rem_nearest, kCostly, (V a, V b), a - b * rounded<kToEven>(a / b))
+JGATHER_FORMULA(rem_floor, kCostly, (V a, V b), a - b * rounded<kDown>(a / b))
 JGATHER_FORMULA(clamp, kCheap, (V a, V b, V c), combine<Reduction::kMin>(combine<Reduction::kMax>(a, b), c))
 JGATHER_FORMULA(square, kCheap, (V a), a * a)
 JGATHER_FORMULA(square_add, kCheap, (V a, V b), a * a + b)

@@ -98,7 +98,7 @@ JGATHER_INLINE inline V float_remainder(V a, V b) {
   if (__builtin_expect(lane_bits(rest >= divisor + divisor) != 0, 0)) {
     for (Element<V> multiple = 256; multiple > 1; multiple /= 2) {
       const V part = divisor * multiple;
-      rest = (rest >= part) & (rest < part + part) ? rest - part : rest;
+      rest = ((rest >= part) & (rest < part + part)) ? rest - part : rest;
     }
   }
   const V usual = with_sign_of(a, rest >= divisor ? rest - divisor : rest);
@@ -116,7 +116,7 @@ JGATHER_INLINE inline V next_after(V from, V towards) {
   const SignedBits<V> start = rank(from), goal = rank(towards);
   const V moved = (V)((start < goal) == (start > 0) ? (Bits<V>)from + 1 : (Bits<V>)from - 1);
   const V next = start == goal ? towards : start == 0 ? with_sign_of(towards, (V)(Bits<V>{} + 1)) : moved;
-  return (from == from) & (towards == towards) ? next : from + towards;
+  return ((from == from) & (towards == towards)) ? next : from + towards;
 }
 
 constexpr double inverse_factorial(int n) { return n < 2 ? 1 : inverse_factorial(n - 1) / n; }

@@ -71,6 +71,8 @@
   X(pow, Binary, Floats)                \
   X(nextafter, Binary, Floats)          \
   X(wrap, Binary, Numbers)              \
+  X(rem_nearest, Binary, Floats)        \
+  X(rem_floor, Binary, Floats)          \
   X(clamp, Ternary, Numbers)            \
   X(square, Unary, Floats)              \
   X(square_add, Binary, Floats)         \

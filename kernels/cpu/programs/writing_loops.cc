@@ -116,6 +116,17 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
   }
 }
 
+// Of a whole register. The halves are independent, where a run's partial results would wait for each other.
+template <Reduction kReduction, int kBytes, typename V>
+JGATHER_INLINE inline V reduce_halves(const char* from) {
+  if constexpr (kBytes == 32) {
+    return read<V>(from);
+  } else {
+    return combine<kReduction>(reduce_halves<kReduction, kBytes / 2, V>(from),
+                               reduce_halves<kReduction, kBytes / 2, V>(from + kBytes / 2));
+  }
+}
+
 // Reduces lanes [begin, end) of a few registers into `row`. Every instruction set keeps 32 bytes of partial
 // results for each, and folds them in the same order.
 template <Reduction kReduction, int kColumns, typename T>
@@ -123,19 +134,26 @@ JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, 
   constexpr int kStride = 32 / sizeof(T), kPieces = kVectorBytes < 32 ? 2 : 1, kHalf = kStride / 2;
   using V = Lanes<T, kStride / kPieces>;
   using Half = Lanes<T, kHalf>;
-  V partial[kColumns][kPieces];
-  const int last = begin + (end - begin - 1) / kStride * kStride;
-  for (int piece = 0; piece < kPieces; ++piece) {
-    const auto is_inside = lane_numbers<SignedBits<V>>() < end - last - piece * kHalf;
-    for (int i = 0; i < kColumns; ++i) {
-      partial[i][piece] =
-          is_inside ? read<V>(from[i] + last + piece * kHalf) : splat<V>(identity<kReduction, T>());
+  V partial[kColumns][kPieces] = {};
+  if (kColumns == 1 && end - begin == kBlockEdges) {
+    for (int piece = 0; piece < kPieces; ++piece) {
+      partial[0][piece] = reduce_halves<kReduction, kBlockEdges * sizeof(T), V>(
+          reinterpret_cast<const char*>(from[0] + piece * kHalf));
     }
-  }
-  for (int lane = begin; lane < last; lane += kStride) {
-    for (int i = 0; i < kColumns; ++i) {
-      for (int piece = 0; piece < kPieces; ++piece) {
-        partial[i][piece] = combine<kReduction>(partial[i][piece], read<V>(from[i] + lane + piece * kHalf));
+  } else {
+    const int last = begin + (end - begin - 1) / kStride * kStride;
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const auto is_inside = lane_numbers<SignedBits<V>>() < end - last - piece * kHalf;
+      for (int i = 0; i < kColumns; ++i) {
+        partial[i][piece] =
+            is_inside ? read<V>(from[i] + last + piece * kHalf) : splat<V>(identity<kReduction, T>());
+      }
+    }
+    for (int lane = begin; lane < last; lane += kStride) {
+      for (int i = 0; i < kColumns; ++i) {
+        for (int piece = 0; piece < kPieces; ++piece) {
+          partial[i][piece] = combine<kReduction>(partial[i][piece], read<V>(from[i] + lane + piece * kHalf));
+        }
       }
     }
   }

@@ -10,7 +10,9 @@ from jgather._backends.cpu.programs.sinks import Output
 _SIMPLE = 0.075
 _FROM_C_LIBRARY = "tan asin acos atan sinh cosh asinh acosh atanh cbrt atan2"
 _NANOSECONDS = {
-    **dict.fromkeys(("div", "sqrt", "scale", "max", "min", "to_float16", "from_float16"), 0.15),
+    **dict.fromkeys(
+        ("div", "rem_nearest", "rem_floor", "sqrt", "scale", "max", "min", "to_float16", "from_float16"), 0.15
+    ),
     **dict.fromkeys(("rem", "exp", "expm1", "log", "population_count", "clz"), 0.6),
     **dict.fromkeys(("log1p", "tanh"), 0.9),
     **dict.fromkeys(("sin", "cos"), 1.5),

@@ -98,6 +98,8 @@ def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -
         return Node("clamp", node.type, (*nodes.pop(lower).operands, node.operands[1]))
     if node.name not in ("add", "sub", "mul"):
         return None
+    if node.name == "sub" and (remainder := _fused_remainder(nodes, uses, node)):
+        return remainder
     inner = [
         nodes[x].name if uses[x] == 1 and is_float(nodes[x].type) == is_float(node.type) else ""
         for x in node.operands
@@ -132,6 +134,21 @@ def _fused_select(nodes: dict[int, Node], uses: collections.Counter[int], node: 
         a, b = nodes.pop(if_true).operands
         return Node("wrap", test.type, (tested, b if a == tested else a))
     return Node(f"select_{test.name}", test.type, (*test.operands, if_true, if_false))
+
+
+def _fused_remainder(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -> Node | None:
+    """`a - b * round(a / b)` is a periodic boundary. As one instruction it costs only its division."""
+    a, product = node.operands
+    factors = nodes[product].operands if nodes[product][:2] == ("mul", node.type) else ()
+    for b, whole in zip(factors, factors[::-1], strict=True):
+        if name := {"round": "rem_nearest", "floor": "rem_floor"}.get(nodes[whole].name):
+            parts = product, whole, *nodes[whole].operands
+            if nodes[parts[-1]] == Node("div", node.type, (a, b)) and all(uses[x] == 1 for x in parts):
+                for x in parts:
+                    del nodes[x]
+                uses.subtract((a, b))
+                return Node(name, node.type, (a, b))
+    return None
 
 
 def _with_squares(node: Node) -> tuple[str, tuple[int, ...]]:
