@@ -57,8 +57,9 @@ def misfit(interface: int, fields: dict[str, list[str]]) -> str | None:
     for handler, names in fields.items():
         if handler not in HANDLERS:
             return f"this jgather has no kernel {handler}; {remedy}"
-        # Fields that were added after `max_threads` may be left out.
-        if "max_threads" not in names or names != field_names(handler)[: len(names)]:
+        # Fields that were added after `max_threads` may be left out, as may an edge program's later opcodes.
+        is_complete = handler == PROGRAMS or "max_threads" in names
+        if not is_complete or names != field_names(handler)[: len(names)]:
             return f"this jgather's kernel {handler} takes other arguments; {remedy}"
     return None
 
