@@ -47,6 +47,7 @@ def test_narrow_rows_in_the_interior_and_beyond(boundary, sizes, width):
     ("method", "sizes", "width"),
     [
         ("linear", (30, 40), 2),
+        ("bspline2", (12, 9), 1),
         ("cubic", (14, 15), 3),
         ("cubic", (20, 9), 1),
         ("bspline2", (9, 12), 4),
@@ -77,6 +78,7 @@ METHODS = {
     "slabs": ("clip", {"sizes": (300, 200), "channels": (8,), "points": (5000,)}),
     "slabs of hashed rows": ("hash", {"sizes": (99, 99, 99), "points": (5000,), "rows": 150_001}),
     "slabs of patches": ("wrap", {"sizes": (70, 60, 50), "points": (5000,), "method": "bspline2"}),
+    "slabs of cells": ("clip", {"sizes": (400, 300), "points": (20_000,), "method": "nearest"}),
     "slabs in groups": (
         "fill",
         {"sizes": (9, 8, 7), "channels": (16,), "points": (1500,), "method": "cubic"},

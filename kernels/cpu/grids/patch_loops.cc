@@ -16,15 +16,18 @@ __attribute__((noinline)) void zip(const float (&axes)[kDepth][kPoints], float* 
   }
 }
 
-// The points that add to the slab. Returns how many.
-__attribute__((noinline)) int choose(const Interior& grid, int taps, const int32_t* offsets, uint64_t skipped,
-                                     uint8_t* __restrict chosen) {
+// A bit for each point that adds to the slab.
+JGATHER_INLINE inline uint64_t reaching_the_slab(const Interior& grid, int taps, const int32_t* offsets) {
   const uint32_t reach = (taps - 1) * grid.strides[0], begin = grid.slab_begin - reach,
                  size = grid.slab_size + reach;
   uint64_t wanted = 0;
   for (int i = 0; i < kPoints; i += N) wanted |= sign_bits((Words)load<N>(offsets + i) - begin < size) << i;
-  wanted &= ~skipped;
-  // Consecutive points often have runs that overlap, and such a load must wait for the store to retire.
+  return wanted;
+}
+
+// Lists the wanted points, and returns how many they are. Consecutive points are kept apart, since their runs
+// often overlap, and such a load must wait for the store to retire.
+__attribute__((noinline)) int list_apart(uint64_t wanted, uint8_t* __restrict chosen) {
   constexpr int kApart = 8;
   int count = 0;
   JGATHER_ROLLED
@@ -53,11 +56,10 @@ struct Cells {
     alignas(kCacheLine) float fractions[kDepth][kPoints];
     const uint64_t skipped = place<1>(grid, coords, offsets, fractions);
     if (are_too_many<1>(skipped)) return kAllPoints;
-    uint8_t chosen[kPoints];
     float* const cells = grid.cells;
-    for (int k = 0, count = choose(grid, 1, offsets, skipped, chosen); k < count; ++k) {
-      float* cell = cells + offsets[chosen[k]];
-      const float* value = values + chosen[k] * kWidth;
+    for (uint64_t rest = reaching_the_slab(grid, 1, offsets) & ~skipped; rest; rest &= rest - 1) {
+      float* cell = cells + offsets[__builtin_ctzll(rest)];
+      const float* value = values + __builtin_ctzll(rest) * kWidth;
       for_each_vector<float>(kWidth, [&](auto lanes, int64_t at) JGATHER_INLINE {
         store<lanes()>(cell + at, load<lanes()>(cell + at) + load<lanes()>(value + at));
       });
@@ -115,7 +117,7 @@ class Patches {
     const uint64_t skipped = locate(grid, coords, offsets, shares) | not_finite<kWidth>(values);
     if (are_too_many<kTaps>(skipped)) return kAllPoints;
     uint8_t chosen[kPoints];
-    const int count = choose(grid, kTaps, offsets, skipped, chosen);
+    const int count = list_apart(reaching_the_slab(grid, kTaps, offsets) & ~skipped, chosen);
     Runs terms;
     JGATHER_ROLLED
     for (int i = 0; i < kPoints; i += kStep) {

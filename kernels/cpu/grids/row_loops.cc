@@ -193,10 +193,12 @@ RowLoops loops_of() {
 
 template <typename T>
 RowLoops typed_loops(const GridProblem& problem) {
+  constexpr bool kIsCommon =
+      std::is_same_v<T, float>;  // The other types get fewer loops, for a quicker build.
   return with_constant<0, 4>(problem.width <= 4 ? problem.width : 0, [&](auto width) {
     switch (problem.group_corners()) {
       case 1:
-        return loops_of<T, 1, width()>();
+        return loops_of<T, kIsCommon ? 1 : 0, width()>();
       case 2:
         return loops_of<T, 2, width()>();
       case 4:
@@ -204,7 +206,7 @@ RowLoops typed_loops(const GridProblem& problem) {
       case 8:
         return loops_of<T, 8, width()>();
       case 9:
-        return loops_of<T, 9, width()>();
+        return loops_of<T, kIsCommon ? 9 : 0, width()>();
       case 16:
         return loops_of<T, 16, width()>();
       default:
