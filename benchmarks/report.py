@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.harness import COMPILED_TORCH, DETERMINISTIC_JAX, FBGEMM, JAX, OURS, TORCH
+from benchmarks.harness import COMPILED_TORCH, DETERMINISTIC_JAX, FBGEMM, JAX, OURS, SCIPY, TORCH
 from benchmarks.steps.catalogue import SUITES as STEP_SUITES
 
 Row = dict[str, Any]
@@ -58,7 +58,7 @@ def _cells(row: Row, rivals: list[str], bandwidth: float) -> dict[str, str]:
     cells = {"Workload": row["name"]} | {
         f"{rival}, ms": milliseconds(figure(rival, "ms")) for rival in rivals
     }
-    cells |= {f"Over {peer}": _cell(speed_over(row, peer), ".2f") for peer in (JAX, TORCH, FBGEMM)}
+    cells |= {f"Over {peer}": _cell(speed_over(row, peer), ".2f") for peer in (JAX, TORCH, FBGEMM, SCIPY)}
     cells["Of bandwidth"] = _cell(_share_of_bandwidth(row, bandwidth), ".0%")
     cells["Temporary MB"] = _cell(figure(OURS, "temporary_bytes", 1e6), ".1f")
     if row["suite"] in (*STEP_SUITES, "cliffs"):
