@@ -157,3 +157,21 @@ def test_the_extreme_of_a_long_bag_shows_a_nan_or_a_bad_id_in_any_place(bags, si
             ids[bags - 1 - np.arange(some.size), some] = culprit
             rows = np.r_[table, np.full((1, width), np.nan, "float32")][ids]
             assert_array_equal(both(table, ids), [rows.max(1), rows.min(1)])
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(("reduce", "is_weighted"), [("sum", True), ("max", False)])
+def test_many_edges_in_no_order(reduce, is_weighted):
+    """Enough that the kernel sorts them, with padding, bad ids and segments that do not exist."""
+    rng = np.random.default_rng(0)
+    table = rng.integers(1, 9, (300, 32)).astype("float32")
+    ids, segments = rng.integers(-1, 300, 40_000, np.int32), rng.integers(-9, 9009, 40_000, np.int32)
+    ids[::5000] = 300
+    weights = rng.integers(1, 4, ids.size).astype("float32") if is_weighted else None
+    options = {"num_segments": 9000, "padding_index": -1, "reduce": reduce, "backend": "native"}
+    bags = jax.jit(lambda x, i, s, w: jgather.gather_reduce(x, i, segment_ids=s, weights=w, **options))
+    terms = np.r_[table, np.full((1, 32), np.nan)][ids] * (weights[:, None] if is_weighted else 1)
+    expected, is_kept = np.zeros((9000, 32)), (ids >= 0) & (segments >= 0) & (segments < 9000)
+    with np.errstate(invalid="ignore"):
+        (np.add if reduce == "sum" else np.maximum).at(expected, segments[is_kept], terms[is_kept])
+    assert_array_equal(bags(table, ids, segments, weights), expected)

@@ -140,7 +140,7 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
   scatter.lookups_per_private_row *= 4;  // Terms cost less than values, which come from memory.
   // A weighted update is mostly a small step on large parameters, whose terms would be lost one by one.
   scatter.adds_table_last |= problem.has_weights && scatter.may_lose_terms();
-  scatter.values_in_order = !job.source.has_ids();
+  scatter.values_in_order = problem.source_indexing != Indexing::kIds;
   scatter.combine = [&](char* tile, int64_t column, Entries entries, const Strides& strides) {
     combine_entries(job, scatter, tile, {column, column + strides.width}, entries);
   };
@@ -152,7 +152,9 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
       (problem.start == Start::kEmpty && problem.edges >= kEdgesPerOrderedRow * problem.target_rows);
   const bool is_in_order = may_be_in_order && (scratch.measuring() || job.target.is_in_order(threads));
   if (is_in_order) reduce_in_order(job, scatter, ordered);
-  if (scratch.measuring() ? job.target.has_ids() : !is_in_order) run(scatter, unordered);
+  if (scratch.measuring() ? job.target.has_ids() : !is_in_order) {
+    repays_sorting(job) ? reduce_sorted(job, unordered) : run(scatter, unordered);
+  }
   if (problem.poison &&
       (scratch.measuring() || (job.misses_a_source && job.source.has_bad_id(problem.marks_padding)))) {
     const End target = job.target.without_offsets(threads, scratch);

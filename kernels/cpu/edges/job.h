@@ -68,4 +68,8 @@ void combine_terms(const EdgeJob& job, const Job& scatter, Links links, Range co
 // A sum or an extreme is a scatter whose values are computed, so `scatter` lends its types and its methods.
 void reduce_in_order(const EdgeJob& job, const Job& scatter, Scratch& scratch);
 
+// The first depends on the problem's shape and types alone.
+bool repays_sorting(const EdgeJob& job);
+void reduce_sorted(const EdgeJob& job, Scratch& scratch);
+
 }  // namespace jgather
