@@ -56,6 +56,8 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         return None  # XLA decodes element by element, which loses from a few rows on.
     if call.operation == "dot" and math.prod(call.row_shape) == 1 and edges <= _MOST_PLAIN_PRODUCTS:
         return "a dot of single numbers is a product, which XLA fuses with its neighbours"
+    if call.operation in ("max", "min"):
+        return None  # XLA needs a second pass to find a NaN.
     # XLA needs extra passes for half precision.
     takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
         is_scatter and call.result.dtype == np.float16
