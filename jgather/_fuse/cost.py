@@ -17,8 +17,9 @@ from jgather._jaxpr.access import values_of
 from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
-MARGIN = 1.3  # How many times as fast a rewrite must seem, since the estimates are rough.
-TILED_MARGIN = 1.0  # Tiles run the same arithmetic, so less is uncertain, if they halve the memory.
+MARGIN = (
+    1.3  # How many times as fast a rewrite must seem, unless it saves much memory: the estimates are rough.
+)
 
 NARROWEST_LOOKED_UP_ROW, NARROWEST_STORED_ROW = 3, 8  # For an edge sum to beat a plain scatter.
 NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has a table to spare.
@@ -26,9 +27,9 @@ WIDE_ROW = 8  # From here on the edge kernels beat an edge program.
 LARGEST_EDGE_VALUE = 4096  # Elements of one value on one edge. Past this, registers leave the cache.
 LONGEST_INNER_AXIS = 16  # An axis of lookups this short may be unrolled within an edge.
 LARGEST_EDGE_PRODUCT = 1024  # Multiply-adds on one edge. XLA's matrix products are faster on more.
+DENSE_PER_LOOKED_UP = 8  # Elements of a loop's largest array, for each that it looks up.
 FEWEST_EDGES = 256  # For a loop over them.
 SPARSEST_SINK = 1  # Elements of a table for each that a loop adds to it.
-NARROWEST_DIFFERENCE = 16  # Narrower rows are often coordinates, whose differences must be taken first.
 NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth grouping their rows.
 SMALLEST_MOVE = 16  # Elements of a matrix. A smaller one costs an edge less than another lookup does.
 MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which reads the rows again.
@@ -41,16 +42,17 @@ MOST_LOOKUPS_PER_ROW = 4  # With more, a pass over the table is a small part of 
 COST_OF_A_WEIGHT = 4  # In elements of the table. An update's scale becomes a weight for each lookup.
 
 BYTE = 0.04  # To write one, and read it again.
-CACHED_BYTE = 0.03
+CACHED_BYTE = 0.02
 SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memory counts too.
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
-CALL = 15_000  # To start a kernel, or one turn of a loop.
+CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
 MULTIPLY_ADD = 0.02
 PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
 
 ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION: 0.06}
 _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row, and for each element.
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
+_MOST_FUSIONS = 3
 _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
@@ -75,10 +77,12 @@ def total(costs: Iterable[Cost]) -> Cost:
     return sum(costs, Cost())
 
 
-def gains(before: Cost, after: Cost, margin: float = MARGIN) -> str | None:
+def gains(before: Cost, after: Cost) -> str | None:
     """Why a rewrite is not worth making, if it is not."""
     if after.bytes > before.bytes:
         return "that would take more memory"
+    saves_much = before.bytes >= _FRESH_BYTES and after.bytes * MARGIN < before.bytes
+    margin = 1.0 if saves_much else MARGIN
     return "XLA is about as fast here" if after.total * margin > before.total else None
 
 
@@ -108,7 +112,7 @@ def scatter_kernel(rows: int, elements: int) -> float:
 
 def edge_kernel(heads: int, elements: int) -> float:
     """A head is the part of an edge's row that has one weight, or gives one dot."""
-    return CALL + _KERNEL_HEAD * heads + _LOOKUP[Kind.GATHER][1] * elements
+    return CALL / 5 + _KERNEL_HEAD * heads + _LOOKUP[Kind.GATHER][1] * elements
 
 
 def product(multiply_adds: int, elements: int) -> float:
@@ -171,12 +175,13 @@ def written_bytes(graph: Graph, eqn: JaxprEqn) -> int:
     return sum(nbytes(var) for var in eqn.outvars if var in graph.users and is_written(graph, var))
 
 
-def on_xla(graph: Graph, eqns: Iterable[JaxprEqn]) -> Cost:
+def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:
     """Of the equations as they stand, which are in order."""
     places = {eqn: place for place, eqn in enumerate(dict.fromkeys(eqns))}
     written = {eqn: written_bytes(graph, eqn) for eqn in places}
     # An array is held until the last fusion that reads it.
     ends: dict[JaxprEqn, int] = {}
+    fusions: dict[JaxprEqn, set[JaxprEqn]] = {}  # What is not written is computed again in each.
     changes = [0] * (len(places) + 2)
     for eqn, place in reversed(places.items()):
         users = [user for var in eqn.outvars for user in graph.users.get(var, ())]
@@ -184,10 +189,12 @@ def on_xla(graph: Graph, eqns: Iterable[JaxprEqn]) -> Cost:
         ends[eqn] = max(reads, default=len(places))
         changes[place] += written[eqn]
         changes[ends[eqn] + 1] -= written[eqn]
+        is_fused = is_fusable(eqn) and not written[eqn] and users
+        fusions[eqn] = set().union(*(fusions.get(user, {user}) for user in users)) if is_fused else {eqn}
+        fusions[eqn] = set(itertools.islice(fusions[eqn], _MOST_FUSIONS))
         ends[eqn] = ends[eqn] if is_fusable(eqn) else place
-    return Cost(
-        sum(map(_time_on_xla, places)) + BYTE * sum(written.values()), max(itertools.accumulate(changes))
-    )
+    time = sum(_time_on_xla(eqn) * len(fusions[eqn]) for eqn in places)
+    return Cost(time + byte * sum(written.values()), max(itertools.accumulate(changes)))
 
 
 def _time_on_xla(eqn: Any) -> float:

@@ -31,6 +31,9 @@ class Graph:
     def equations(self) -> list[JaxprEqn]:
         return self.cut(self.outputs, ())[1]
 
+    def types(self) -> list[Any]:
+        return [var.aval for var in self.users]
+
     def maker(self, atom: Atom) -> JaxprEqn | None:
         return self._makers.get(atom) if isinstance(atom, Var) else None
 

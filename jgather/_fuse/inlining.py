@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
+from jax.extend.core.primitives import transpose_p
 
+from jgather._fuse.analysis.primitives import doubt_on_types
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import REGION, Atom, callee, opened
 
@@ -43,13 +45,25 @@ class Inliner:
                 if fits and all(inner.ctx == eqn.ctx for inner in body.eqns):
                     renamed.update(zip(eqn.outvars, copy_body(eqn, body, consts, eqns), strict=True))
                     continue
-            eqns.append(eqn)
+            eqns += _with_its_transpose_apart(eqn)
         return jaxpr.replace(eqns=eqns, outvars=_rename(jaxpr.outvars, renamed), debug_info=jaxpr.debug_info)
 
     def _body(self, eqn: JaxprEqn) -> Any | None:
         if eqn.primitive.name == "custom_jvp_call" and not self._keeps_derivatives:
             return eqn.params["call_jaxpr"]
         return callee(eqn) if _is_only_a_call(eqn) else None
+
+
+def _with_its_transpose_apart(eqn: Any) -> list[JaxprEqn]:
+    """A reshape may transpose first, which the rules expect to be an equation of its own."""
+    if eqn.primitive.name != "reshape" or eqn.params["dimensions"] is None or doubt_on_types(eqn):
+        return [eqn]
+    order, array = tuple(map(int, eqn.params["dimensions"])), eqn.invars[0].aval
+    turned = Var(array.update(shape=tuple(array.shape[axis] for axis in order)))
+    return [
+        eqn.replace(outvars=[turned], primitive=transpose_p, params={"permutation": order}),
+        eqn.replace(invars=[turned], params=eqn.params | {"dimensions": None}),
+    ]
 
 
 def _is_only_a_call(eqn: JaxprEqn) -> bool:

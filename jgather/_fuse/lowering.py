@@ -44,7 +44,8 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
             records[region] = record
         if record.made:
             jaxpr = jaxpr_of(jaxpr.invars, record.graph.outputs, record.graph.equations())
-        return evaluate(jaxpr, *operands)
+        with x64_for(record.graph.types()):
+            return evaluate(jaxpr, *operands)
 
 
 def _local(jaxpr: Jaxpr, operands: Any) -> Jaxpr:

@@ -82,7 +82,7 @@ class _Outliner:
         body, consts = opened(eqn.params["call_jaxpr"])
         inner = self._values_inliner.flatten(body).eqns
         is_plain = all(not doubt(step) and not has_lookups(step) and step.ctx == eqn.ctx for step in inner)
-        return is_plain and not consts and not doubt_on_types(eqn)
+        return is_plain and len(eqn.outvars) == 1 and not consts and not doubt_on_types(eqn)
 
     def rewrite(self, program: Any) -> Any:
         if program is None:

@@ -15,6 +15,7 @@ from jgather._fuse.graph import Graph, simplified
 from jgather._fuse.inlining import OWN_CALL, Inliner, copy_body
 from jgather._fuse.values import Values
 from jgather._jaxpr.walking import Atom, variables
+from jgather._primitives.compiling import x64_for
 
 
 class Setting(NamedTuple):
@@ -49,7 +50,6 @@ class Rewrite:
     listings: Callable[[], list[str]] | None = None
     stores: Sequence[tuple[JaxprEqn, Var, str]] = ()  # Edges' arrays that it writes: maker, array and reason.
     calls_kernels: bool = True
-    margin: float = cost.MARGIN
 
 
 class Refusal(NamedTuple):
@@ -84,20 +84,28 @@ def apply(rules: Iterable[Rule], graph: Graph, setting: Setting, numbered: bool 
     record = Record(setting, graph)
     for rule in rules:
         count = len(record.made)
-        for found in rule(record.graph, setting):
-            reason = found.reason if isinstance(found, Refusal) else None
-            if isinstance(found, Rewrite) and not found.is_needed:
-                reason = cost.gains(found.before, found.after, found.margin)
-                reason = reason and f"as {found.became}, {reason}"
-            if reason:
-                record.refusals = {eqn.outvars[0]: reason for eqn in found.lookups} | record.refusals
-            elif isinstance(found, Rewrite):
-                # Splicing changes the equations that it replaces.
-                kept = replace(found, lookups=[eqn.replace() for eqn in found.lookups])
-                record.made.append((kept, _splice(record.graph, found, numbered)))
+        with x64_for(record.graph.types()):
+            for found in rule(record.graph, setting):
+                _decide(record, found, numbered)
         if len(record.made) > count:
             record.graph = simplified(record.graph.equations(), record.graph.outputs, graph.slices)
     return record
+
+
+def _decide(record: Record, found: Rewrite | Refusal, numbered: bool) -> None:
+    if (
+        isinstance(found, Rewrite)
+        and not found.is_needed
+        and (reason := cost.gains(found.before, found.after))
+    ):
+        found = Refusal(found.lookups, f"as {found.became}, {reason}")
+    if isinstance(found, Refusal):
+        for eqn in found.lookups:
+            record.refusals.setdefault(eqn.outvars[0], found.reason)
+    else:
+        # Splicing changes the equations that it replaces.
+        kept = replace(found, lookups=[eqn.replace() for eqn in found.lookups])
+        record.made.append((kept, _splice(record.graph, found, numbered)))
 
 
 def _splice(graph: Graph, rewrite: Rewrite, numbered: bool) -> list[str]:
@@ -117,7 +125,7 @@ def _traced(graph: Graph, step: Step, name: str, model: JaxprEqn) -> list[JaxprE
         return step.emit(Values(graph, dict(zip(inputs, arrays, strict=True))))
 
     function.__name__ = function.__qualname__ = name or "rewritten"
-    with model.ctx.manager:
+    with model.ctx.manager, x64_for(var.aval for var in inputs):
         program = jax.make_jaxpr(jax.jit(function) if name else function)(*(var.aval for var in inputs))
     eqns: list[JaxprEqn] = []
     body = Inliner(keeps_derivatives=False).flatten(program.jaxpr)

@@ -34,7 +34,9 @@ def compiled_primitive(name: str) -> Primitive:
 
 def x64_for(types: Iterable[Any]) -> AbstractContextManager[Any]:
     """Allows 64 bits if any of the types has them. A `with jax.enable_x64()` may have ended since tracing."""
-    is_wide = any(array.dtype.name in ("float64", "int64", "uint64", "complex128") for array in types)
+    is_wide = any(
+        dtype.name in ("float64", "int64", "uint64", "complex128") for dtype in {x.dtype for x in types}
+    )
     return jax.enable_x64(is_wide or bool(jax.config.jax_enable_x64))  # type: ignore[attr-defined]
 
 

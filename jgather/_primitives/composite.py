@@ -77,9 +77,13 @@ def define_transforms(
         results = run(function, known, given, params)[1] if given else {}
         return [results.get(place) for place in range(len(operands))]
 
-    def batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
-        mapped = [place for place, axis in enumerate(axes) if axis is not None]
-        if not mapped:
+    def batch(
+        axis: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+    ) -> tuple[Any, Any]:
+        mapped = [place for place, own in enumerate(axes) if own is not None]
+        # A derivative rule inside may name the axis. Without a name of the user's it has a bare object.
+        name = None if type(axis.name) is object else axis.name
+        if not mapped and name is None:
             results = primitive.bind(*operands, **params)
             return results, [None] * len(results)
         result_axes: list[int | None] = []
@@ -88,10 +92,10 @@ def define_transforms(
             program = program_of(operands, params)
             result_axes.extend(0 if moves else None for moves in _reached(program, mapped))
             results = list(enumerate(zip(evaluate(program, *operands), result_axes, strict=True)))
-            return tuple({n: x for n, (x, axis) in results if axis == own} for own in (0, None))  # type: ignore[return-value]
+            return tuple({n: x for n, (x, at) in results if at == own} for own in (0, None))  # type: ignore[return-value]
 
         def function(operands: Sequence[Any], _: Any) -> Any:
-            moved, shared = jax.vmap(one, tuple(axes), (0, None))(*operands)
+            moved, shared = jax.vmap(one, tuple(axes), (0, None), name, axis.size)(*operands)
             return [x for _, x in sorted((moved | shared).items())], {}
 
         return run(function, operands, (), params)[0], result_axes

@@ -29,7 +29,6 @@ def any_size(monkeypatch, on_cpu):
         "NARROWEST_MATRIX": 2,
         "ROWS_PER_MATRIX": 0,
         "SMALLEST_MOVE": 0,
-        "NARROWEST_DIFFERENCE": 2,
     }.items():
         monkeypatch.setattr(cost, name, value)
     monkeypatch.setattr(cost, "gains", lambda *_: None)

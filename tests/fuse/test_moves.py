@@ -48,8 +48,13 @@ def test_a_segment_with_no_edge_stays_zero_beside_a_nan_weight():
 
 def test_a_difference_keeps_its_digits_beside_a_shared_offset():
     x, _, i, j = graph(width=16)
-    x, w = 10_000 + x / 100, RNG.normal(size=(16, 4)).astype(np.float32)
-    f, i, j = lambda x, w, i, j: (x[i] - x[j]) @ w, i % len(x), j % len(x)
+    # Two distant clusters, with no edge between them, and a row of padding.
+    x, w = (
+        np.repeat([[1e4], [-5e3]], 5, axis=0).astype(np.float32) + x / 100,
+        RNG.normal(size=(16, 4)).astype(np.float32),
+    )
+    f, i, j = lambda x, w, i, j: (x[i] - x[j]) @ w, i % 9, i % 9 // 5 * 5 + j % 4
+    x[9] = 0
     assert fates(f, x, w, i, j)[0] == MOVED
     np.testing.assert_allclose(jgather.fuse(f)(x, w, i, j), f(x.astype(float), w, i, j), atol=1e-7)
 
@@ -95,3 +100,32 @@ def test_inside_a_linear_solve():
     for gradient in (jax.grad(jgather.fuse(loss), 1), jgather.fuse(jax.grad(loss, 1))):
         assert_same(gradient(*args), jax.jit(jax.grad(loss, 1))(*args), 1e-4)
         assert kernels_in(gradient, *args)
+
+
+def test_terms_that_cancel_on_each_edge_are_not_summed_apart():
+    m, w = 100 + RNG.normal(size=(2000, 4)).astype(np.float32), np.eye(4, dtype=np.float32)
+    f = lambda m, w, y, ids: jax.ops.segment_sum(m @ w - y, ids, 2)
+    assert (jgather.fuse(f)(m, w, m - 0.25, np.arange(2000) % 2) == 250).all()
+
+
+def test_a_masked_term_still_meets_the_weight_outside_its_mask():
+    f = lambda m, w, scale, ids: jax.ops.segment_sum(jnp.where(scale > 0, m @ w, 0) / scale, ids, 2)
+    args = (
+        np.ones((3, 4), np.float32),
+        np.ones((4, 4), np.float32),
+        np.array([[1.0], [2], [0]]),
+        np.array([0, 0, 1]),
+    )
+    assert_same(jgather.fuse(f)(*args), f(*args))
+
+
+def test_an_axis_along_which_both_operands_repeat_still_counts():
+    def f(m, matrices, ids):
+        repeated = jnp.broadcast_to(m[:, None], (len(m), 3, 8))
+        first = jnp.einsum("ekd,edo->eko", repeated, matrices[ids]).sum(1)
+        second = jnp.einsum("ekd,kdo->eo", repeated, jnp.broadcast_to(matrices[0], (3, 8, 8)))
+        return jnp.sin(first).sum() + jnp.sin(jax.ops.segment_sum(second, ids, 2)).sum()
+
+    args = *(RNG.normal(size=shape).astype(np.float32) / 4 for shape in ((9, 8), (2, 8, 8))), np.arange(9) % 2
+    step = jax.value_and_grad(f, (0, 1))
+    assert_same(jgather.fuse(step)(*args), jax.jit(step)(*args))

@@ -157,3 +157,17 @@ def test_sparse_grad(dtype):
     assert isinstance(grads["table"], jgather.sparse.Rows)
     tolerance = 2e-5 if dtype == np.float32 else 3e-2
     assert_same(grads | {"table": grads["table"].to_dense()}, jax.grad(f)(params), tolerance)
+
+
+def test_a_derivative_rule_may_name_a_mapped_axis():
+    shared = jax.custom_jvp(lambda x: x + 0)
+    shared.defjvp(lambda primals, tangents: (shared(*primals), lax.pmean(tangents[0], "b")))
+    f = lambda x: (shared(x)[SENDERS] ** 2).sum()
+    gradient = lambda f: jax.grad(lambda x: jax.vmap(f, axis_name="b")(x).sum())
+    assert_same(gradient(jgather.fuse(f))(np.stack([X, 2 * X])), gradient(f)(jnp.stack([X, 2 * X])))
+
+
+def test_no_tracer_leaks():
+    f = jax.grad(lambda x: jnp.tanh(x[SENDERS] - x[RECEIVERS]).sum())
+    with jax.checking_leaks():
+        assert set(fates(f, X)) == {"edge program"}

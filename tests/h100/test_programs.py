@@ -3,10 +3,12 @@
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental import compute_on
 
 import jgather
+from benchmarks.steps import catalogue
 from jgather import optim, sparse
 from tests.families import Sizes, families
 from tests.gpu.devices import HANDLER
@@ -94,3 +96,18 @@ def test_a_native_sum_on_the_host_is_refused():
     for offloaded in on_the_host(partial(jgather.scatter, backend="native")):
         with pytest.raises(ValueError, match="cannot call a kernel on its host"):
             jax.jit(offloaded).lower(array(1000, 64), ids(512), array(512, 64))
+
+
+@pytest.mark.parametrize(("name", "memory", "share"), [("mpnn", None, 0.2), ("gatv2", 2**28, 0.3)])
+def test_fuse_saves_memory_on_a_large_graph(name, memory, share):
+    program = catalogue.PROGRAMS[name]
+    half, whole = (program.inputs(np.random.default_rng(0), scale) for scale in (0.5, 1))
+    larger = lambda a, b: array(
+        *np.where(np.equal(a.shape, b.shape), 1, 40) * np.array(b.shape, int), dtype=b.dtype
+    )
+    arguments = jax.tree.map(larger, half, whole)
+    ours, plain = (
+        compiled(f, *arguments, donate=0) for f in (jgather.fuse(program.plain, memory=memory), program.plain)
+    )
+    assert ours.temporary_bytes <= share * plain.temporary_bytes, (ours, plain)
+    assert (ours.loops > 0) == (memory is not None)

@@ -28,7 +28,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()  # Moves or repeats elements, and changes none.
     CHEAP = enum.auto()  # Element by element, in an instruction or two.
     COSTLY = enum.auto()  # Element by element, in many.
-    REDUCTION = enum.auto()
+    REDUCTION = enum.auto()  # Or other work along an axis, which XLA does not fuse.
     PRODUCT = enum.auto()
     GATHER = enum.auto()
     SCATTER = enum.auto()
@@ -141,6 +141,8 @@ RULES = {
     **_rules("add add_any sub neg abs sign max min clamp square select_n nextafter", Kind.CHEAP),
     **_rules("floor ceil is_finite eq ne lt le gt ge and or xor not one_minus_square", Kind.CHEAP),
     **_rules("shift_left shift_right_logical shift_right_arithmetic population_count clz", Kind.CHEAP),
+    **_rules("real imag complex", Kind.CHEAP),
+    **_rules("conj", Kind.CHEAP, parameters="input_dtype"),
     **_rules("mul", Kind.CHEAP, parameters="out_dtype"),
     **_rules("round", Kind.CHEAP, parameters="rounding_method"),
     **_rules("integer_pow", Kind.CHEAP, parameters="y"),
@@ -157,6 +159,8 @@ RULES = {
     ),
     **_rules("argmax argmin", Kind.REDUCTION, _dropping("axes", reduces=False), "axes index_dtype"),
     **_rules("cumsum cumprod cummax cummin", Kind.REDUCTION, _along("axis"), "axis reverse"),
+    **_rules("cumlogsumexp", Kind.REDUCTION, _along("axis"), "axis reverse"),
+    **_rules("dynamic_update_slice", Kind.REDUCTION, _where_shapes_agree),
     **_rules("dot_general", Kind.PRODUCT, _dot, "dimension_numbers precision preferred_element_type"),
     **_rules("gather", Kind.GATHER, _indexing, f"{_INDEXING} slice_sizes fill_value"),
     **_rules(

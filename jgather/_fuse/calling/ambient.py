@@ -24,12 +24,11 @@ def ambient_state() -> dict[str, Any]:
                 haiku.maybe_get_rng_sequence_state(),
             )
     # linen and numpyro have no public way to ask.
-    if (linen := sys.modules.get("flax.linen.module")) and (
-        module := linen._context.module_stack[-1]
-    ) is not None:
+    linen = getattr(sys.modules.get("flax.linen.module"), "_context", None)
+    if (module := getattr(linen, "module_stack", [None])[-1]) is not None:
         state["linen"] = module
-    if (primitives := sys.modules.get("numpyro.primitives")) and primitives._PYRO_STACK:
-        state["numpyro"] = tuple(primitives._PYRO_STACK)
+    if handlers := getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", None):
+        state["numpyro"] = tuple(handlers)
     if scope := getattr(sys.modules.get("keras"), "StatelessScope", None):  # It came with Keras 3.
         with scope(initialize_variables=False) as inner:
             if inner.original_scope is not None:

@@ -31,7 +31,8 @@ def fuse(f: Callable[P, R], *, memory: int | None = None) -> Callable[P, R]:
 
     It avoids storing the looked-up rows, in both directions. Speed, memory and rounding change, and nothing
     else: bad indices, NaN, effects and derivative rules behave as in JAX. What cannot be shown to be equal,
-    or would not gain, is left alone, and `explain` says which. Every transform works on either side.
+    or would not gain, is left alone, and `explain` says which. `jit`, `vmap` and derivatives work on either
+    side.
 
     Args:
         f: Any function that `jax.jit` could trace, with arguments of any type. Arrays and Python floats are

@@ -38,11 +38,11 @@ def _factors(graph: Graph, eqn: JaxprEqn | None, dims: Dims) -> list[Factor]:
     """The two operands of a product with these dims, or none."""
     is_product = eqn and eqn.primitive.name in ("mul", "dot_general") and all(map(is_float, eqn.invars))
     found = axes.operand_dims(eqn, dims) if eqn and is_product else None
-    return (
-        [stored(graph, atom, own) for atom, own in zip(eqn.invars, found, strict=True)]
-        if eqn and found
-        else []
-    )
+    if not eqn or not found:
+        return []
+    factors = [stored(graph, atom, own) for atom, own in zip(eqn.invars, found, strict=True)]
+    # An axis along which both are only repeated still counts in a sum.
+    return [] if without(flat(found[0]), flat(dims) + factors[0].axes + factors[1].axes) else factors
 
 
 def _terms(graph: Graph, atom: Atom, dims: Dims) -> tuple[list[Factor], Any]:

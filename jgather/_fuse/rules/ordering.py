@@ -23,7 +23,7 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
     for eqn in backwards(graph):
         if eqn.primitive.name != "jit" or not eqn.params["name"].startswith(OWN_CALL + UPDATE):
             continue
-        reads = _unordered_reads(graph, eqn)
+        reads = _reads(graph, eqn)
         # Otherwise a copy of the table would be smaller than what must be stored to avoid it.
         if reads and cost.forcing(graph, reads).bytes < cost.nbytes(eqn.invars[0]):
             yield Rewrite(
@@ -31,10 +31,9 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
             )
 
 
-def _unordered_reads(graph: Graph, update: JaxprEqn) -> list[Var]:
-    """The results of the fusions and kernels that read the table, and that the update does not need."""
+def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
+    """The results of the fusions and kernels that read the table. An update's first sum may need none."""
     later = descendants(graph.equations(), update.outvars)
-    earlier = set(graph.cut(update.invars, ())[1])
     table: Any = update.invars[0]
     waiting, seen, found = [table], {table}, []
     while waiting:
@@ -46,7 +45,7 @@ def _unordered_reads(graph: Graph, update: JaxprEqn) -> list[Var]:
                     found += [] if user is update or var is table else [var]
                 elif not cost.is_written(graph, result) or cost.is_free(user):
                     waiting.append(result)
-                elif user not in earlier:
+                else:
                     found.append(result)
     return list(dict.fromkeys(found))
 

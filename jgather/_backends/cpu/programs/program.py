@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jgather._backends.cpu import calling
 from jgather._backends.cpu.programs import costs, instructions, scheduling, sinks
@@ -16,6 +16,7 @@ from jgather._backends.cpu.programs.instructions import Instruction
 from jgather._backends.cpu.programs.translating import Body, Input
 from jgather._base.limits import MAX_COUNT
 from jgather._base.loops import Loop
+from jgather._jaxpr import walking
 
 # In the order of the enums in kernels/cpu/programs/instructions.h.
 _TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "uint8", "uint16")
@@ -148,12 +149,7 @@ def _inputs(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
         if needed.intersection(eqn.outvars):
             needed.update(x for x in eqn.invars if isinstance(x, Var))
             eqns.append(eqn)
-    for eqn in reversed(eqns):
-        with eqn.ctx.manager:
-            results = eqn.primitive.bind(
-                *(x.val if isinstance(x, Literal) else values[x] for x in eqn.invars), **eqn.params
-            )
-        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+    walking.run(reversed(eqns), values)
     return [_as_read(x, jnp.asarray(values[x.var])) for x in program.inputs]
 
 

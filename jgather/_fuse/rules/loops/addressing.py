@@ -13,6 +13,8 @@ from jax.extend.core import JaxprEqn
 
 from jgather._base.loops import take_rows
 from jgather._fuse.analysis.axes import Axes, Dims, flat, size
+from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.graph import Graph
 from jgather._jaxpr.access import windows_of
 
 
@@ -55,16 +57,12 @@ class Table(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
     leading: int  # How many of the transposed axes choose the row.
+    is_copied: bool = False  # The program holds it in another order.
 
     @property
     def rows_shape(self) -> tuple[int, int]:
         shape = [self.shape[axis] for axis in self.order]
         return math.prod(shape[: self.leading]), math.prod(shape[self.leading :])
-
-    @property
-    def is_transposed(self) -> bool:
-        long = [axis for axis in self.order if self.shape[axis] > 1]
-        return long != sorted(long)
 
     def to_rows(self, array: jax.Array) -> jax.Array:
         return array.transpose(self.order).reshape(self.rows_shape)
@@ -89,21 +87,34 @@ def read_by_position(rows: jax.Array, table: Table, dims: Dims, position: Positi
     return take_rows(rows, _linear(places, ids_shape)).reshape(own)
 
 
-class Lookup:
-    """A gather or scatter with any dimension numbers, whose values have these dims."""
+def _order_in_memory(graph: Graph, eqn: Any) -> list[int]:
+    """Of a table's axes. A transpose before a gather or after a scatter is undone for free."""
+    if eqn.primitive.name == "gather":
+        maker = graph.maker(eqn.invars[0])
+        if maker and maker.primitive.name == "transpose":
+            return np.argsort(maker.params["permutation"]).tolist()
+    elif graph.is_used_once(eqn.outvars[0]):
+        (user,) = graph.users[eqn.outvars[0]]
+        if user.primitive.name == "transpose":
+            return list(user.params["permutation"])
+    return list(range(eqn.invars[0].aval.ndim))
 
-    def __init__(self, eqn: JaxprEqn, dims: Dims) -> None:
-        self._windows, self._dims = (windows := windows_of(eqn)), dims
+
+class Lookup:
+    """One of a region's gathers or scatters, with any dimension numbers."""
+
+    def __init__(self, region: EdgeRegion, eqn: JaxprEqn) -> None:
+        self._windows, self._dims = (windows := windows_of(eqn)), (dims := region.dims[eqn][2])
         self._reads = eqn.primitive.name == "gather"
         self.shape = shape_on_an_edge(windows.values, dims)
-        every = range(len(windows.table))
+        every = _order_in_memory(region.graph, eqn)
         whole = [a for a in every if windows.length(a) == windows.table[a] and not self._varies(a)]
         # A small table is transposed so that its rows are as wide as can be.
         is_small = 2 * math.prod(windows.table) <= math.prod(windows.values)
-        row = whole if is_small else [axis for axis in whole if all(later in whole for later in every[axis:])]
-        self.table = Table(
-            windows.table, (*(axis for axis in every if axis not in row), *row), len(every) - len(row)
-        )
+        row = whole if is_small else [a for a in whole if set(whole).issuperset(every[every.index(a) :])]
+        order = (*(axis for axis in every if axis not in row), *row)
+        new, old = ([axis for axis in own if windows.table[axis] > 1] for own in (order, every))
+        self.table = Table(windows.table, order, len(every) - len(row), new != old)
         self._row = [windows.sliced[axis] for axis in row if axis in windows.sliced]
         self._others = [axis for axis in range(len(self.shape)) if axis not in self._row]
 

@@ -33,6 +33,7 @@ class Operand(NamedTuple):
     var: Any
     is_streamed: bool = False
     table: Table | None = None
+    is_looked_up: bool = False
 
     def shape(self, count: int) -> tuple[int, ...]:
         if self.is_streamed:
@@ -70,9 +71,7 @@ class Body:
         for eqn in own.eqns:
             if region.is_sink(eqn) and region.looks_up(eqn):
                 total = sinks.final_sum(region.graph, eqn)
-                groups[
-                    total, Lookup(eqn, region.dims[eqn][2]).table, sinks.REDUCERS[eqn.primitive.name]
-                ].append(eqn)
+                groups[total, Lookup(region, eqn).table, sinks.REDUCERS[eqn.primitive.name]].append(eqn)
         self.scatters = list(groups.values())
         self.outlets = [
             *(sinks.store(region, var, lambda var=var: self._known[var]) for var in own.stores),  # type: ignore[misc]
@@ -110,7 +109,7 @@ class Body:
         var: Any = eqn.invars[place]
         dims = self._region.dims[eqn][place]
         if place == 0 and self._region.looks_up(eqn):
-            return Operand(var, table=Lookup(eqn, self._region.dims[eqn][2]).table)
+            return Operand(var, table=Lookup(self._region, eqn).table, is_looked_up=True)
         if not any(dims):
             return Operand(var)
         table = addressing.table_by_position(var.aval.shape, dims)
@@ -125,7 +124,11 @@ class Body:
             if not self._region.is_sink(eqn):
                 with context_of(eqn):
                     self._known.update(zip(eqn.outvars, self._results(eqn), strict=True))
-        return [output for outlet in self.outlets for output in outlet.outputs(self._values, self._position)]
+        outputs = [
+            output for outlet in self.outlets for output in outlet.outputs(self._values, self._position)
+        ]
+        self._known, self._arrays, self._position = {}, {}, None  # No tracer may outlive its trace.
+        return outputs
 
     def _values(self, eqn: JaxprEqn) -> list[Any]:
         """The operands on one edge. A lookup's table is whole, and a scatter's is absent."""
@@ -157,7 +160,8 @@ class Body:
         if self._region.looks_up(eqn):
             fill = np.asarray(np.nan if eqn.params["fill_value"] is None else eqn.params["fill_value"])
             with np.errstate(all="ignore"):
-                return [Lookup(eqn, dims[2]).read(*operands, self._position, fill.astype(result.dtype)[()])]  # type: ignore[call-arg]
+                fill = fill.astype(result.dtype)
+            return [Lookup(self._region, eqn).read(operands[0], operands[1], self._position, fill[()])]
         if name == "iota" and (along := dims[0][eqn.params["dimension"]]):
             return [jnp.broadcast_to(self._position.along(along).astype(result.dtype), shape)]
         if name == "mul" and (place := self._mask_in(eqn)) is not None:

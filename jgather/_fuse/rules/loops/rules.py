@@ -45,6 +45,15 @@ class _Plan(NamedTuple):
         return [eqn for eqn in self.schedule.replaced if self.region.looks_up(eqn)]
 
     @property
+    def is_mostly_dense(self) -> bool:
+        """As a cross entropy is, with one lookup among many numbers. XLA is at its best there."""
+        made: list[Any] = [
+            var for eqn in self.schedule.replaced for var in eqn.outvars if not self.region.is_sink(eqn)
+        ]
+        looked_up = sum(values_of(eqn).aval.size for eqn in self.lookups)
+        return any(var.aval.size > cost.DENSE_PER_LOOKED_UP * looked_up for var in made)
+
+    @property
     def work(self) -> float:
         eqns = [eqn for own in self.schedule.passes for eqn in own.eqns]
         return sum(cost.work(eqn) + cost.CACHED_BYTE * passes.reading(self.region, eqn) for eqn in eqns)
@@ -54,6 +63,9 @@ def edge_programs(graph: Graph, setting: Setting) -> Found:
     if setting.why_no_kernels or setting.keeps_bits:
         return
     for plan in _plans(graph, _fits_a_program, is_repeatable=True, byte_cost=cost.SAVED_BYTE):
+        if plan.is_mostly_dense:
+            yield Refusal(plan.lookups, "the work around it is mostly dense, which XLA runs well")
+            continue
         # Compiling takes time, so a rough estimate comes first.
         if reason := cost.gains(plan.before, plan.memory + Cost(plan.work / cost.MARGIN)):
             yield Refusal(plan.lookups, f"as an edge program, {reason}")
@@ -87,13 +99,17 @@ def tiles(graph: Graph, setting: Setting) -> Found:
         region, graph = plan.region, plan.region.graph
         unsuited = [eqn for eqn in region.dims if not _suits_a_program(region, eqn)]
         is_mostly_unsuited = sum(map(cost.work, unsuited)) >= cost.TILED_SHARE * plan.before.time
+        if plan.is_mostly_dense and setting.memory is None:
+            continue
         if not (setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory)):
             continue
         budget = min(setting.memory or math.inf, cost.TILE_BYTES if setting.platform == "cpu" else math.inf)
         after, runs = plan.memory, []
         largest = 0
         for own, body in zip(plan.schedule.passes, plan.bodies, strict=True):
-            on_xla = cost.on_xla(graph, [eqn for eqn in own.eqns if not region.is_sink(eqn)])
+            on_xla = cost.on_xla(
+                graph, [eqn for eqn in own.eqns if not region.is_sink(eqn)], cost.CACHED_BYTE
+            )
             length = int(max(cost.SHORTEST_TILE, budget * region.count / max(on_xla.bytes, 1)))
             largest = max(largest, on_xla.bytes * min(length, region.count) // region.count)
             sums = sum(cost.work(eqn) for eqn in own.eqns if region.is_sink(eqn))
@@ -102,7 +118,6 @@ def tiles(graph: Graph, setting: Setting) -> Found:
             runs.append(functools.partial(_tiled, body.loop, length))
         after += Cost(bytes=largest)
         is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
-        margin = cost.TILED_MARGIN if 2 * after.bytes < plan.before.bytes else cost.MARGIN
         steps, stores = _steps(plan, runs), _stores(plan, lambda _: None)
         yield Rewrite(
             plan.lookups,
@@ -113,7 +128,6 @@ def tiles(graph: Graph, setting: Setting) -> Found:
             is_needed,
             stores=stores,
             calls_kernels=False,
-            margin=margin,
         )
 
 
@@ -189,7 +203,8 @@ def _suits_a_program(region: EdgeRegion, eqn: Any) -> bool:
         return False
     # Within an edge, values are registers, so the places that are read must be known.
     is_within = is_indexing(eqn) and not region.looks_up(eqn)
-    places = eqn.invars[1:] if eqn.primitive.name == "dynamic_slice" else eqn.invars[1:2] if is_within else []
+    first = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(eqn.primitive.name, len(eqn.invars))
+    places = eqn.invars[1:2] if is_within else eqn.invars[first:]
     return all(is_constant(region.graph, atom) for atom in places) and not programs.why_unsupported(eqn)
 
 
@@ -198,8 +213,13 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> _Plan:
     bodies = [Body(region, own) for own in schedule.passes]
     operands = dict.fromkeys(operand for body in bodies for operand in body.operands)
     stored = {var for own in schedule.passes for var in own.stores}
-    memory = cost.forcing(graph, (operand.var for operand in operands if operand.var not in stored))
-    memory += cost.writing(sum(cost.nbytes(x.var) for x in operands if x.table and x.table.is_transposed))
+    read = (
+        _before_a_transpose(graph, x.var) if x.is_looked_up else x.var
+        for x in operands
+        if x.var not in stored
+    )
+    memory = cost.forcing(graph, read)
+    memory += cost.writing(sum(cost.nbytes(x.var) for x in operands if x.table and x.table.is_copied))
     memory += cost.writing(sum(outlet.bytes for body in bodies for outlet in body.outlets))
     # XLA too writes a table for each scatter that starts afresh.
     firsts = [eqns[0] for body in bodies for eqns in body.scatters]
@@ -208,6 +228,11 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> _Plan:
     )
     before = cost.on_xla(graph, schedule.replaced) + tables
     return _Plan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
+
+
+def _before_a_transpose(graph: Graph, table: Var) -> Any:
+    maker = graph.maker(table)
+    return maker.invars[0] if maker and maker.primitive.name == "transpose" else table
 
 
 def _stores(plan: _Plan, why_apart: Callable[[JaxprEqn], str | None]) -> list[Any]:

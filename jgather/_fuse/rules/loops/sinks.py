@@ -13,7 +13,6 @@ from jgather._base.dtypes import accumulator, widened
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Axes, Dims, flat, size
 from jgather._fuse.analysis.edge_regions import EdgeRegion
-from jgather._fuse.analysis.primitives import RULES
 from jgather._fuse.graph import Graph
 from jgather._fuse.rules.loops.addressing import Lookup, Position, shape_on_an_edge
 from jgather._jaxpr.walking import bind
@@ -98,7 +97,7 @@ def _factors(dot: Any, operands: list[jax.Array]) -> list[jax.Array]:
 
 def scatters(region: EdgeRegion, eqns: Sequence[Any]) -> Outlet:
     """Of scatters into tables with one layout, whose results are only added together."""
-    lookups = [Lookup(eqn, region.dims[eqn][2]) for eqn in eqns]
+    lookups = [Lookup(region, eqn) for eqn in eqns]
     table = lookups[0].table
 
     def outputs(operands: Operands, position: Position) -> list[jax.Array]:
@@ -115,18 +114,22 @@ def scatters(region: EdgeRegion, eqns: Sequence[Any]) -> Outlet:
         sink,
         outputs,
         lambda rows: widened(table.from_rows(rows)),
-        cost.nbytes(eqns[0].outvars[0]) * (1 + table.is_transposed),
+        cost.nbytes(eqns[0].outvars[0]) * (1 + table.is_copied),
     )
 
 
-def final_sum(graph: Graph, scatter: JaxprEqn) -> Var:
-    """The last array that this scatter's result is only added into."""
+def final_sum(graph: Graph, scatter: JaxprEqn) -> tuple[Var, tuple[int, ...]]:
+    """The last array that this scatter's result is only added into, and how it is transposed on the way."""
     var: Any = scatter.outvars[0]
+    order = tuple(range(var.aval.ndim))
     while REDUCERS[scatter.primitive.name] == "sum" and graph.is_used_once(var):
-        (user,) = graph.users[var]
-        is_start = user.primitive.name in ("scatter-add", "scatter-sub") and user.invars[0] is var
-        is_added = user.primitive.name in ("add", "add_any") and user.outvars[0].aval.shape == var.aval.shape  # type: ignore[attr-defined]
-        if user.primitive.name not in RULES or not (is_start or is_added):
+        user: Any = graph.users[var][0]
+        name = user.primitive.name
+        is_start = name in ("scatter-add", "scatter-sub") and user.invars[0] is var
+        is_added = name in ("add", "add_any") and user.outvars[0].aval.shape == var.aval.shape
+        if name == "transpose":
+            order = tuple(order[axis] for axis in user.params["permutation"])
+        elif not (is_start or is_added):
             break
         var = user.outvars[0]
-    return var
+    return var, order

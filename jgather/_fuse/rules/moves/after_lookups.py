@@ -6,9 +6,10 @@ x[i].T @ g                          x.T @ segment_sum(g, i)
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -29,10 +30,9 @@ from jgather._fuse.rules.moves.algebra import Named, Plan, Segments
 from jgather._fuse.values import Values
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import Atom, context_of, variables
+from jgather._primitives.compiling import x64_for
 
 _DEEPEST = 6
-
-Shift = Callable[[Values, Named], Named]
 
 
 def products_of_lookups(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
@@ -40,21 +40,23 @@ def products_of_lookups(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
         if eqn.primitive.name != "dot_general" or setting.keeps_bits or not graph.is_live(eqn) or doubt(eqn):
             continue
         if all(map(is_float, (*eqn.invars, *eqn.outvars))):
-            found = filter(None, (_rewrite(graph, eqn, side) for side in (0, 1)))
+            found = filter(None, (_rewrite(graph, setting, eqn, side) for side in (0, 1)))
             if best := min(
                 found, key=lambda rewrite: rewrite.after.total - rewrite.before.total, default=None
             ):
                 yield best
 
 
-def _rewrite(graph: Graph, dot: Any, side: int) -> Rewrite | None:
+def _rewrite(graph: Graph, setting: Setting, dot: Any, side: int) -> Rewrite | None:
     (result,) = dot.outvars
     result_dims = axes.name(result.aval.shape)
     dims = axes.operand_dims(dot, result_dims)
     assert dims
     if dot.invars[1 - side].aval.size < cost.SMALLEST_MOVE:
         return None
-    planner = _Planner(graph, accumulator(result.aval.dtype), dot.params["precision"])
+    planner = _Planner(
+        graph, accumulator(result.aval.dtype), dot.params["precision"], setting.platform == "cpu"
+    )
     plan = planner.plan(
         dot.invars[side], dims[side], _Other(dot.invars[1 - side], dims[1 - side]), result_dims
     )
@@ -80,22 +82,17 @@ class _Other(NamedTuple):
         return Named.of(array.astype(dtype), self.dims)
 
 
-def _unshifted(_: Values, table: Named) -> Named:
-    return table
-
-
 class _Planner:
-    def __init__(self, graph: Graph, dtype: np.dtype, precision: Any) -> None:
-        self._graph, self._dtype, self._precision = graph, dtype, precision
+    def __init__(self, graph: Graph, dtype: np.dtype, precision: Any, may_widen: bool) -> None:
+        self._graph, self._dtype, self._precision, self._may_widen = graph, dtype, precision, may_widen
+        self._beside: list[Atom] = []  # The pieces of the concatenations that have been met.
 
-    def plan(
-        self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0, shift: Shift = _unshifted
-    ) -> Plan:
+    def plan(self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0) -> Plan:
         """The cheaper of multiplying the array as it is, and of taking it apart."""
         whole = stored(self._graph, atom, dims)
-        plain = self._as_it_is(whole, other, out, shift)
+        plain = self._as_it_is(whole, other, out)
         eqn = known_maker(self._graph, whole.atom)
-        parts = self._apart(eqn, whole, other, out, depth, shift) if eqn and depth < _DEEPEST else None
+        parts = self._apart(eqn, whole, other, out, depth) if eqn and depth < _DEEPEST else None
         if parts and parts.moves and parts.cost.total < (plain.cost + self._making(whole, parts)).total:
             return parts
         return plain
@@ -103,9 +100,9 @@ class _Planner:
     def _making(self, whole: Factor, parts: Plan) -> Cost:
         return cost.on_xla(self._graph, self._graph.cut([whole.atom], set(variables(parts.atoms)))[1])
 
-    def _as_it_is(self, whole: Factor, other: _Other, out: Dims, shift: Shift) -> Plan:
+    def _as_it_is(self, whole: Factor, other: _Other, out: Dims) -> Plan:
         def emit(values: Values) -> Named:
-            own = shift(values, Named.of(values[whole.atom].astype(self._dtype), whole.dims))
+            own = Named.of(values[whole.atom].astype(self._dtype), whole.dims)
             return self._product(own, other.named(values, self._dtype), flat(out))
 
         own = algebra.product_cost(whole.axes, flat(other.dims), flat(out), self._dtype.itemsize)
@@ -114,29 +111,23 @@ class _Planner:
     def _product(self, first: Named, second: Named, kept: Axes) -> Named:
         return algebra.contracted(first, second, kept, self._precision)
 
-    def _apart(
-        self, eqn: Any, whole: Factor, other: _Other, out: Dims, depth: int, shift: Shift
-    ) -> Plan | None:
+    def _apart(self, eqn: Any, whole: Factor, other: _Other, out: Dims, depth: int) -> Plan | None:
         name = eqn.primitive.name
         if name == "gather":
-            return self._lookup(eqn, whole, other, out, shift)
-        if name not in (*algebra.SIGNED, "concatenate", "convert_element_type") or shift is not _unshifted:
+            return self._lookup(eqn, whole, other, out)
+        if name not in (*algebra.SIGNED, "concatenate", "convert_element_type"):
             return None
         if not all(map(is_float, eqn.invars)) or not (dims := axes.operand_dims(eqn, whole.dims)):
             return None
         if name == "concatenate":
             return self._pieces(eqn, whole, dims, other, out, depth)
         operands = list(map(Factor, eqn.invars, dims))
-        atoms: list[Atom] = []
         if name == "sub":
-            if not (centred := self._centred(operands, other)):
-                return None
-            shift, atoms = centred
-        plans = [self.plan(x.atom, x.dims, other, out, depth + 1, shift) for x in operands]
-        plan = algebra.joined(
+            return self._difference(eqn, operands, other, out, depth)
+        plans = [self.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
+        return algebra.joined(
             plans, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
         )
-        return plan._replace(atoms=[*plan.atoms, *atoms])
 
     def _pieces(
         self, eqn: Any, whole: Factor, dims: list[Dims], other: _Other, out: Dims, depth: int
@@ -149,6 +140,9 @@ class _Planner:
         if [flat([other.dims[n]]) for n in in_other] + [flat([out[n]]) for n in in_out] != [along]:
             return None
         starts = itertools.accumulate((atom.aval.shape[axis] for atom in eqn.invars), initial=0)
+        self._beside += [
+            stored(self._graph, atom, own).atom for atom, own in zip(eqn.invars, dims, strict=True)
+        ]
         plans, outs = [], []
         for atom, own, start in zip(eqn.invars, dims, starts, strict=False):
             sliced = (*other.starts, *((n, start) for n in in_other))
@@ -163,40 +157,31 @@ class _Planner:
 
         return algebra.joined(plans, eqn, join)
 
-    def _centred(self, operands: list[Factor], other: _Other) -> tuple[Shift, list[Atom]] | None:
-        """What to subtract from both sides of a difference, so that a shared offset costs no digits.
+    def _difference(
+        self, eqn: Any, operands: list[Factor], other: _Other, out: Dims, depth: int
+    ) -> Plan | None:
+        """Each side is multiplied before they cancel, so an offset that they share would cost digits.
 
-        In each column it is the number nearest to 0 in the range of their tables, so no value grows.
+        Those are lost anyway if a side also enters the product by itself, as in EdgeConv. Otherwise the sides
+        are multiplied in float64, where that is quick.
         """
-        tables = [self._table_of(operand) for operand in operands]
-        if min(size(table.axes) for table in tables) == 1:
+        sides = [stored(self._graph, x.atom, x.dims).atom for x in operands]
+        is_wider = self._dtype.itemsize > eqn.outvars[0].aval.dtype.itemsize and self._dtype == np.float64
+        is_safe = is_wider or any(side is piece for side in sides for piece in self._beside)
+        if not is_safe and not (self._may_widen and self._dtype == np.float32):
             return None
-        columns = tuple(axis for axis in tables[0].axes if axis in tables[1].axes)
-        edges = without(operands[0].axes + operands[1].axes, columns)
-        if size(columns) < cost.NARROWEST_DIFFERENCE or not edges:
-            return None
-        columns = columns[-1:]
+        planner = self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, False)
+        plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
+        subtract = lambda a, b: (a - b).astype(self._dtype)  # noqa: E731
+        plan = algebra.joined(plans, eqn, functools.partial(algebra.combined, subtract))
 
-        def shift(values: Values, table: Named) -> Named:
-            lows, highs = [], []
-            for factor in tables:
-                own = Named.of(values[factor.atom].astype(self._dtype), factor.dims)
-                rows = own.to((without(own.axes, flat([columns])), columns))
-                lows.append(jnp.where(jnp.isfinite(rows), rows, np.inf).min(0))
-                highs.append(jnp.where(jnp.isfinite(rows), rows, -np.inf).max(0))
-            low, high = jnp.minimum(*lows), jnp.maximum(*highs)
-            centre = jnp.where(low <= high, jnp.clip(0, low, high), 0)
-            return algebra.combined(jnp.subtract, table, Named.of(centre, (columns,)))
+        def emit(values: Values) -> Named:
+            with x64_for([jax.ShapeDtypeStruct((), planner._dtype)]):
+                return plan.emit(values)
 
-        return shift, [table.atom for table in tables]
+        return plan._replace(emit=emit)
 
-    def _table_of(self, operand: Factor) -> Factor:
-        whole = stored(self._graph, operand.atom, operand.dims)
-        eqn = known_maker(self._graph, whole.atom)
-        place = place_of(eqn, whole.dims) if eqn and eqn.primitive.name == "gather" else None
-        return Factor(eqn.invars[0], place.table_dims) if eqn and place else whole
-
-    def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims, shift: Shift) -> Plan | None:
+    def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims) -> Plan | None:
         if not (place := place_of(gather, whole.dims)):
             return None
         segments, theirs, kept = Segments(place), flat(other.dims), flat(out)
@@ -205,7 +190,7 @@ class _Planner:
 
         def table(values: Values) -> Named:
             own = Named.of(values[gather.invars[0]].astype(self._dtype), place.table_dims)
-            return shift(values, segments.padded(own, fill_of(gather)))
+            return segments.padded(own, fill_of(gather))
 
         def looked_up(values: Values) -> Named:
             wanted = segments.leading + without(flat(out), segments.batches + segments.edges)

@@ -165,11 +165,17 @@ class _Planner:
             return None
         operands = [stored(self._graph, atom, own) for atom, own in zip(eqn.invars, dims, strict=True)]
         if name == "dot_general":
-            return self._product(eqn, whole, operands, scales)
+            # An axis along which both operands are only repeated still counts in the product's sum.
+            is_lost = without(flat(dims[0]), whole.axes + operands[0].axes + operands[1].axes)
+            return None if is_lost else self._product(eqn, whole, operands, scales)
+        if name in ("add", "sub") and all(among(x.axes, flat(self._summed)) for x in operands):
+            return None  # The terms may be meant to cancel on each edge. Only a bias is summed by itself.
         if name == "select_n":
             zeros = [constant(self._graph, atom) == 0 for atom in eqn.invars[1:]]
-            if eqn.invars[0].aval.dtype != np.bool_ or zeros.count(True) != 1:
+            if eqn.invars[0].aval.dtype != np.bool_ or sorted(zeros) != [False, True]:
                 return None
+            if any(scale.operation in ("mul", "div") for scale in scales):
+                return None  # A masked term is then 0 times its weight, which may be NaN.
             scales += (_Scale("if" if zeros[0] else "unless", operands[0]),)
             operands = [operands[2 if zeros[0] else 1]]
         elif name in ("mul", "div"):

@@ -47,8 +47,13 @@ class Route:
     channels: tuple[Factor, ...]  # Factors that are the same for every edge, and scale the source instead.
 
 
-def route_of(product: Product, reduction: Reduction) -> Route | None:
-    """None if no edge kernel would spare the product an array of edges by width."""
+def route_of(product: Product, reduction: Reduction, is_update: bool = False) -> Route | None:
+    """None if no edge kernel would spare the product an array of edges by width.
+
+    A scaled update takes the edge kernel at any width, since it sums each row's terms before it adds them.
+    """
+    if is_update and not product.lookups and not is_filler(product):
+        return route_of(product, reduction) or _route((), product, reduction, is_worth_it=True)
     if not product.lookups:
         return _route((), product, reduction) if _scales_stored_rows(product, reduction) else None
     if len(product.lookups) == 2 and (route := _route(product.lookups, product, reduction)):
@@ -81,7 +86,9 @@ def _is_worth_a_scatter(
     return not lookups or width >= cost.NARROWEST_LOOKED_UP_ROW
 
 
-def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) -> Route | None:
+def _route(
+    lookups: tuple[Lookup, ...], product: Product, reduction: Reduction, is_worth_it: bool = False
+) -> Route | None:
     places = [lookup.place for lookup in lookups] + ([reduction.target] if reduction.target else [])
     indexing = {*product.mask_axes, *(axis for place in places for axis in place.axes)}
     # A table whose rows start after some of its axes is a stack of tables, which needs no transpose.
@@ -89,7 +96,7 @@ def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) 
     row = without(places[0].shared, indexing | stacking) or without(places[0].shared, indexing)
     edge = without(reduction.axes, row)
     is_dot = bool(among(row, reduction.reduced))
-    if not row or not indexing or (is_dot and reduction.combine != "sum"):
+    if not (row or is_worth_it) or not indexing or (is_dot and reduction.combine != "sum"):
         return None
     factors = (*product.factors, *(other.rows for other in product.lookups if other not in lookups))
     # Such a factor would make the weights as large as the looked-up rows.
@@ -100,7 +107,8 @@ def _route(lookups: tuple[Lookup, ...], product: Product, reduction: Reduction) 
     spans_the_dot = any(among(factor.axes, among(row, reduction.reduced)) for factor in factors)
     if len(lookups) == 2 and (not is_dot or spans_the_dot):
         return None
-    if reduction.target and not _is_worth_a_scatter(factors, lookups, size(row), size(reduction.axes)):
+    is_worth_it = is_worth_it or _is_worth_a_scatter(factors, lookups, size(row), size(reduction.axes))
+    if reduction.target and not is_worth_it:
         return None
     if is_dot:
         row = (*without(row, reduction.reduced), *among(row, reduction.reduced))

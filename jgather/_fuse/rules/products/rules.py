@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import among, size, without
+from jgather._fuse.analysis.reading import constant
 from jgather._fuse.analysis.terms import Factor, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
@@ -20,7 +21,7 @@ from jgather._fuse.rules.products.totals import compute_total
 from jgather._fuse.rules.products.updates import is_half
 from jgather._fuse.values import Values, only_if
 from jgather._jaxpr.access import is_indexing, values_of
-from jgather._jaxpr.walking import variables
+from jgather._jaxpr.walking import Atom, variables
 
 Found = Iterator[Rewrite | Refusal]
 
@@ -62,8 +63,15 @@ def _for_speed(graph: Graph, setting: Setting, matcher: Matcher, is_wanted: Call
             yield Refusal(rewrite.lookups, "it is too small to gain")
         elif any(cost.is_updated_in_place(graph, eqn) for eqn in rewrite.lookups):
             yield Refusal(rewrite.lookups, "XLA updates these few rows in place")
-        else:
+        elif any(map(is_half, match.root.invars[:1])) or all(
+            _is_held(graph, start.atom) for start in match.starts
+        ):
             yield rewrite
+
+
+def _is_held(graph: Graph, start: Atom) -> bool:
+    """Otherwise XLA computes it in the pass that uses the sum."""
+    return cost.is_written(graph, start) or constant(graph, start) is not None
 
 
 def _routes(reduction: Reduction) -> list[tuple[Product, Route]]:
@@ -111,7 +119,12 @@ def _kernel_cost(reduction: Reduction) -> Cost:
     if routes := _routes(reduction):
         return cost.total(_route_cost(route, reduction) for _, route in routes)
     assert reduction.target
-    return Cost(cost.scatter_kernel(size(reduction.target.axes), size(reduction.axes)))
+    target, whole = reduction.target, size(reduction.axes)
+    order = (*target.before, *without(target.axes, target.shared), *without(target.shared, target.before))
+    copies = (order != reduction.axes) * whole + (
+        len(target.before) > len(among(target.axes, target.shared))
+    ) * whole
+    return Cost(cost.scatter_kernel(size(target.axes), whole)) + cost.writing(4 * copies)
 
 
 def _route_cost(route: Route, reduction: Reduction) -> Cost:

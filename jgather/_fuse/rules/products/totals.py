@@ -50,7 +50,8 @@ def _reduce(
     for product in sorted(reduction.term, key=is_filler):
         if product.is_zero and reduction.combine == "sum":
             continue
-        onto = functools.partial(_onto, product * scale, reduction, dtype)
+        is_update = total is not None and bool(scale.factors or abs(scale.constant) != 1)
+        onto = functools.partial(_onto, product * scale, reduction, dtype, is_update)
         if is_filler(product):
             total = plain.nothing(reduction, dtype) if total is None else total
             is_needed = _is_needed(product * scale, reduction, values, dtype)
@@ -61,9 +62,14 @@ def _reduce(
 
 
 def _onto(
-    product: Product, reduction: Reduction, dtype: np.dtype, values: Values, total: jax.Array | None
+    product: Product,
+    reduction: Reduction,
+    dtype: np.dtype,
+    is_update: bool,
+    values: Values,
+    total: jax.Array | None,
 ) -> jax.Array:
-    if route := route_of(product, reduction):
+    if route := route_of(product, reduction, is_update):
         return kernels.reduce(product, route, reduction, total, values, dtype)
     return plain.reduce(product, reduction, total, values, dtype)
 
