@@ -10,6 +10,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define JGATHER_INLINE __attribute__((always_inline))
@@ -80,6 +82,8 @@ JGATHER_INLINE inline Vector<uint32_t, N> zero_extend(Vector<uint16_t, N> halves
   if constexpr (N <= 4) return (Words)_mm_cvtepu16_epi32((__m128i)halves);
   if constexpr (N == 8) return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
   if constexpr (N == 16) return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
+#elif defined(__aarch64__)
+  return (Words)vmovl_u16(vget_low_u16(halves));
 #else
   return __builtin_convertvector((VectorOf<uint16_t, 8>::Type)((Vector<uint64_t, 2>)halves)[0], Words);
 #endif
@@ -91,6 +95,8 @@ JGATHER_INLINE inline Vector<float, N> widen_float16(Vector<uint16_t, N> halves)
   if constexpr (N <= 4) return _mm_cvtph_ps((__m128i)halves);
   if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)halves);
   if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(halves)));
 #else
   using Words = Vector<uint32_t, N>;
   using Floats = Vector<float, N>;
@@ -118,6 +124,8 @@ JGATHER_INLINE inline auto round_to_float16(Vector<float, N> floats) {
   if constexpr (N <= 4) return _mm_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT);
   if constexpr (N == 8) return _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT);
   if constexpr (N == 16) return _mm512_maskz_cvtps_ph(0xffff, floats, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return vreinterpret_u16_f16(vcvt_f16_f32(floats));
 #else
   using Words = Vector<uint32_t, N>;
   const Words bits = (Words)floats, magnitude = bits & 0x7fffffff;
@@ -146,6 +154,12 @@ JGATHER_INLINE inline Vector<int32_t, N> extend_integers(Vector<Integer, N> inte
     if constexpr (N == 16) {
       words = (Words)(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
                               : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+    }
+#elif defined(__aarch64__)
+    if constexpr (std::is_signed_v<Integer>) {
+      words = vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8(integers))));
+    } else {
+      words = (Words)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8(integers))));
     }
 #else
     words = Words{integers[0], integers[1], integers[2], integers[3]};

@@ -49,6 +49,8 @@ JGATHER_INLINE inline Floats multiply_add(Floats a, float b, Floats c) {
   return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+#elif defined(__aarch64__)
+  return vfmaq_n_f32(c, a, b);
 #else
   for (int lane = 0; lane < N; ++lane) c[lane] = __builtin_fmaf(a[lane], b, c[lane]);
   return c;

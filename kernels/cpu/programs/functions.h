@@ -83,6 +83,12 @@ JGATHER_INLINE inline V square_root(V x) {
   } else {
     return _mm256_sqrt_pd(x);
   }
+#elif defined(__aarch64__)
+  if constexpr (kIsSingle<V>) {
+    return vsqrtq_f32(x);
+  } else {
+    return vsqrtq_f64(x);
+  }
 #else
   for (int lane = 0; lane < kCount<V>; ++lane) x[lane] = std::sqrt(x[lane]);
   return x;

@@ -13,6 +13,8 @@ JGATHER_INLINE inline Floats square_root(Floats x) {
   if constexpr (sizeof(x) == 16) return _mm_sqrt_ps(x);
   if constexpr (sizeof(x) == 32) return _mm256_sqrt_ps(x);
   if constexpr (sizeof(x) == 64) return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
 #else
   return Floats{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
 #endif
