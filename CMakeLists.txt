@@ -6,7 +6,7 @@ option(JGATHER_CUDA "Build the CUDA kernels if there is a CUDA compiler" ON)
 
 include(CheckLanguage)
 check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER OR WIN32)
+if(NOT CMAKE_CXX_COMPILER)
   message(WARNING "Found no GCC or Clang for C++: jgather will run on XLA alone.")
   return()
 endif()

@@ -54,7 +54,9 @@ def _load(wanted: Library) -> ctypes.CDLL | str:
     except importlib.metadata.PackageNotFoundError:
         return f"{name} was not built: jgather is on the path but not installed"
     if not path.exists():
-        return f"{name} was not built: its compiler was missing when jgather was installed"
+        note = path.with_name("not_built.txt")  # See the overrides in pyproject.toml.
+        missing = "its compiler was missing when jgather was installed"
+        return f"{name} was not built: {note.read_text(encoding='utf-8') if note.exists() else missing}"
     try:
         library = ctypes.CDLL(str(path))
         interface, major, minor = (ctypes.c_int32 * 3).in_dll(library, "jgather_library_version")

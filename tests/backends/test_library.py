@@ -105,7 +105,12 @@ def test_a_jaxlib_that_has_dropped_the_version_gives_its_reason(tmp_path, monkey
 
 
 def test_a_missing_library(registered):
-    assert "libfake was not built" in load()
+    assert "libfake was not built: its compiler was missing" in load()
+
+
+def test_a_failed_build_gives_the_reason_that_it_left(registered, tmp_path):
+    (tmp_path / "not_built.txt").write_text("the build failed")
+    assert load() == "libfake was not built: the build failed"
 
 
 def test_a_damaged_library(registered, tmp_path):

@@ -80,5 +80,5 @@ def test_the_oldest_jax_is_the_one_required_and_tested():
     oldest = ".".join(map(str, upgrades.OLDEST_JAX))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert f"jax>={oldest}" in project["project"]["dependencies"]
-    assert f"jaxlib=={oldest}" in project["build-system"]["requires"]
+    assert any(line.startswith(f"jaxlib=={oldest};") for line in project["build-system"]["requires"])
     assert set(re.findall(r"jax(?:lib)?==([\d.]+)", (ROOT / ".ci/run").read_text())) == {oldest}
