@@ -99,6 +99,12 @@ JGATHER_INLINE inline V combine(V a, V b) {
   } else if constexpr (kReduction == Reduction::kSum) {
     return a + b;
   } else if constexpr (kIsFloat<V>) {
+#ifdef __aarch64__
+    // These flush subnormal numbers, where a selection would pass them on.
+    constexpr bool kIsMax = kReduction == Reduction::kMax;
+    if constexpr (std::is_same_v<V, Lanes<float, 4>>) return kIsMax ? vmaxq_f32(a, b) : vminq_f32(a, b);
+    if constexpr (std::is_same_v<V, Lanes<double, 2>>) return kIsMax ? vmaxq_f64(a, b) : vminq_f64(a, b);
+#endif
     return std::conditional_t<kReduction == Reduction::kMax, Max, Min>::combine(a, b);
   } else if constexpr (kReduction == Reduction::kMax) {
     return a > b ? a : b;
