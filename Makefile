@@ -12,9 +12,11 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 
-.PHONY: demo test test-h100 lint benchmark notebooks packages sanitize test-gpu clean
+.PHONY: demo test test-h100 lint benchmark notebooks packages sanitize check-macos test-arm test-gpu clean
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
+# An install falls back to XLA if a kernel does not compile. These should stop and show the error.
+test test-h100 test-gpu benchmark: export JGATHER_STRICT_BUILD = 1
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m jgather
@@ -41,6 +43,15 @@ packages:
 
 sanitize:
 	$(MAKE) -C kernels/sanitize
+
+check-macos: $(VENV)/.zig
+	$(MAKE) -C kernels/portable macos \
+	  ZIG=$$($(BIN)/python -c 'import ziglang; print(ziglang.__path__[0])')/zig \
+	  XLA_INCLUDE=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__path__[0])')/include
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm:
+	$(MAKE) -C kernels/portable arm
 
 test-gpu: $(VENV)/.installed $(VENV)/.extra-test
 	PYTHON=$(BIN)/python bash kernels/cuda/check.sh
@@ -73,4 +84,9 @@ $(VENV)/.gpu-compiler: $(VENV)/.extra-test
 	rm -rf $(VENV)/gpu-compiler
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
 	$(PIP) --no-deps --target $(VENV)/gpu-compiler "jax-cuda13-plugin<=$$version" "jax-cuda13-pjrt<=$$version"
+	touch $@
+
+# A Clang that brings the headers of macOS, and jaxlib for XLA's.
+$(VENV)/.zig: | $(VENV)/pyvenv.cfg
+	$(PIP) ziglang==0.17.1 jaxlib $(WITH)
 	touch $@

@@ -1,8 +1,13 @@
 # Runs each driver in this folder against the CPU kernels, under ASan and UBSan. Needs no Python or JAX.
 BUILD ?= ../../build/sanitize
 SANITIZERS ?= address,undefined
-FLAGS := -std=c++17 -Og -g1 -pthread -ffp-contract=off -I../cpu -fsanitize=$(SANITIZERS) \
-  -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
+OPTIMIZE ?= -Og -g1
+# Runs a driver that was compiled for another processor.
+EMULATOR ?=
+FLAGS := -std=c++17 $(OPTIMIZE) -pthread -ffp-contract=off -I../cpu
+ifneq ($(SANITIZERS),)
+FLAGS += -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
+endif
 
 KERNELS := $(patsubst ../cpu/%.cc,$(BUILD)/%.o,$(wildcard ../cpu/*/*.cc))
 ifneq ($(findstring x86_64,$(shell $(CXX) -dumpmachine)),)
@@ -11,12 +16,19 @@ KERNELS += $(LOOPS:.o=.avx2.o) $(LOOPS:.o=.avx512.o)
 endif
 DRIVERS := $(wildcard *.cc)
 
-.PHONY: run
+.PHONY: run digests
 .SECONDARY:
+.DELETE_ON_ERROR:
 run: $(DRIVERS:%.cc=run-%)
 
 run-%: $(BUILD)/%.driver
-	$<
+	$(EMULATOR) $<
+
+# A line for each result, to compare with another processor's.
+digests: $(DRIVERS:%.cc=$(BUILD)/%.digests)
+
+$(BUILD)/%.digests: $(BUILD)/%.driver
+	JGATHER_PRINT_DIGESTS=1 $(EMULATOR) $< >$@
 
 $(BUILD)/%.driver: $(BUILD)/%.o $(KERNELS)
 	@$(CXX) $(FLAGS) $^ -o $@

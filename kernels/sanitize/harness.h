@@ -54,6 +54,31 @@ Bytes as_bytes(const std::vector<T>& array) {
   return Bytes(first, first + array.size() * sizeof(T));
 }
 
+// NaNs differ between processors in sign and payload, and with the order that a compiler gave to operands.
+inline void make_nans_equal(Bytes& numbers, Dtype dtype) {
+  const uint64_t infinity = dtype == Dtype::kFloat64    ? 0x7ff0000000000000
+                            : dtype == Dtype::kFloat32  ? 0x7f800000
+                            : dtype == Dtype::kBfloat16 ? 0x7f80
+                            : dtype == Dtype::kFloat16  ? 0x7c00
+                                                        : UINT64_MAX;
+  const size_t size = bytes_of(dtype);
+  const uint64_t magnitude = UINT64_MAX >> (65 - 8 * size);
+  for (size_t at = 0; at < numbers.size(); at += size) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &numbers[at], size);
+    if ((bits & magnitude) > infinity) std::memset(&numbers[at], 0xff, size);
+  }
+}
+
+// The FNV-1a hash of a result, which `make test-arm` compares between processors.
+inline void print_digest(Bytes result, Dtype dtype, int64_t call) {
+  if (!std::getenv("JGATHER_PRINT_DIGESTS")) return;
+  if (dtype != Dtype::kBytes) make_nans_equal(result, dtype);
+  uint64_t digest = 0xcbf29ce484222325;
+  for (const unsigned char byte : result) digest = (digest ^ byte) * 0x100000001b3;
+  std::printf("call %ld: %016llx\n", static_cast<long>(call), static_cast<unsigned long long>(digest));
+}
+
 template <typename Family>
 Bytes result_of(const typename Family::Problem& problem, const std::vector<Bytes>& inputs,
                 InstructionSet instructions, int64_t thread_count) {
@@ -73,14 +98,16 @@ Bytes result_of(const typename Family::Problem& problem, const std::vector<Bytes
   return output;
 }
 
-// The result, after checking that all instruction sets and numbers of threads give its bits.
+// The result, after checking that all instruction sets and numbers of threads give its bits. One that can
+// hold NaNs names its `dtype`.
 template <typename Family>
 Bytes checked_result(const typename Family::Problem& problem, const std::vector<Bytes>& inputs,
-                     int64_t call) {
+                     int64_t call, Dtype dtype = Dtype::kBytes) {
   const Bytes expected = result_of<Family>(problem, inputs, InstructionSet::kBaseline, 1);
   const InstructionSet best = best_instruction_set(), middle = std::min(InstructionSet::kAvx2, best);
   require(result_of<Family>(problem, inputs, middle, 3) == expected, "3 threads give the bits of one", call);
   require(result_of<Family>(problem, inputs, best, kMaxThreads) == expected, "64 give the bits of one", call);
+  print_digest(expected, dtype, call);
   return expected;
 }
 

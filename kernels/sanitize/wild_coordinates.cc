@@ -119,7 +119,10 @@ void check(std::mt19937_64& random, const GridProblem& problem, int64_t call) {
                                                 : problem.coords_dtype;
     inputs[input] = random_numbers(random, sizes[input], bytes_of(dtype));
   }
-  checked_result<GridFamily>(problem, inputs, call);
+  const Dtype dtype = problem.operation == GridOperation::kInterpolate ? problem.values_dtype
+                      : problem.operation == GridOperation::kDeposit   ? problem.grid_dtype
+                                                                       : problem.coords_dtype;
+  checked_result<GridFamily>(problem, inputs, call, dtype);
 }
 
 }  // namespace

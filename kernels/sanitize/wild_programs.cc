@@ -39,6 +39,9 @@ class Author {
     return words;
   }
 
+  // For each output, whether every processor must give the same bits.
+  const std::vector<bool>& portable() const { return portable_; }
+
  private:
   static constexpr int64_t kIds = kMaxColumns, kRegisters = 2 * kMaxColumns + 1;
 
@@ -118,6 +121,9 @@ class Author {
     } else {
       add(Opcode::store, stored_type, {}, stored, {add_output(0, stored_type, edges_, count), count, 0, 0});
     }
+    // C libraries differ in the last bits of float64, and a wild factor makes `scale` overflow.
+    const bool calls_library = opcode >= Opcode::sin && opcode <= Opcode::pow && type == Type::kFloat64;
+    portable_.resize(output_count_, !calls_library && opcode != Opcode::scale);
   }
 
   static Type result_type(Opcode opcode, Form form, Type type) {
@@ -129,6 +135,7 @@ class Author {
   const int64_t edges_;
   Words inputs_, outputs_, code_;
   int64_t output_count_ = 0, length_ = 0;
+  std::vector<bool> portable_;
   bool is_wide_ = false;
 };
 
@@ -142,19 +149,13 @@ Bytes wild_input(std::mt19937_64& random, int64_t bytes) {
     if (kind == 2 && random() % 20) words[i] = words[i - 1];
     if (kind == 4) words[i] = random() % 3;
     if (kind == 3) {
-      const float number = std::ldexp(int32_t(random()), random() % 30 - 40);
+      const int exponent = random() % 30 - 40;
+      const float number = std::ldexp(int32_t(random()), exponent);
       std::memcpy(&words[i], &number, sizeof(number));
     }
   }
   const Bytes all = as_bytes(words);
   return Bytes(all.begin(), all.begin() + bytes);
-}
-
-// Which of two NaNs a sum passes on depends on the order that the compiler gave its operands.
-template <typename T>
-void make_nans_equal(Bytes& output) {
-  T* const numbers = reinterpret_cast<T*>(output.data());
-  std::replace_if(numbers, numbers + output.size() / sizeof(T), [](T x) { return x != x; }, T(NAN));
 }
 
 std::vector<Bytes> results_of(const Words& words, const std::vector<Bytes>& inputs,
@@ -177,16 +178,34 @@ std::vector<Bytes> results_of(const Words& words, const std::vector<Bytes>& inpu
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Output& output = program.outputs[i];
     if (output.type == Type::kFloat32 || output.is_rounded) {
-      make_nans_equal<float>(outputs[i]);
+      make_nans_equal(outputs[i], Dtype::kFloat32);
     } else if (output.type == Type::kFloat64) {
-      make_nans_equal<double>(outputs[i]);
+      make_nans_equal(outputs[i], Dtype::kFloat64);
     }
   }
   return outputs;
 }
 
+// A program counts subnormal numbers as zeros, and one that it only passes on may come out as either.
+template <typename T>
+void flush_subnormals(Bytes& output) {
+  T* const numbers = reinterpret_cast<T*>(output.data());
+  std::transform(numbers, numbers + output.size() / sizeof(T), numbers,
+                 [](T x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(T(0), x) : x; });
+}
+
+void print_output_digest(const Output& output, Bytes result, int64_t call) {
+  if (output.type == Type::kFloat32 || output.is_rounded) {
+    flush_subnormals<float>(result);
+  } else if (output.type == Type::kFloat64) {
+    flush_subnormals<double>(result);
+  }
+  print_digest(result, Dtype::kBytes, call);
+}
+
 // False if the program is refused, or is too large to try.
-bool check(std::mt19937_64& random, const Words& words, bool compares, int64_t call) {
+bool check(std::mt19937_64& random, const Words& words, bool compares, int64_t call,
+           const std::vector<bool>& portable = {}) {
   Program program;
   if (!decode(words.data(), words.size(), InstructionSet::kBaseline, program).empty()) return false;
   int64_t bytes = scratch_bytes(program) + program.edges;
@@ -203,6 +222,9 @@ bool check(std::mt19937_64& random, const Words& words, bool compares, int64_t c
   const std::vector<Bytes> expected = results_of(words, inputs, InstructionSet::kBaseline, 1);
   require(results_of(words, inputs, middle, 2) == expected, "2 threads give the bits of one", call);
   require(results_of(words, inputs, best, kMaxThreads) == expected, "64 give the bits of one", call);
+  for (size_t i = 0; i < portable.size(); ++i) {
+    if (portable[i]) print_output_digest(program.outputs[i], expected[i], call);
+  }
   return true;
 }
 
@@ -226,9 +248,10 @@ int main() {
   constexpr int kPrograms = 600, kDamagedEach = 6;
   int survivors = 0;
   for (int call = 0; call < kPrograms; ++call) {
+    Author author(random);
     // Every other program moves rows, for which there are the most loops.
-    const Words words = Author(random).write(call % 2 ? 1 + random() % 4 : call * 2);
-    require(check(random, words, true, call), "a valid program is accepted", call);
+    const Words words = author.write(call % 2 ? 1 + random() % 4 : call * 2);
+    require(check(random, words, true, call, author.portable()), "a valid program is accepted", call);
     for (int i = 0; i < kDamagedEach; ++i) survivors += check(random, damaged(random, words), false, call);
   }
   require(survivors > 0 && survivors < kPrograms * kDamagedEach,
