@@ -31,7 +31,7 @@ DENSE_PER_LOOKED_UP = 8  # Elements of a loop's largest array, for each that it 
 FEWEST_EDGES = 256  # For a loop over them.
 SPARSEST_SINK = 1  # Elements of a table for each that a loop adds to it.
 NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth grouping their rows.
-SMALLEST_MOVE = 16  # Elements of a matrix. A smaller one costs an edge less than another lookup does.
+NARROWEST_MOVE = 8  # A product with a narrower row costs an edge no more than its lookup does.
 MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which reads the rows again.
 TILE_BYTES = 2**22  # For all the arrays of a tile together.
 TILED_SHARE = 0.15  # Of the time. With less in matrix products, edge programs between them gain more.
@@ -53,6 +53,7 @@ ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION:
 _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row, and for each element.
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _MOST_FUSIONS = 3
+_MUCH_LESS = 0.75
 _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
@@ -81,7 +82,7 @@ def gains(before: Cost, after: Cost) -> str | None:
     """Why a rewrite is not worth making, if it is not."""
     if after.bytes > before.bytes:
         return "that would take more memory"
-    saves_much = before.bytes >= _FRESH_BYTES and after.bytes * MARGIN < before.bytes
+    saves_much = before.bytes >= _FRESH_BYTES and after.bytes < _MUCH_LESS * before.bytes
     margin = 1.0 if saves_much else MARGIN
     return "XLA is about as fast here" if after.total * margin > before.total else None
 

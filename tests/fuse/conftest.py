@@ -28,7 +28,7 @@ def any_size(monkeypatch, on_cpu):
         "CALL": 0,
         "NARROWEST_MATRIX": 2,
         "ROWS_PER_MATRIX": 0,
-        "SMALLEST_MOVE": 0,
+        "NARROWEST_MOVE": 0,
     }.items():
         monkeypatch.setattr(cost, name, value)
     monkeypatch.setattr(cost, "gains", lambda *_: None)

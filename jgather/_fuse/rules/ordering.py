@@ -32,7 +32,7 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 
 
 def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
-    """The results of the fusions and kernels that read the table. An update's first sum may need none."""
+    """The first results after each read of the table that XLA is sure to write out."""
     later = descendants(graph.equations(), update.outvars)
     table: Any = update.invars[0]
     waiting, seen, found = [table], {table}, []
@@ -43,7 +43,7 @@ def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
                 seen.add(result)
                 if result in later:
                     found += [] if user is update or var is table else [var]
-                elif not cost.is_written(graph, result) or cost.is_free(user):
+                elif cost.is_fusable(user) and result not in graph.results:
                     waiting.append(result)
                 else:
                     found.append(result)

@@ -52,8 +52,6 @@ def _rewrite(graph: Graph, setting: Setting, dot: Any, side: int) -> Rewrite | N
     result_dims = axes.name(result.aval.shape)
     dims = axes.operand_dims(dot, result_dims)
     assert dims
-    if dot.invars[1 - side].aval.size < cost.SMALLEST_MOVE:
-        return None
     planner = _Planner(
         graph, accumulator(result.aval.dtype), dot.params["precision"], setting.platform == "cpu"
     )
@@ -205,7 +203,7 @@ class _Planner:
             return self._product(algebra.where_reached(counts, table(values)), sums, flat(out))
 
         found = cost.writing(size(table_axes) * itemsize)
-        if not edges:
+        if not edges or size(without(place.shared, place.axes)) < cost.NARROWEST_MOVE:
             return None
         if not among(edges, theirs) and not without(place.axes, kept):
             found += algebra.product_cost(table_axes, theirs, (*kept, segments.rows), itemsize)

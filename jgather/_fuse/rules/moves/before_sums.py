@@ -195,7 +195,9 @@ class _Planner:
             return None
         if not all(map(is_float, dot.invars)) or not isinstance(whole.atom, Var):
             return None
-        if size(matrix.axes) < cost.SMALLEST_MOVE or not is_only_summed(self._graph, whole.atom):
+        if all(axis.size < cost.NARROWEST_MOVE for axis in matrix.axes) or not is_only_summed(
+            self._graph, whole.atom
+        ):
             return None
         sums = self._as_it_is(rows, scales)
         leading = (self._segments.rows,) if self._segments else ()
