@@ -17,9 +17,8 @@ from jgather._jaxpr.access import values_of
 from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
-MARGIN = (
-    1.3  # How many times as fast a rewrite must seem, unless it saves much memory: the estimates are rough.
-)
+# How many times as fast a rewrite must seem, unless it saves much memory. The estimates are rough.
+MARGIN = 1.45
 
 NARROWEST_LOOKED_UP_ROW, NARROWEST_STORED_ROW = 3, 8  # For an edge sum to beat a plain scatter.
 NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has a table to spare.
@@ -47,6 +46,7 @@ SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memor
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
 MULTIPLY_ADD = 0.02
+NARROW_UPDATE = 20  # For each lookup of an update with narrow rows, whose terms are sorted by row.
 PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
 
 ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION: 0.06}
@@ -54,6 +54,7 @@ _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row,
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _MOST_FUSIONS = 3
 _MUCH_LESS = 0.75
+_SCATTER_CALLS = 8  # XLA scatters what fits the cache as quickly, with no threads to wake.
 _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
@@ -106,7 +107,7 @@ def lookups(kind: Kind, rows: float, elements: float) -> float:
 
 
 def scatter_kernel(rows: int, elements: int) -> float:
-    return CALL + lookups(Kind.SCATTER, rows, elements) * (
+    return _SCATTER_CALLS * CALL + lookups(Kind.SCATTER, rows, elements) * (
         _XLA_SCATTER if elements < NARROWEST_SCATTER * rows else 1
     )
 

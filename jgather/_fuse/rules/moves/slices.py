@@ -40,7 +40,8 @@ def slices_of_products(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
             continue
         spared = product.aval.size - sum(var.aval.size for var, *_ in pieces)  # type: ignore[attr-defined]
         gains = spared > 0 or (spared == 0 and any(is_only_summed(graph, var) for var, *_ in pieces))
-        if gains and len(pieces) <= cost.MOST_SLICES:
+        is_wide = any(end - start >= cost.NARROWEST_MOVE for _, _, start, end in pieces)
+        if gains and is_wide and len(pieces) <= cost.MOST_SLICES:
             step = _step(dot, side, [(var, labels[side].index(axis), a, b) for var, axis, a, b in pieces])
             yield Rewrite((), Cost(), Cost(), [step], "a product for each slice", is_needed=True)
 

@@ -110,6 +110,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     step = Step([result], [*overwritten, *atoms, *inputs], emit, UPDATE if is_update else "sum")
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
+    for _, reduction in match.reductions if match.starts else ():
+        rows = size(reduction.target.axes) if reduction.target else 0
+        after += Cost(cost.NARROW_UPDATE * rows * (size(reduction.axes) < cost.WIDE_ROW * rows))
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     is_needed |= is_plain and any(is_half(values_of(eqn)) for eqn in lookups)  # It becomes more exact.
     return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
