@@ -1,4 +1,4 @@
-"""`fuse` and `explain`. The end of docs/fuse.md says how the parts fit."""
+"""`fuse` and `explain`. docs/architecture.md says how the parts fit."""
 
 from jgather._fuse import lowering, transforms  # noqa: F401  (These register the rules.)
 from jgather._fuse.calling import fuse

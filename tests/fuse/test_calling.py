@@ -204,8 +204,10 @@ def test_a_newer_jax_is_left_alone(monkeypatch):
 
 
 def test_an_unknown_parameter_is_left_alone(monkeypatch):
-    rule = primitives.RULES["gather"]
-    monkeypatch.setitem(primitives.RULES, "gather", rule._replace(parameters={"dimension_numbers", "mode"}))
+    rule = primitives.PRIMITIVES["gather"]
+    monkeypatch.setitem(
+        primitives.PRIMITIVES, "gather", rule._replace(parameters={"dimension_numbers", "mode"})
+    )
     (gather, _) = jgather.explain(propagate, *graph()).entries
     assert gather.became is None
     assert "no rule for `gather` with" in gather.reason

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jgather._fuse.analysis.primitives import RULES
+from jgather._fuse.analysis.primitives import PRIMITIVES
 
 
 class Axis:
@@ -75,7 +75,7 @@ def follow(eqn: JaxprEqn, place: int, dims: Dims) -> list[Dims] | None:
     An axis that corresponds to none of `dims` gets a name of its own. None for a reshape that mixes axes.
     """
     arrays: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    signature = RULES[eqn.primitive.name].signature
+    signature = PRIMITIVES[eqn.primitive.name].signature
     if signature is None:
         other = regroup(dims, arrays[1 - place].shape)
         return None if other is None else [other, dims] if place else [dims, other]

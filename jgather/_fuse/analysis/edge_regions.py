@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Var
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.axes import Axes, Axis, Dims, among, flat, size
 from jgather._fuse.analysis.cuts import is_exact
-from jgather._fuse.analysis.primitives import RULES, Kind, doubt, kind_of
+from jgather._fuse.analysis.primitives import PRIMITIVES, Kind, doubt, kind_of
 from jgather._fuse.graph import Graph
 from jgather._jaxpr.access import is_indexing, windows_of
 from jgather._jaxpr.walking import variables
@@ -117,7 +117,7 @@ class EdgeRegion:
 
     def _followed(self, eqn: JaxprEqn, place: int, dims: Dims) -> list[Dims] | None:
         """None if the equation works along the edges, or mixes them with another axis."""
-        signature = RULES[eqn.primitive.name].signature
+        signature = PRIMITIVES[eqn.primitive.name].signature
         labels = signature(eqn)[place] if signature else range(len(dims))
         if any(dim and label is None for dim, label in zip(dims, labels, strict=True)):
             return None

@@ -34,7 +34,7 @@ class Kind(enum.Enum):
     SCATTER = enum.auto()
 
 
-class Rule(NamedTuple):
+class Row(NamedTuple):
     kind: Kind
     signature: Callable[[Any], Signature] | None  # None for a reshape, whose axes merge and split.
     parameters: frozenset[str]  # One that a later JAX adds may change the meaning, unless it is None.
@@ -115,55 +115,55 @@ def _indexing(eqn: Any) -> Signature:
     return [table, indices, values] if eqn.primitive.name == "gather" else [table, indices, values, table]
 
 
-def _rules(names: str, kind: Kind, signature: Any = _aligned, parameters: str = "") -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), Rule(kind, signature, frozenset(parameters.split())))
+def _rows(names: str, kind: Kind, signature: Any = _aligned, parameters: str = "") -> dict[str, Row]:
+    return dict.fromkeys(names.split(), Row(kind, signature, frozenset(parameters.split())))
 
 
 _INDEXING = "dimension_numbers mode indices_are_sorted unique_indices"
 
-RULES = {
-    **_rules("copy stop_gradient", Kind.VIEW),
-    **_rules("pvary", Kind.VIEW, parameters="axes"),
-    **_rules("broadcast_in_dim", Kind.VIEW, _broadcast, "shape broadcast_dimensions"),
-    **_rules("iota", Kind.VIEW, parameters="dtype shape dimension"),
-    **_rules("transpose", Kind.VIEW, _transpose, "permutation"),
-    **_rules("reshape", Kind.VIEW, None, "new_sizes"),
-    **_rules("squeeze", Kind.VIEW, _dropping("dimensions", reduces=False), "dimensions"),
-    **_rules("unstack", Kind.VIEW, _dropping("axis", reduces=False), "axis"),
-    **_rules("stack", Kind.VIEW, _stack, "axis"),
-    **_rules("concatenate", Kind.VIEW, _along("dimension"), "dimension"),
-    **_rules("split", Kind.VIEW, _along("axis"), "axis sizes"),
-    **_rules("rev", Kind.VIEW, _along("dimensions"), "dimensions"),
-    **_rules("pad", Kind.VIEW, _pad, "padding_config"),
-    **_rules("slice", Kind.VIEW, _where_shapes_agree, "start_indices limit_indices strides"),
-    **_rules("dynamic_slice", Kind.VIEW, _where_shapes_agree, "slice_sizes"),
-    **_rules("tile", Kind.VIEW, _where_shapes_agree, "reps"),
-    **_rules("add add_any sub neg abs sign max min clamp square select_n nextafter", Kind.CHEAP),
-    **_rules("floor ceil is_finite eq ne lt le gt ge and or xor not one_minus_square", Kind.CHEAP),
-    **_rules("shift_left shift_right_logical shift_right_arithmetic population_count clz", Kind.CHEAP),
-    **_rules("real imag complex", Kind.CHEAP),
-    **_rules("conj", Kind.CHEAP, parameters="input_dtype"),
-    **_rules("mul", Kind.CHEAP, parameters="out_dtype"),
-    **_rules("round", Kind.CHEAP, parameters="rounding_method"),
-    **_rules("integer_pow", Kind.CHEAP, parameters="y"),
-    **_rules("convert_element_type", Kind.CHEAP, parameters="new_dtype weak_type"),
-    **_rules("reduce_precision", Kind.CHEAP, parameters="exponent_bits mantissa_bits"),
-    **_rules("div rem pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic", Kind.COSTLY),
-    **_rules("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh", Kind.COSTLY),
-    **_rules("erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e", Kind.COSTLY),
-    **_rules(
+PRIMITIVES = {
+    **_rows("copy stop_gradient", Kind.VIEW),
+    **_rows("pvary", Kind.VIEW, parameters="axes"),
+    **_rows("broadcast_in_dim", Kind.VIEW, _broadcast, "shape broadcast_dimensions"),
+    **_rows("iota", Kind.VIEW, parameters="dtype shape dimension"),
+    **_rows("transpose", Kind.VIEW, _transpose, "permutation"),
+    **_rows("reshape", Kind.VIEW, None, "new_sizes"),
+    **_rows("squeeze", Kind.VIEW, _dropping("dimensions", reduces=False), "dimensions"),
+    **_rows("unstack", Kind.VIEW, _dropping("axis", reduces=False), "axis"),
+    **_rows("stack", Kind.VIEW, _stack, "axis"),
+    **_rows("concatenate", Kind.VIEW, _along("dimension"), "dimension"),
+    **_rows("split", Kind.VIEW, _along("axis"), "axis sizes"),
+    **_rows("rev", Kind.VIEW, _along("dimensions"), "dimensions"),
+    **_rows("pad", Kind.VIEW, _pad, "padding_config"),
+    **_rows("slice", Kind.VIEW, _where_shapes_agree, "start_indices limit_indices strides"),
+    **_rows("dynamic_slice", Kind.VIEW, _where_shapes_agree, "slice_sizes"),
+    **_rows("tile", Kind.VIEW, _where_shapes_agree, "reps"),
+    **_rows("add add_any sub neg abs sign max min clamp square select_n nextafter", Kind.CHEAP),
+    **_rows("floor ceil is_finite eq ne lt le gt ge and or xor not one_minus_square", Kind.CHEAP),
+    **_rows("shift_left shift_right_logical shift_right_arithmetic population_count clz", Kind.CHEAP),
+    **_rows("real imag complex", Kind.CHEAP),
+    **_rows("conj", Kind.CHEAP, parameters="input_dtype"),
+    **_rows("mul", Kind.CHEAP, parameters="out_dtype"),
+    **_rows("round", Kind.CHEAP, parameters="rounding_method"),
+    **_rows("integer_pow", Kind.CHEAP, parameters="y"),
+    **_rows("convert_element_type", Kind.CHEAP, parameters="new_dtype weak_type"),
+    **_rows("reduce_precision", Kind.CHEAP, parameters="exponent_bits mantissa_bits"),
+    **_rows("div rem pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic", Kind.COSTLY),
+    **_rows("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh", Kind.COSTLY),
+    **_rows("erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e", Kind.COSTLY),
+    **_rows(
         "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or",
         Kind.REDUCTION,
         _dropping("axes", reduces=True),
         "axes",
     ),
-    **_rules("argmax argmin", Kind.REDUCTION, _dropping("axes", reduces=False), "axes index_dtype"),
-    **_rules("cumsum cumprod cummax cummin", Kind.REDUCTION, _along("axis"), "axis reverse"),
-    **_rules("cumlogsumexp", Kind.REDUCTION, _along("axis"), "axis reverse"),
-    **_rules("dynamic_update_slice", Kind.REDUCTION, _where_shapes_agree),
-    **_rules("dot_general", Kind.PRODUCT, _dot, "dimension_numbers precision preferred_element_type"),
-    **_rules("gather", Kind.GATHER, _indexing, f"{_INDEXING} slice_sizes fill_value"),
-    **_rules(
+    **_rows("argmax argmin", Kind.REDUCTION, _dropping("axes", reduces=False), "axes index_dtype"),
+    **_rows("cumsum cumprod cummax cummin", Kind.REDUCTION, _along("axis"), "axis reverse"),
+    **_rows("cumlogsumexp", Kind.REDUCTION, _along("axis"), "axis reverse"),
+    **_rows("dynamic_update_slice", Kind.REDUCTION, _where_shapes_agree),
+    **_rows("dot_general", Kind.PRODUCT, _dot, "dimension_numbers precision preferred_element_type"),
+    **_rows("gather", Kind.GATHER, _indexing, f"{_INDEXING} slice_sizes fill_value"),
+    **_rows(
         "scatter scatter-add scatter-sub scatter-max scatter-min",
         Kind.SCATTER,
         _indexing,
@@ -174,8 +174,8 @@ _SHOWN_BY_TYPES = ("sharding", "out_sharding")
 
 
 def kind_of(eqn: JaxprEqn | None) -> Kind | None:
-    rule = RULES.get(eqn.primitive.name) if eqn else None
-    return rule.kind if rule else None
+    row = PRIMITIVES.get(eqn.primitive.name) if eqn else None
+    return row.kind if row else None
 
 
 def doubt_on_jax() -> str | None:
@@ -191,10 +191,10 @@ def is_float(atom: Any) -> bool:
 def doubt(eqn: JaxprEqn) -> str | None:
     """Why the equation must be taken as it stands, if it must."""
     name = eqn.primitive.name
-    if name not in RULES:
+    if name not in PRIMITIVES:
         return f"fuse has no rule for `{name}`"
     for key, value in eqn.params.items():
-        if value is not None and key not in RULES[name].parameters and key not in _SHOWN_BY_TYPES:
+        if value is not None and key not in PRIMITIVES[name].parameters and key not in _SHOWN_BY_TYPES:
             return f"fuse has no rule for `{name}` with `{key}`"
     return doubt_on_types(eqn)
 

@@ -1,5 +1,6 @@
 """Runs an edge region as loops over the edges, so that what lies between lookups and sums is not stored."""
 
-from jgather._fuse.rules.loops.rules import edge_programs, tiles
+from jgather._fuse.rules.loops.edge_programs import edge_programs
+from jgather._fuse.rules.loops.tiles import tiles
 
 __all__ = ["edge_programs", "tiles"]

@@ -12,12 +12,11 @@ from jgather._base import loops
 from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator, identity, widened
 from jgather._base.loops import Loop, Sink
+from jgather._fuse.rules.products.plain import COMBINE, REDUCE
 from jgather._jaxpr.walking import evaluate
 from jgather._primitives import pair
 
 _PLAN = Plan("fuse", axis=0)
-_REDUCE: dict[str, Any] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
-_COMBINE: dict[str, Any] = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
 def run(loop: Loop, operands: Sequence[jax.Array], longest: int) -> list[jax.Array]:
@@ -69,4 +68,4 @@ def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, 
         left, right = (only_new(x, 0).reshape(-1, x.shape[-1]) for x in outputs)
         return result + jnp.einsum("em,en->mn", left, right, preferred_element_type=result.dtype)
     terms = only_new(widened(outputs[0]), identity(sink.reducer, result.dtype))
-    return _COMBINE[sink.reducer](result, _REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))
+    return COMBINE[sink.reducer](result, REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))

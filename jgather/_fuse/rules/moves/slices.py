@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from jgather._fuse import cost
-from jgather._fuse.analysis.primitives import RULES, doubt
+from jgather._fuse.analysis.primitives import PRIMITIVES, doubt
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
@@ -33,7 +33,7 @@ def slices_of_products(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
         sliced = [_pieces(user) for user in graph.users[product]]
         pieces = [piece for own in sliced for piece in own if piece[0] in graph.users]
         side = int(dot.invars[1].aval.size <= dot.invars[0].aval.size)
-        labels = RULES["dot_general"].signature(dot)  # type: ignore[misc]
+        labels = PRIMITIVES["dot_general"].signature(dot)  # type: ignore[misc]
         if not all(sliced) or any(
             axis not in labels[side] or axis in labels[1 - side] for _, axis, _, _ in pieces
         ):

@@ -16,7 +16,7 @@ from jgather._primitives import pair
 
 IDENTITY = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-_REDUCE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+REDUCE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 def nothing(reduction: Reduction, dtype: np.dtype) -> jax.Array:
@@ -43,7 +43,7 @@ def _over_axes(product: Product, reduction: Reduction, values: Values, dtype: np
     inner = [mask for mask in product.masks if among(mask.test.axes, reduced)]
     terms = values.product(product.constant, product.factors, axes, dtype)
     terms = jnp.where(values.passes(inner, axes), terms, identity)
-    part = _REDUCE[reduction.combine](terms, [axes.index(axis) for axis in reduced], keepdims=True)
+    part = REDUCE[reduction.combine](terms, [axes.index(axis) for axis in reduced], keepdims=True)
     if reduction.combine == "sum":
         part = part * float(size(without(reduced, product.axes)))
     part = jnp.where(

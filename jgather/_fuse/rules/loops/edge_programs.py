@@ -1,0 +1,71 @@
+"""Runs an edge region on the CPU kernel that interprets edge programs."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jgather._backends.cpu import programs
+from jgather._fuse import cost
+from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.analysis.primitives import Kind, kind_of
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rewriting import Refusal, Rewrite, Setting
+from jgather._fuse.rules.loops import sinks
+from jgather._fuse.rules.loops.bodies import is_constant
+from jgather._fuse.rules.loops.emitting import steps_of, stores_of
+from jgather._fuse.rules.loops.planning import plans
+from jgather._jaxpr.access import is_indexing
+
+
+def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
+    if setting.why_no_kernels or setting.keeps_bits:
+        return
+    for plan in plans(graph, _fits_a_program, is_repeatable=True, byte_cost=cost.SAVED_BYTE):
+        if plan.is_mostly_dense:
+            yield Refusal(plan.lookups, "the work around it is mostly dense, which XLA runs well")
+            continue
+        # Compiling takes time, so a rough estimate comes first.
+        if reason := cost.gains(plan.before, plan.memory + Cost(plan.work / cost.MARGIN)):
+            yield Refusal(plan.lookups, f"as an edge program, {reason}")
+            continue
+        compiled: list[Any] = [programs.compile_loop(body.loop()) for body in plan.bodies]
+        if reason := next((program for program in compiled if isinstance(program, str)), None):
+            yield Refusal(plan.lookups, f"it cannot be an edge program: {reason}")
+            continue
+        time = (
+            sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count * cost.PROGRAM_TIME
+        )
+        runs = [functools.partial(programs.run, program) for program in compiled]
+        listings = functools.partial(_listings, compiled)
+        after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
+        steps, stores = steps_of(plan, runs), stores_of(plan, _why_not_in_a_program)
+        yield Rewrite(
+            plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores
+        )
+
+
+def _listings(compiled: list[Any]) -> list[str]:
+    return [program.listing() for program in compiled]
+
+
+def _why_not_in_a_program(eqn: JaxprEqn) -> str | None:
+    return programs.why_unsupported(eqn) if kind_of(eqn) else None
+
+
+def _fits_a_program(region: EdgeRegion, eqn: Any) -> bool:
+    arrays = zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True)
+    largest = max(sinks.size_on_an_edge(atom, dims) for atom, dims in arrays if region.is_full(dims))
+    return largest <= cost.LARGEST_EDGE_VALUE and suits_a_program(region, eqn)
+
+
+def suits_a_program(region: EdgeRegion, eqn: Any) -> bool:
+    if kind_of(eqn) == Kind.PRODUCT and cost.multiply_adds(eqn) > cost.LARGEST_EDGE_PRODUCT * region.count:
+        return False
+    # Within an edge, values are registers, so the places that are read must be known.
+    is_within = is_indexing(eqn) and not region.looks_up(eqn)
+    first = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(eqn.primitive.name, len(eqn.invars))
+    places = eqn.invars[1:2] if is_within else eqn.invars[first:]
+    return all(is_constant(region.graph, atom) for atom in places) and not programs.why_unsupported(eqn)

@@ -1,0 +1,127 @@
+"""Finds the edge regions that loops can run, and weighs each choice of edge axes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jgather._base.limits import MAX_ROWS
+from jgather._fuse import cost
+from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.analysis.primitives import is_float
+from jgather._fuse.analysis.reading import constant
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rules.loops import passes, sinks
+from jgather._fuse.rules.loops.bodies import Body
+from jgather._jaxpr.access import is_indexing, values_of, windows_of
+
+_SUMMED_DTYPES = ("float32", "float64", "bfloat16", "int32")
+
+
+class Plan(NamedTuple):
+    region: EdgeRegion
+    schedule: passes.Schedule
+    bodies: list[Body]
+    before: Cost
+    memory: Cost  # Of what the loops read from and write to memory.
+
+    @property
+    def lookups(self) -> list[JaxprEqn]:
+        return [eqn for eqn in self.schedule.replaced if self.region.looks_up(eqn)]
+
+    @property
+    def is_mostly_dense(self) -> bool:
+        """As a cross entropy is, with one lookup among many numbers. XLA is at its best there."""
+        made: list[Any] = [
+            var for eqn in self.schedule.replaced for var in eqn.outvars if not self.region.is_sink(eqn)
+        ]
+        looked_up = sum(values_of(eqn).aval.size for eqn in self.lookups)
+        return any(var.aval.size > cost.DENSE_PER_LOOKED_UP * looked_up for var in made)
+
+    @property
+    def work(self) -> float:
+        eqns = [eqn for own in self.schedule.passes for eqn in own.eqns]
+        return sum(cost.work(eqn) + cost.CACHED_BYTE * passes.reading(self.region, eqn) for eqn in eqns)
+
+
+def plans(
+    graph: Graph, fits: Callable[[EdgeRegion, JaxprEqn], bool], is_repeatable: bool, byte_cost: float
+) -> Iterator[Plan]:
+    """For each region, the choice of edge axes that seems to gain the most. Large lookups come first."""
+    seeds = [eqn for eqn in graph.equations() if is_indexing(eqn) and not cost.is_small([eqn])]
+    tried: set[JaxprEqn] = set()
+    for seed in sorted(seeds, key=lambda eqn: -values_of(eqn).aval.size):
+        if seed in tried or not graph.is_live(seed):
+            continue
+        admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
+        regions = [EdgeRegion(graph, seed, along, admitted) for along in _choices_of_edges(seed)]
+        found = [_plan(region, is_repeatable, byte_cost) for region in regions if region.dims]
+        if best := max(
+            found, key=lambda plan: plan.before.total - plan.memory.total - plan.work, default=None
+        ):
+            tried.update(eqn for eqn in best.region.dims if best.region.looks_up(eqn))
+            if best.lookups:
+                yield best
+
+
+def _choices_of_edges(seed: JaxprEqn) -> Iterator[list[int]]:
+    """All the axes along which the indices vary, and then fewer: the corners of a cell may be one edge."""
+    windows = windows_of(seed)
+    along = [axis for axis in windows.lookups if windows.values[axis] > 1]
+    while along and math.prod(windows.values[axis] for axis in along) >= cost.FEWEST_EDGES:
+        yield along
+        short = [axis for axis in along if windows.values[axis] <= cost.LONGEST_INNER_AXIS]
+        along = [axis for axis in along if axis != short[-1]] if short else []
+
+
+def _can_loop(region: EdgeRegion, eqn: Any) -> bool:
+    if max(atom.aval.size for atom in (*eqn.invars, *eqn.outvars)) > MAX_ROWS:
+        return False
+    result = eqn.outvars[0].aval
+    if region.is_sink(eqn):
+        is_a_test = eqn.primitive.name in ("reduce_and", "reduce_or") and result.dtype == np.bool_
+        is_a_number = result.dtype.name in _SUMMED_DTYPES and eqn.primitive.name not in (
+            "reduce_and",
+            "reduce_or",
+        )
+        if eqn.primitive.name not in sinks.REDUCERS or not (is_a_test or is_a_number):
+            return False
+    if not region.looks_up(eqn):
+        return True
+    if eqn.primitive.name == "gather":
+        # Whether a 64-bit id is cut to 32 bits before it is tested depends on the release of JAX.
+        is_unclear = eqn.invars[1].aval.dtype.itemsize == 8 and not windows_of(eqn).clamps
+        has_fill = windows_of(eqn).clamps or is_float(eqn.outvars[0]) or eqn.params["fill_value"] is not None
+        return has_fill and not is_unclear and not cost.is_updated_in_place(region.graph, eqn)
+    # A loop writes a whole table of sums, where the scatter kernels can update a few rows in place.
+    return values_of(eqn).aval.size * cost.SPARSEST_SINK >= result.size
+
+
+def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Plan:
+    graph, schedule = region.graph, passes.schedule(region, is_repeatable, byte_cost)
+    bodies = [Body(region, own) for own in schedule.passes]
+    operands = dict.fromkeys(operand for body in bodies for operand in body.operands)
+    stored = {var for own in schedule.passes for var in own.stores}
+    read = (
+        _before_a_transpose(graph, x.var) if x.is_looked_up else x.var
+        for x in operands
+        if x.var not in stored
+    )
+    memory = cost.forcing(graph, read)
+    memory += cost.writing(sum(cost.nbytes(x.var) for x in operands if x.table and x.table.is_copied))
+    memory += cost.writing(sum(outlet.bytes for body in bodies for outlet in body.outlets))
+    # XLA too writes a table for each scatter that starts afresh.
+    firsts = [eqns[0] for body in bodies for eqns in body.scatters]
+    tables = cost.writing(
+        sum(cost.nbytes(x.outvars[0]) for x in firsts if constant(graph, x.invars[0]) is not None)
+    )
+    before = cost.on_xla(graph, schedule.replaced) + tables
+    return Plan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
+
+
+def _before_a_transpose(graph: Graph, table: Var) -> Any:
+    maker = graph.maker(table)
+    return maker.invars[0] if maker and maker.primitive.name == "transpose" else table
