@@ -61,6 +61,7 @@ class LibraryProgram:
 
     build: Callable[[np.random.Generator, float], Call]
     library: str  # The module that it needs.
+    tolerance: float = 1e-4
 
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.library) is not None

@@ -15,6 +15,7 @@ from benchmarks.steps.program import FUSED, Inputs, LibraryProgram, Program, Ste
 
 # So large that the change of the state is the gradient to full precision, and not the weights' rounding.
 _CHECKING_RATE = np.float32(2**20)
+_NOISE = 1e-8
 
 
 def spelling(
@@ -40,7 +41,13 @@ def _library_spelling(program: LibraryProgram, rival: str, scale: float) -> Spel
     """Its outcome is the leaves of the result."""
     function, args = program.build(np.random.default_rng(0), scale)
     once = harness.jax_spelling(jgather.fuse(function) if rival == FUSED else function, *jax.device_put(args))
-    return replace(once, outcome=lambda: list(map(harness.to_numpy, jax.tree.leaves(once.run()))))
+
+    def outcome() -> list[np.ndarray]:
+        # A gradient that should be zero, such as that of attention's key bias, is nothing but rounding.
+        leaves = map(harness.to_numpy, jax.tree.leaves(once.run()))
+        return [np.ones_like(x) if np.abs(x).max(initial=0) < _NOISE else x for x in leaves]
+
+    return replace(once, outcome=outcome)
 
 
 def _start_jax(step: Step, inputs: Inputs) -> Spelling:

@@ -44,7 +44,16 @@ def comparisons(
             spellings = {rival: [when_ready() for when_ready in waits] for rival, waits in starting.items()}
             expected = spellings[JAX][0].outcome()
             direction = f"{allocator} allocator"
-            yield Comparison(name, direction, "float32", expected, spellings, turn_seconds=_SECONDS_PER_TURN)
+            own = {FUSED: program.tolerance} if isinstance(program, LibraryProgram) else {}
+            yield Comparison(
+                name,
+                direction,
+                "float32",
+                expected,
+                spellings,
+                tolerances=own,
+                turn_seconds=_SECONDS_PER_TURN,
+            )
 
 
 def environment(allocator: str, device: str) -> dict[str, str]:

@@ -17,7 +17,8 @@ PROGRAMS = {
     "bcoo_cg": LibraryProgram(matrices.conjugate_gradients, "scipy"),
     "numpyro_hierarchical": LibraryProgram(models.hierarchical_regression, "numpyro"),
     "dmpix_rotate": LibraryProgram(images.rotation, "dm_pix"),
-    "dmpix_rotate_grad": LibraryProgram(images.rotation_gradient, "dm_pix"),
+    # The angles' gradient jumps where a point crosses into the next pixel. JAX's is 1% from float64's.
+    "dmpix_rotate_grad": LibraryProgram(images.rotation_gradient, "dm_pix", tolerance=0.03),
     "jaxpm_forces": LibraryProgram(physics.particle_mesh, "jaxpm"),
     "nnx_lm": LibraryProgram(models.language_model, "flax"),
     "keras_bag": LibraryProgram(models.text_classifier, "keras"),
