@@ -24,6 +24,7 @@ from jgather._jaxpr.access import is_indexing, values_of
 from jgather._jaxpr.walking import evaluate, live_equations, opened, variables
 
 _OURS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_DEMO = os.path.join(_OURS[1], "_demo")
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
 _MOST_LISTED = 10
@@ -227,12 +228,14 @@ def _traceback(eqn: JaxprEqn, outer: Any) -> Any:
     return own + outer if own and outer else own or outer
 
 
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_OURS) and not file.startswith(_DEMO)
+
+
 def _frames(eqn: JaxprEqn, outer: Any) -> list[Any]:
     """The innermost frame in the user's own files, and then the innermost in a library that it called."""
     traceback = _traceback(eqn, outer)
-    frames = [
-        frame for frame in (traceback.frames if traceback else ()) if not frame.file_name.startswith(_OURS)
-    ]
+    frames = [frame for frame in (traceback.frames if traceback else ()) if not _is_plumbing(frame.file_name)]
     frames = [f for f in frames if f.file_name.startswith(_LIBRARIES) or not f.file_name.startswith(_PYTHON)]
     own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
     return frames[:1] if own is None or own is frames[0] else [own, frames[0]]

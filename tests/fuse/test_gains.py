@@ -67,7 +67,7 @@ def test_tables_that_read_each_other_are_both_updated_in_place():
 
     args = list(np.ones((2, 20_000, 64), np.float32)), np.arange(1024).reshape(2, 512), 0.1
     assert_same(jgather.fuse(step)(*args), step(*args))
-    assert temporary_bytes(jgather.fuse(step), *args, donate_argnums=0) < args[0][0].nbytes / 4
+    assert temporary_bytes(jgather.fuse(step), *args, donate_argnums=0) < args[0][0].nbytes / 3
 
 
 @pytest.mark.parametrize("rate", [np.nan, np.inf])

@@ -71,7 +71,7 @@ def test_the_gradient_of_a_maximum_stores_no_rows():
 @pytest.mark.parametrize("row", [(), (2,), (12,)])
 def test_many_small_terms_of_a_narrow_row_are_summed_before_they_update_it(row):
     step = lambda p, i: p - 1e-8 * jax.grad(lambda p: jnp.exp(p[i] - 1).sum())(p)
-    p, ids = np.ones((400_000, *row), np.float32), np.arange(20_000) % 200
+    p, ids = np.ones((4_000_000 // max((1, *row)), *row), np.float32), np.arange(20_000) % 200
     assert any("onto an array" in str(fate) for fate in fates(step, p, ids))
     np.testing.assert_allclose(jgather.fuse(step)(p, ids)[:200], 1 - 1e-6, rtol=1e-7)
 

@@ -278,3 +278,15 @@ def test_known_indices_are_checked_and_raise_is_refused(mesh):
         with pytest.raises(ValueError, match="several devices"):
             jax.jit(lambda x, i: jgather.gather(x, i, mode="raise"))(table, indices)
         assert jax.jit(jgather.count_out_of_range, static_argnums=1)(indices, 8) == 1
+
+
+@pytest.mark.parametrize("reduce", ["set", "sum", "max"])
+def test_a_lone_bad_update_leaves_a_slice_as_it_was(reduce):
+    """On a mesh, each device but one sees a bad id, and its shard may be a slice of a constant."""
+
+    def update(x, start, index):
+        shard = jax.lax.dynamic_slice_in_dim(x, start, 2)
+        return jgather.scatter(shard, index, np.ones(2, np.float32), reduce=reduce, mode="fill")
+
+    x = np.arange(16, dtype=np.float32).reshape(8, 2)
+    np.testing.assert_array_equal(jax.jit(update)(x, 2, 4), x[2:4])

@@ -27,7 +27,7 @@ def test_the_main_job_learns_and_compares():
     command = [sys.executable, "-m", "jgather", "--steps", "15", "--width", "32"]
     output = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert re.search(r"jgather\nfloat32\n  Whole training step.*the speed\n  Temporary memory", output)
-    assert re.search(r"model.py:\d+.*\n  gather of .* -> edge dot, on native", output)
+    assert re.search(r"model.py:\d+.*\n(  .*\n)*  gather of .* -> edge dot, on native", output)
     plain_losses, losses = figures(" loss", output)
     assert losses == pytest.approx(plain_losses, abs=0.002)
     assert losses[-1] < losses[0] - 0.01

@@ -1,13 +1,16 @@
 """The canonical form as one `lax.gather` or one `lax.scatter`, with explicit dimension numbers."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jgather._backends.problem import Combine
-from jgather._base.canonical import Layout
+from jgather._base.canonical import Layout, in_range
+from jgather._base.dtypes import identity
 
 _SCATTERS: dict[Combine, Callable[..., jax.Array]] = {
     "sum": lax.scatter_add,
@@ -48,6 +51,8 @@ def scatter(
     layout = Layout(table.shape, ids.shape, axis)
     if _leads_with_batch(layout):
         return jax.vmap(partial(scatter, axis=axis - 1, combine=combine, unique=unique))(table, ids, values)
+    if layout.is_static and math.prod(ids.shape[:-1]) == 1 and table.size and layout.sizes:
+        ids, values = _one_good_update(table, ids, values, layout, combine)
     mirror = dimension_numbers(layout)
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=mirror.offset_dims,
@@ -58,6 +63,20 @@ def scatter(
     )
     ids = lax.squeeze(ids, mirror.offset_dims)
     return _SCATTERS[combine](table, ids, values, numbers, unique_indices=unique, mode="drop")
+
+
+def _one_good_update(
+    table: jax.Array, ids: jax.Array, values: jax.Array, layout: Layout, combine: Combine
+) -> tuple[jax.Array, jax.Array]:
+    """A bad id becomes an update that changes nothing.
+
+    XLA drops a lone update by writing back what it reads there. In jax 0.10 that read takes the wrong row if
+    the table is itself a slice, as a shard of a larger array is.
+    """
+    is_good = in_range(ids, layout.sizes)
+    ids = jnp.where(is_good[..., None], ids, 0)
+    unchanged = gather(table, ids, layout.axis) if combine == "set" else identity(combine, values.dtype)
+    return ids, jnp.where(is_good, values, unchanged)
 
 
 def _leads_with_batch(layout: Layout) -> bool:
