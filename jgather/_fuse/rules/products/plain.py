@@ -80,8 +80,9 @@ def _scatter(
         table = jnp.full([size(dim) for dim in table_dims], identity, dtype)
     else:
         table = arrange(total, target.table_axes, table_dims)
-    if is_sum and total is not None and terms.size >= table.size:
-        table = widened(table)  # Rounding all of it once is then quicker than rounding row by row.
+    # Rounding all of it once is quicker than row by row, but only in jax 0.10 does XLA spend that memory too.
+    if is_sum and total is not None and terms.size >= table.size and jax.__version_info__ < (0, 11):
+        table = widened(table)
     plan = Plan("fuse", axis=len(before))
     table = pair.scatter(table, ids[..., None], terms, plan, reduction.combine, total is None and is_sum)
     return arrange(table.astype(dtype), flat(table_dims), target.table_dims)
