@@ -119,7 +119,7 @@ def parse_arguments() -> argparse.Namespace:
         help="programs for cliffs, such as 7,20-39 (default: 0-99)",
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names).difference(suites(), *suites().values()):
+    if unknown := set(arguments.names).difference(known := suites(seeds=arguments.seeds), *known.values()):
         parser.error(f"no suite or workload is named {', '.join(sorted(unknown))}; --help lists them")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")

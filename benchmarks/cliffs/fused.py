@@ -29,7 +29,7 @@ TABLES: dict[str, Callable[[Array, Tree], Array]] = {
     "scaled": lambda x, own: x * own["scales"],
     "padded": _pad,
     "squashed": lambda x, _: jnp.tanh(x),
-    "cast": lambda x, _: x.astype(jnp.bfloat16),
+    "cast": lambda x, _: x if x.dtype == np.float64 else x.astype(jnp.bfloat16),  # Not in the reference.
 }
 # Each takes the rows, a second lookup, the dense parameters and the batch.
 STEPS: dict[str, Callable[[Array, Array, Tree, Tree], Array]] = {

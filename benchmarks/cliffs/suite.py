@@ -60,7 +60,9 @@ def fused_comparisons(seed: int, device: str) -> Iterator[Comparison]:
         expected = outcome(jax.jit(fused.program(recipe, lambda f: f))(*wide, _FUSED_RATE))
     rounding = harness.relative_error(rivals[JAX][0].outcome(), expected)
     floor = _TOLERANCES["bfloat16" if recipe.table == "cast" else recipe.dtype]
-    tolerances = {OURS: max(floor, 3 * rounding), JAX: None}
+    # A change of the table is known only to the table's last digits.
+    digits = recipe.donates * 4 * float(jnp.finfo(table.dtype).eps) * np.abs(harness.to_numpy(table)).max()
+    tolerances = {OURS: max(floor, 3 * rounding, digits / max(np.abs(expected).max(), 1e-30)), JAX: None}
     options: dict[str, Any] = {
         "turn_seconds": _SECONDS_PER_TURN,
         "retimes_losses": True,

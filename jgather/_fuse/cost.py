@@ -46,6 +46,7 @@ SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memor
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
 MULTIPLY_ADD = 0.02
+WIDE_UPDATE = 32  # Elements of a row.
 NARROW_UPDATE = 20  # For each lookup of an update with narrow rows, whose terms are sorted by row.
 PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
 
@@ -55,6 +56,7 @@ _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _MOST_FUSIONS = 3
 _MUCH_LESS = 0.75
 _SCATTER_CALLS = 8  # XLA scatters what fits the cache as quickly, with no threads to wake.
+_SCATTERED_EDGE = 3.5
 _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
@@ -112,9 +114,10 @@ def scatter_kernel(rows: int, elements: int) -> float:
     )
 
 
-def edge_kernel(heads: int, elements: int) -> float:
+def edge_kernel(heads: int, elements: int, scattered: int) -> float:
     """A head is the part of an edge's row that has one weight, or gives one dot."""
-    return CALL / 5 + _KERNEL_HEAD * heads + _LOOKUP[Kind.GATHER][1] * elements
+    rows = _KERNEL_HEAD * heads * (2 if elements < WIDE_ROW * heads else 1) + _SCATTERED_EDGE * scattered
+    return CALL / 5 + rows + _LOOKUP[Kind.GATHER][1] * elements
 
 
 def product(multiply_adds: int, elements: int) -> float:

@@ -112,7 +112,7 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
     for _, reduction in match.reductions if match.starts else ():
         rows = size(reduction.target.axes) if reduction.target else 0
-        after += Cost(cost.NARROW_UPDATE * rows * (size(reduction.axes) < cost.WIDE_ROW * rows))
+        after += Cost(cost.NARROW_UPDATE * rows * (size(reduction.axes) < cost.WIDE_UPDATE * rows))
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     is_needed |= is_plain and any(is_half(values_of(eqn)) for eqn in lookups)  # It becomes more exact.
     return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
@@ -144,7 +144,9 @@ def _route_cost(route: Route, reduction: Reduction) -> Cost:
     if len(route.lookups) < 1 + route.is_dot:
         elements += _copied(dense, size(among(route.edge, (a for x in dense for a in x.axes))) * size(row))
     elements += _copied(factors, edges * heads) if factors and not route.is_dot else 0
-    time = cost.edge_kernel(edges * (heads if heads < size(row) else 1), size(reduction.axes))
+    time = cost.edge_kernel(
+        edges * (heads if heads < size(row) else 1), size(reduction.axes), edges * bool(reduction.target)
+    )
     return Cost(time) + cost.writing(4 * elements)
 
 
