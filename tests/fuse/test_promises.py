@@ -156,3 +156,20 @@ def test_a_fault_in_a_rule_leaves_the_program_as_it_is(monkeypatch):
     args = graph(200, 20_000, 64)
     with pytest.warns(RuntimeWarning, match="a rewrite failed.*ZeroDivisionError"):
         assert_same(jgather.fuse(propagate)(*args), propagate(*args))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+@pytest.mark.parametrize("by_segment", [False, True])
+def test_every_half_precision_maximum_finds_its_winners(dtype, by_segment, any_size):
+    x, w, senders, _ = graph(edges=40, width=3, dtype=dtype)
+
+    def loss(shift):
+        terms = jnp.asarray(x)[senders] * w[:, None] * w[::-1, None] + shift
+        peaks = (
+            jax.ops.segment_max(terms, np.arange(40) % 5, 5) if by_segment else terms.reshape(5, 8, 3).max(1)
+        )
+        return peaks.astype(np.float32).sum()
+
+    shift = np.zeros((40, 3), dtype)
+    for gradient in (jgather.fuse(jax.grad(loss)), jax.grad(jgather.fuse(loss))):
+        assert np.asarray(gradient(shift), np.float32).sum() == pytest.approx(15, abs=0.1)

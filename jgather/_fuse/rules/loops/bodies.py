@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jgather._base.dtypes import is_half
 from jgather._base.loops import Loop
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Dims, flat
+from jgather._fuse.analysis.cuts import compares_floats
 from jgather._fuse.analysis.edge_regions import EdgeRegion
 from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.graph import Graph, jaxpr_of
@@ -166,6 +169,10 @@ class Body:
             return [jnp.broadcast_to(self._position.along(along).astype(result.dtype), shape)]
         if name == "mul" and (place := self._mask_in(eqn)) is not None:
             return [jnp.broadcast_to(jnp.where(operands[place] != 0, operands[1 - place], 0), shape)]
+        if compares_floats(eqn) and is_half(operands[0].dtype):
+            # A loop keeps half precision wide, but the maximum that a term is compared with has been rounded.
+            limits = jnp.finfo(operands[0].dtype)
+            operands = [lax.reduce_precision(x, limits.nexp, limits.nmant) for x in operands]
         resized = {_RESULT_SHAPES[name]: shape} if name in _RESULT_SHAPES else {}
         if key := _OPERAND_SHAPES.get(name):
             resized = {key: shape_on_an_edge(eqn.params[key], dims[0])}

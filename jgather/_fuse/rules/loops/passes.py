@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from jgather._base.dtypes import is_half
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
 from jgather._fuse.analysis.edge_regions import EdgeRegion
@@ -38,6 +39,8 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
         if region.is_sink(eqn) or any(var in exported for var in eqn.outvars):
             roots[level].append(eqn)
     makers = {var: eqn for eqn in eqns if not region.is_sink(eqn) for var in eqn.outvars}
+    # Half precision is rounded where it is stored, so what follows from it may differ between passes.
+    is_repeatable &= not any(is_half(var.aval.dtype) for var in makers)  # type: ignore[attr-defined]
     together = set() if is_repeatable else cuts.compared_extremes(eqns)
     once = set() if is_repeatable else _computed_once(region, eqns)
     first_made: dict[Var, Pass] = {}

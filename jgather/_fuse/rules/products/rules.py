@@ -1,6 +1,7 @@
 """Four passes over the same matches, from those that gain the most to those that only become more exact."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,12 +62,21 @@ def _for_speed(graph: Graph, setting: Setting, matcher: Matcher, is_wanted: Call
         rewrite = _rewrite(graph, match)
         if cost.is_small(rewrite.lookups):
             yield Refusal(rewrite.lookups, "it is too small to gain")
-        elif any(cost.is_updated_in_place(graph, eqn) for eqn in rewrite.lookups):
+        elif _copies_its_table(match, rewrite) or any(
+            cost.is_updated_in_place(graph, eqn) for eqn in rewrite.lookups
+        ):
             yield Refusal(rewrite.lookups, "XLA updates these few rows in place")
         elif any(map(is_half, match.root.invars[:1])) or all(
             _is_held(graph, start.atom) for start in match.starts
         ):
             yield rewrite
+
+
+def _copies_its_table(match: Total, rewrite: Rewrite) -> bool:
+    """A kernel cannot read the table that it overwrites. Beside many lookups, the copy is no matter."""
+    gathers: list[Any] = [eqn for eqn in rewrite.lookups if eqn.primitive.name == "gather"]
+    own = [eqn for eqn in gathers if any(eqn.invars[0] is start.atom for start in match.starts)]
+    return any(values_of(eqn).aval.size < cost.RARE * eqn.invars[0].aval.size for eqn in own)
 
 
 def _is_held(graph: Graph, start: Atom) -> bool:
