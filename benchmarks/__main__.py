@@ -36,11 +36,13 @@ from benchmarks import (
 )
 from benchmarks.cliffs import extremes
 from benchmarks.cliffs import suite as cliffs
+from benchmarks.cores import suite as cores
 from benchmarks.harness import Comparison
 from benchmarks.steps import catalogue
 from benchmarks.steps import suite as steps
 
-Job = Callable[[str], Iterator[Comparison]]  # From the device's name to the comparisons of one workload.
+# From the device's name to the comparisons of one workload.
+Job = Callable[[str], Iterator[Comparison | cores.Simulation]]
 
 
 def suites(
@@ -70,6 +72,7 @@ def suites(
         "interpreter": interpreter.JOBS,
         "cubic_sampling": sampling.CUBIC_JOBS,
         "sparse": sparse_step.JOBS,
+        "cores": cores.jobs(scale),
         "extremes": {name: partial(cliffs.extreme_comparisons, name) for name in extremes.RECIPES},
         "cliffs": {f"seed_{seed}": partial(cliffs.comparisons, seed) for seed in seeds}
         | {f"fused_{seed}": partial(cliffs.fused_comparisons, seed) for seed in seeds},
@@ -158,11 +161,14 @@ def measured_row(comparison: Comparison, rounds: int) -> report.Row:
 
 
 def publish(results: dict[str, Any], folder: Path) -> None:
-    print(f"\n{report.tables(results)}\n")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    chart.draw(results, folder / "chart.png")
-    print(f"Wrote results.json and chart.png to {folder}")
+    if results["simulated"]:
+        print(f"\n{cores.table(results['simulated'])}\n")
+    if results["rows"]:
+        print(f"\n{report.tables(results)}\n")
+        chart.draw(results, folder / "chart.png")
+    print(f"Wrote results.json{' and chart.png' * bool(results['rows'])} to {folder}")
 
 
 def main() -> None:
@@ -170,7 +176,8 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     arguments = parse_arguments()
     device = "cpu" if jax.default_backend() == "cpu" else "gpu"
-    results = describe_machine() | {"rounds": arguments.rounds, "scale": arguments.scale, "rows": []}
+    results = describe_machine() | {"rounds": arguments.rounds, "scale": arguments.scale}
+    results |= {"rows": [], "simulated": []}
     print(
         f"{results['hardware']}, copying {results['copy_bytes_per_second'] / 1e9:.0f} GB/s",
         results["versions"],
@@ -190,16 +197,21 @@ def main() -> None:
         print(f"[{number}/{len(chosen)}] {suite}: {name}", file=sys.stderr, flush=True)
         try:
             for comparison in job(device):
-                if arguments.direction in (None, comparison.direction):
+                if arguments.direction not in (None, comparison.direction):
+                    continue
+                if isinstance(comparison, cores.Simulation):
+                    results["simulated"].append(cores.simulated_row(comparison, arguments.rounds))
+                else:
                     results["rows"].append({"suite": suite} | measured_row(comparison, arguments.rounds))
         except Exception:  # One wrong result or refusal should not cost a long run its other figures.
             traceback.print_exc()
             failed.append(name)
-    if results["rows"]:
+    has_figures = results["rows"] or results["simulated"]
+    if has_figures:
         publish(results, arguments.output)
     if failed:
         sys.exit(f"These failed, with the errors above: {', '.join(failed)}")
-    if not results["rows"]:
+    if not has_figures:
         direction = f" with the direction {arguments.direction!r}" if arguments.direction else ""
         sys.exit(f"None of these workloads ran{direction}.")
 

@@ -22,6 +22,12 @@ def zipf(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
     return rng.choice(rows, count, p=weights / weights.sum())
 
 
+def ranked(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
+    """As `zipf`, but the rows are in the order of their ranks, as in a vocabulary sorted by frequency."""
+    weights = 1 / np.arange(1, rows + 1)
+    return rng.choice(rows, count, p=weights / weights.sum())
+
+
 def balanced(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
     return rng.permutation(np.arange(count) % rows)
 

@@ -6,6 +6,7 @@
 
 #include "../library_version.h"
 #include "common/family.h"
+#include "common/recording.h"
 #include "common/xla_threads.h"
 #include "edges/problem.h"
 #include "grids/problem.h"
@@ -23,6 +24,7 @@ namespace ffi = xla::ffi;
 template <typename Family>
 ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::RemainingArgs inputs,
                   ffi::Result<ffi::AnyBuffer> output, ffi::Result<ffi::AnyBuffer> spare) {
+  Recording recording;
   typename Family::Problem problem{};
   // A compilation cache can hold a program that was lowered for another build of this library.
   const auto stale = [] { return ffi::Error::InvalidArgument("jgather: compiled for other CPU kernels"); };
@@ -75,6 +77,7 @@ auto binding() {
 // An edge program names its own arrays, so it is no `Family`. Its last result is scratch.
 ffi::Error handle_program(ffi::ThreadPool pool, ffi::Span<const int64_t> words, ffi::RemainingArgs arguments,
                           ffi::RemainingRets results) {
+  Recording recording;
   const InstructionSet instructions = best_instruction_set();
   programs::Program program;
   const std::string flaw = programs::decode(words.begin(), words.size(), instructions, program);
@@ -144,3 +147,8 @@ JGATHER_EXPORT int64_t jgather_cpu_programs_scratch_bytes(const int64_t* words, 
 }
 JGATHER_EXPORT XLA_FFI_Error* jgather_cpu_programs(XLA_FFI_CallFrame* call_frame);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cpu_programs, jgather::handle_program, jgather::program_binding());
+
+JGATHER_EXPORT void jgather_cpu_record(int64_t threads) { jgather::Recording::plan_for(threads); }
+JGATHER_EXPORT int64_t jgather_cpu_take_record(int64_t* words, int64_t capacity) {
+  return jgather::Recording::take(words, capacity);
+}

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "recording.h"
+
 namespace jgather {
 namespace {
 
@@ -77,8 +79,10 @@ Threads Threads::for_bytes(int64_t bytes) const {
 
 void Threads::for_each(int64_t tasks, const Body& body) const {
   const int64_t threads = std::min(count_, tasks);
-  if (threads <= 1) {
+  Recording* const recording = Recording::current();
+  if (threads <= 1 || recording) {
     const DefaultFloatingPoint environment;
+    if (recording) return recording->for_each(tasks, threads, body);
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }

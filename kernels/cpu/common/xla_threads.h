@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "recording.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -11,7 +12,8 @@ namespace jgather {
 
 // The result must not outlive `pool`.
 inline Threads borrow_threads(xla::ffi::ThreadPool& pool, int64_t max_threads) {
-  return Threads(std::clamp<int64_t>(pool.num_threads(), 1, max_threads),
+  const Recording* const recording = Recording::current();
+  return Threads(std::clamp<int64_t>(recording ? recording->threads() : pool.num_threads(), 1, max_threads),
                  [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
 }
 
