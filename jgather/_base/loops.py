@@ -10,7 +10,7 @@ for edge in range(loop.count):
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,8 @@ class Total(NamedTuple):
 
 class Contraction(NamedTuple):
     """Takes `[k, m]` and `[k, n]`, and sums their product `[m, n]` over all edges: a weight's gradient."""
+
+    precision: Any = None  # As `lax.dot_general` takes it.
 
 
 Sink = Store | Scatter | Total | Contraction

@@ -33,6 +33,7 @@ NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth g
 NARROWEST_MOVE = 8  # A product with a narrower row costs an edge no more than its lookup does.
 MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which reads the rows again.
 TILE_BYTES = 2**22  # For all the arrays of a tile together.
+BYTES_PER_THREAD = 2**18  # XLA splits no less of an array among its threads, so tiles are at least that long.
 TILED_SHARE = 0.15  # Of the time. With less in matrix products, edge programs between them gain more.
 SHORTEST_TILE = 256  # Edges. With fewer, the loop costs more than the cache saves.
 
@@ -53,6 +54,7 @@ PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one c
 ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION: 0.06}
 _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row, and for each element.
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
+_HUGE_PAGE_SHARE = 0.25
 _MOST_FUSIONS = 3
 _MUCH_LESS = 0.75
 _SCATTER_CALLS = 8  # XLA scatters what fits the cache as quickly, with no threads to wake.
@@ -67,14 +69,16 @@ _FUSABLE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY, Kind.GATHER)
 class Cost:
     time: float = 0.0
     bytes: int = 0  # The most that its arrays hold at once.
+    on_huge_pages: int = 0  # Of those bytes. Such memory is several times quicker to fault in.
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.time + other.time, self.bytes + other.bytes)
+        return Cost(self.time + other.time, self.bytes + other.bytes, self.on_huge_pages + other.on_huge_pages)
 
     @property
     def total(self) -> float:
         """The time, with that of memory which is too large for the cache and for malloc to keep."""
-        return self.time + _FRESH_BYTE * self.bytes * min(1.0, self.bytes / _FRESH_BYTES) ** 2
+        fresh = self.bytes - self.on_huge_pages * (1 - _HUGE_PAGE_SHARE)
+        return self.time + _FRESH_BYTE * fresh * min(1.0, self.bytes / _FRESH_BYTES) ** 2
 
 
 def total(costs: Iterable[Cost]) -> Cost:

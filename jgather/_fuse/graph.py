@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Var
 
 from jgather._fuse.analysis.primitives import doubt
-from jgather._jaxpr.walking import Atom, variables
+from jgather._jaxpr.walking import Atom, rename, variables
 
 
 def jaxpr_of(inputs: Sequence[Var], results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Jaxpr:
@@ -94,18 +94,15 @@ def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Contai
     seen: dict[Hashable, JaxprEqn] = {}
     kept = []
 
-    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
-        return [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
     for eqn in eqns:
-        eqn = eqn.replace(invars=renamed(eqn.invars))
+        eqn = eqn.replace(invars=rename(eqn.invars, same))
         if _changes_nothing(eqn):
             same[eqn.outvars[0]] = eqn.invars[0]
         elif not doubt(eqn) and (first := seen.setdefault(_key(eqn), eqn)) is not eqn:
             same.update(zip(eqn.outvars, first.outvars, strict=True))
         else:
             kept.append(eqn)
-    return Graph(kept, renamed(outputs), slices)
+    return Graph(kept, rename(outputs, same), slices)
 
 
 def _changes_nothing(eqn: Any) -> bool:

@@ -9,7 +9,7 @@ from jax.extend.core.primitives import transpose_p
 
 from jgather._fuse.analysis.primitives import doubt_on_types
 from jgather._jaxpr.access import is_indexing
-from jgather._jaxpr.walking import REGION, Atom, callee, opened
+from jgather._jaxpr.walking import REGION, Atom, callee, opened, rename
 
 # In equations. Calls that nest and repeat would grow without bound, and JAX lowers a call only once.
 _SHORT, _LONG, _LONG_WITH_LOOKUPS, _MANY = 32, 512, 4096, 20_000
@@ -33,7 +33,7 @@ class Inliner:
         eqns: list[JaxprEqn] = []
         renamed: dict[Var, Atom] = {}
         for eqn in jaxpr.eqns:
-            eqn = eqn.replace(invars=_rename(eqn.invars, renamed))
+            eqn = eqn.replace(invars=rename(eqn.invars, renamed))
             if (program := self._body(eqn)) is not None:
                 original, consts = opened(program)
                 body = self.flatten(original)
@@ -46,12 +46,17 @@ class Inliner:
                     renamed.update(zip(eqn.outvars, copy_body(eqn, body, consts, eqns), strict=True))
                     continue
             eqns += _with_its_transpose_apart(eqn)
-        return jaxpr.replace(eqns=eqns, outvars=_rename(jaxpr.outvars, renamed), debug_info=jaxpr.debug_info)
+        return jaxpr.replace(eqns=eqns, outvars=rename(jaxpr.outvars, renamed), debug_info=jaxpr.debug_info)
 
     def _body(self, eqn: JaxprEqn) -> Any | None:
         if eqn.primitive.name == "custom_jvp_call" and not self._keeps_derivatives:
             return eqn.params["call_jaxpr"]
         return callee(eqn) if _is_only_a_call(eqn) else None
+
+
+def is_own_call(eqn: JaxprEqn, name: str = "") -> bool:
+    """Whether a rewrite made it, from a step of that name if one is given."""
+    return eqn.primitive.name == "jit" and eqn.params["name"].startswith(OWN_CALL + name)
 
 
 def _with_its_transpose_apart(eqn: Any) -> list[JaxprEqn]:
@@ -73,7 +78,7 @@ def _is_only_a_call(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "jit" or not eqn.invars or eqn.effects or eqn.params["compiler_options_kvs"]:
         return False
     params = eqn.params
-    if params["name"].startswith(OWN_CALL):
+    if is_own_call(eqn):
         return False
     shardings = (*params["in_shardings"], *params["out_shardings"])
     has_layout = any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
@@ -100,10 +105,6 @@ def copy_body(call: JaxprEqn, body: Jaxpr, consts: Sequence[Any], eqns: list[Jax
         both = inner.traceback and outer.traceback and call.primitive.name != REGION
         traceback = inner.traceback + outer.traceback if both else inner.traceback or outer.traceback
         source = inner.replace(traceback=traceback, name_stack=outer.name_stack + inner.name_stack)
-        operands = _rename(eqn.invars, renamed)
+        operands = rename(eqn.invars, renamed)
         eqns.append(eqn.replace(invars=operands, outvars=fresh(eqn.outvars), source_info=source))
-    return _rename(body.outvars, renamed)
-
-
-def _rename(atoms: Sequence[Atom], renamed: dict[Var, Atom]) -> list[Atom]:
-    return [renamed.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+    return rename(body.outvars, renamed)

@@ -26,6 +26,10 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def rename(atoms: Iterable[Atom], renamed: dict[Var, Atom]) -> list[Atom]:
+    return [renamed.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
 def callee(eqn: JaxprEqn) -> Any | None:
     """The program that gives the equation's results from its operands, if it is no more than a call."""
     if eqn.primitive.name == REGION:

@@ -118,6 +118,15 @@ auto program_binding() {
       .RemainingRets();
 }
 
+// Leaves its results unwritten. The arguments only tell XLA when the memory is first needed.
+ffi::Error handle_blanks(ffi::RemainingArgs, ffi::RemainingRets results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    advise_huge_pages(result.untyped_data(), result.size_bytes());
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jgather
 
@@ -152,3 +161,8 @@ JGATHER_EXPORT void jgather_cpu_record(int64_t threads) { jgather::Recording::pl
 JGATHER_EXPORT int64_t jgather_cpu_take_record(int64_t* words, int64_t capacity) {
   return jgather::Recording::take(words, capacity);
 }
+
+JGATHER_EXPORT const char* jgather_cpu_blanks_fields() { return ""; }
+JGATHER_EXPORT XLA_FFI_Error* jgather_cpu_blanks(XLA_FFI_CallFrame* call_frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jgather_cpu_blanks, jgather::handle_blanks,
+                              xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets());

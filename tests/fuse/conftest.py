@@ -25,6 +25,7 @@ def any_size(monkeypatch, on_cpu):
         "FEWEST_EDGES": 2,
         "SHORTEST_TILE": 5,
         "TILE_BYTES": 1,
+        "BYTES_PER_THREAD": 1,
         "CALL": 0,
         "NARROWEST_MATRIX": 2,
         "ROWS_PER_MATRIX": 0,

@@ -13,7 +13,7 @@ import numpy as np
 from jgather._backends import exporting, library
 
 INTERFACE = 3
-PAIR, HOT_SUMS, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS = HANDLERS = (
+PAIR, HOT_SUMS, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS, BLANKS = HANDLERS = (
     "jgather_cpu",
     "jgather_cpu_hot_sums",
     "jgather_cpu_edges",
@@ -21,6 +21,7 @@ PAIR, HOT_SUMS, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS = HANDLERS = (
     "jgather_cpu_grids",
     "jgather_cpu_statistics",
     "jgather_cpu_programs",
+    "jgather_cpu_blanks",
 )
 
 # In the order of the enums in kernels/cpu/common/types.h.
@@ -58,7 +59,7 @@ def misfit(interface: int, fields: dict[str, list[str]]) -> str | None:
         if handler not in HANDLERS:
             return f"this jgather has no kernel {handler}; {remedy}"
         # Fields that were added after `max_threads` may be left out, as may an edge program's later opcodes.
-        is_complete = handler == PROGRAMS or "max_threads" in names
+        is_complete = handler in (PROGRAMS, BLANKS) or "max_threads" in names
         if not is_complete or names != field_names(handler)[: len(names)]:
             return f"this jgather's kernel {handler} takes other arguments; {remedy}"
     return None
@@ -108,6 +109,14 @@ def call_program(words: np.ndarray, operands: Sequence[jax.Array], results: Sequ
     measure.restype = ctypes.c_int64
     scratch = jax.ShapeDtypeStruct((max(measure(words.ctypes, ctypes.c_int64(len(words))), 1),), np.uint8)
     return list(jax.ffi.ffi_call(PROGRAMS, (*results, scratch))(*operands, program=words))[:-1]
+
+
+def blanks(types: Sequence[Any], awaited: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Arrays for a loop to fill, which hold anything until then, and take no memory before `awaited` is made.
+
+    XLA would fill one array with zeros at the program's start, and copy it for each.
+    """
+    return jax.ffi.ffi_call(BLANKS, types)(*awaited)
 
 
 def _loaded() -> ctypes.CDLL:

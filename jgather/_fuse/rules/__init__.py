@@ -1,6 +1,7 @@
 """The rewrites, in the order in which they are tried. Each is a `rewriting.Rule`."""
 
 from jgather._fuse.rewriting import Rule
+from jgather._fuse.rules.broadcasts import broadcasts_in_sums
 from jgather._fuse.rules.casts import casts_after_lookups
 from jgather._fuse.rules.loops import edge_programs, tiles
 from jgather._fuse.rules.matrices import looked_up_matrices
@@ -25,4 +26,5 @@ RULES: tuple[Rule, ...] = (
     half_sums,
     reads_before_updates,
     casts_after_lookups,
+    broadcasts_in_sums,
 )

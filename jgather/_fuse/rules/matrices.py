@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
 from jgather._fuse import cost
 from jgather._fuse.analysis import axes
@@ -18,11 +17,10 @@ from jgather._fuse.analysis.terms import Factor, Place
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
+from jgather._fuse.rules.common import PLAN
 from jgather._fuse.values import Values
 from jgather._jaxpr.walking import Atom, variables
 from jgather._primitives import matmuls
-
-_PLAN = Plan("fuse", axis=0)
 
 
 def looked_up_matrices(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
@@ -93,7 +91,7 @@ def _emit_product(
         table = arrange(values[gather.invars[0]], place.table_axes, order)
         x = arrange(values[rows.atom], rows.axes, (place.axes, inner))
         ids = values.rows(place, place.axes).ravel()
-        y = matmuls.grouped_product(x, table, ids, wide, _PLAN, transposed=is_transposed, precision=precision)
+        y = matmuls.grouped_product(x, table, ids, wide, PLAN, transposed=is_transposed, precision=precision)
         if not place.access.clamps:
             filled = (x.astype(wide) * fill_of(gather)).sum(1, keepdims=True)
             y = jnp.where(((ids >= 0) & (ids < len(table)))[:, None], y, filled)
@@ -121,7 +119,7 @@ def _gradient(graph: Graph, scatter: Any) -> Rewrite | None:
             for f, own in zip(factors, (first, second), strict=True)
         )
         ids, wide = values.rows(place, place.axes).ravel(), accumulator(result.aval.dtype)
-        sums = matmuls.grouped_outer(x, y, ids, size(place.indexed), wide, _PLAN, precision=precision)
+        sums = matmuls.grouped_outer(x, y, ids, size(place.indexed), wide, PLAN, precision=precision)
         sums = arrange(sums, place.indexed + first + second, place.table_dims)
         return (sums if constant(graph, start) == 0 else sums + values[start].astype(wide)).astype(
             result.aval.dtype

@@ -9,7 +9,7 @@ from jgather._base import ordering
 from jgather._fuse import cost
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
-from jgather._fuse.inlining import OWN_CALL
+from jgather._fuse.inlining import is_own_call
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.values import Values
 from jgather._jaxpr.walking import bind, descendants
@@ -21,7 +21,7 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
     if setting.why_no_kernels:
         return
     for eqn in backwards(graph):
-        if eqn.primitive.name != "jit" or not eqn.params["name"].startswith(OWN_CALL + UPDATE):
+        if not is_own_call(eqn, UPDATE):
             continue
         reads = _reads(graph, eqn)
         # Otherwise a copy of the table would be smaller than what must be stored to avoid it.

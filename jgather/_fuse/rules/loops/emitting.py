@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jgather._base.dtypes import accumulator
@@ -13,10 +12,10 @@ from jgather._fuse.analysis.primitives import kind_of
 from jgather._fuse.analysis.reading import constant
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Step
+from jgather._fuse.rules.common import COMBINE, IDENTITY
 from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import Body
 from jgather._fuse.rules.loops.planning import Plan
-from jgather._fuse.rules.products.plain import COMBINE
 from jgather._fuse.values import Values
 
 Run = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
@@ -50,7 +49,7 @@ def _looped(count: int, body: Body, inputs: list[Var], run: Run, values: Values)
 
 def _onto_start(graph: Graph, scatter: Any, sums: Any) -> Step:
     start, reducer = scatter.invars[0], sinks.REDUCERS[scatter.primitive.name]
-    is_neutral = constant(graph, start) == {"sum": 0, "max": -np.inf, "min": np.inf}[reducer]
+    is_neutral = constant(graph, start) == IDENTITY[reducer]
 
     # A cast of the result gets the sums before they are rounded, as a table's gradient should.
     users = graph.users[scatter.outvars[0]] if sums else []

@@ -76,9 +76,8 @@ def reduction(region: EdgeRegion, eqn: Any) -> Outlet:
     if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][1][0]:
         sizes = [size_on_an_edge(atom, own) for atom, own in zip(eqn.invars, region.dims[eqn], strict=False)]
         if result.size > sum(sizes):
-            return Outlet(
-                loops.Contraction(), lambda operands, _: _factors(eqn, operands(eqn)), finish, nbytes
-            )
+            sink = loops.Contraction(eqn.params["precision"])
+            return Outlet(sink, lambda operands, _: _factors(eqn, operands(eqn)), finish, nbytes)
     return Outlet(loops.Total(reducer), lambda operands, _: [term(operands)], finish, nbytes)
 
 

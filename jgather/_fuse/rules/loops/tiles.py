@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from jgather._backends.cpu.calling import usable_cores
 from jgather._base.loops import Loop
 from jgather._fuse import cost
 from jgather._fuse.cost import Cost
@@ -14,7 +15,7 @@ from jgather._fuse.rewriting import Refusal, Rewrite, Setting
 from jgather._fuse.rules.loops import tiling
 from jgather._fuse.rules.loops.edge_programs import suits_a_program
 from jgather._fuse.rules.loops.emitting import steps_of, stores_of
-from jgather._fuse.rules.loops.planning import plans
+from jgather._fuse.rules.loops.planning import Plan, plans
 
 
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
@@ -23,40 +24,46 @@ def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
         return
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
     for plan in plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost):
-        region, graph = plan.region, plan.region.graph
-        unsuited = [eqn for eqn in region.dims if not suits_a_program(region, eqn)]
+        unsuited = [eqn for eqn in plan.region.dims if not suits_a_program(plan.region, eqn)]
         is_mostly_unsuited = sum(map(cost.work, unsuited)) >= cost.TILED_SHARE * plan.before.time
         if plan.is_mostly_dense and setting.memory is None:
             continue
-        if not (setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory)):
-            continue
-        budget = min(setting.memory or math.inf, cost.TILE_BYTES if setting.platform == "cpu" else math.inf)
-        after, runs = plan.memory, []
-        largest = 0
-        for own, body in zip(plan.schedule.passes, plan.bodies, strict=True):
-            on_xla = cost.on_xla(
-                graph, [eqn for eqn in own.eqns if not region.is_sink(eqn)], cost.CACHED_BYTE
-            )
-            length = int(max(cost.SHORTEST_TILE, budget * region.count / max(on_xla.bytes, 1)))
-            largest = max(largest, on_xla.bytes * min(length, region.count) // region.count)
-            sums = sum(cost.work(eqn) for eqn in own.eqns if region.is_sink(eqn))
-            turns = cost.CALL * math.ceil(region.count / length)
-            after += Cost(on_xla.time + sums + turns)
-            runs.append(functools.partial(_tiled, body.loop, length))
-        after += Cost(bytes=largest)
-        is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
-        steps, stores = steps_of(plan, runs), stores_of(plan, lambda _: None)
-        yield Rewrite(
-            plan.lookups,
-            plan.before,
-            after,
-            steps,
-            "tiles",
-            is_needed,
-            stores=stores,
-            calls_kernels=False,
-        )
+        if setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory):
+            yield _rewrite(plan, setting)
 
 
-def _tiled(loop: Callable[[], Loop], length: int, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    return tiling.run(loop(), operands, length)
+def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
+    region = plan.region
+    after, largest, runs = plan.memory, 0, []
+    for own, body in zip(plan.schedule.passes, plan.bodies, strict=True):
+        eqns = [eqn for eqn in own.eqns if not region.is_sink(eqn)]
+        on_xla = cost.on_xla(region.graph, eqns, cost.CACHED_BYTE)
+        widest = max((cost.nbytes(var) for eqn in eqns for var in eqn.outvars), default=on_xla.bytes)
+        turns = _turns(region.count, on_xla.bytes, widest, setting)
+        largest = max(largest, on_xla.bytes // turns)
+        sums = sum(cost.work(eqn) for eqn in own.eqns if region.is_sink(eqn))
+        after += Cost(on_xla.time + sums + cost.CALL * turns)
+        runs.append(functools.partial(_tiled, body.loop, turns, not setting.why_no_kernels))
+    stored = sum(cost.nbytes(var) for own in plan.schedule.passes for var in own.stores)
+    after += Cost(bytes=largest, on_huge_pages=0 if setting.why_no_kernels else stored)
+    is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
+    steps, stores = steps_of(plan, runs), stores_of(plan, lambda _: None)
+    return Rewrite(
+        plan.lookups, plan.before, after, steps, "tiles", is_needed, stores=stores, calls_kernels=False
+    )
+
+
+def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
+    """How many tiles a pass has, if all its edges together hold `held` bytes, `widest` of them in one array."""
+    for_memory = math.ceil(held / (setting.memory or math.inf))
+    for_cache = math.ceil(held / cost.TILE_BYTES) if setting.platform == "cpu" else 1
+    for_threads = widest // (cost.BYTES_PER_THREAD * usable_cores())
+    turns = max(min(max(for_memory, min(for_cache, for_threads)), -(-count // cost.SHORTEST_TILE)), 1)
+    # Tiles that divide the edges evenly need no mask.
+    return next((n for n in range(turns, max(for_memory - 1, turns * 2 // 3), -1) if count % n == 0), turns)
+
+
+def _tiled(
+    loop: Callable[[], Loop], turns: int, has_kernels: bool, operands: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    return tiling.run(loop(), operands, turns, has_kernels)

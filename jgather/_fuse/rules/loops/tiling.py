@@ -7,36 +7,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
+from jgather._backends.cpu import calling
 from jgather._base import loops
-from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator, identity, widened
 from jgather._base.loops import Loop, Sink
-from jgather._fuse.rules.products.plain import COMBINE, REDUCE
-from jgather._jaxpr.walking import evaluate
+from jgather._fuse.analysis.primitives import is_float
+from jgather._fuse.rules.common import COMBINE, PLAN, REDUCE
+from jgather._fuse.values import opaque
+from jgather._jaxpr.walking import bind, evaluate
 from jgather._primitives import pair
 
-_PLAN = Plan("fuse", axis=0)
 
-
-def run(loop: Loop, operands: Sequence[jax.Array], longest: int) -> list[jax.Array]:
-    turns = -(-loop.count // longest)
+def run(loop: Loop, operands: Sequence[jax.Array], turns: int, has_kernels: bool) -> list[jax.Array]:
     length = -(-loop.count // turns)
     streamed, whole = operands[: loop.streamed], operands[loop.streamed :]
-    body = jax.vmap(lambda edge, rows: evaluate(loop.body, edge, *rows, *whole))
+    step = _with_sums_apart if has_kernels else bind
+    body = jax.vmap(lambda edge, rows: evaluate(loop.body, edge, *rows, *whole, step=step))
 
     def turn(number: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
         # The last tile steps back over edges that are done, rather than past the end.
-        first = jnp.minimum(number * length, loop.count - length)
-        edges = first + lax.iota(np.int32, length)
+        first = jnp.minimum(number * length, loop.count - length).astype(np.uint32)
+        edges = first.astype(np.int32) + lax.iota(np.int32, length)
         outputs = body(edges, [lax.dynamic_slice_in_dim(x, first, length) for x in streamed])
         is_new = edges >= number * length if turns * length > loop.count else None
         pairs = zip(loop.sinks, results, _by_sink(loop, outputs), strict=True)
         return [_added(sink, result, own, first, is_new) for sink, result, own in pairs]
 
-    types = _by_sink(loop, [atom.aval for atom in loop.body.outvars])
-    starts = [_start(sink, loop.count, *own) for sink, own in zip(loop.sinks, types, strict=True)]
-    return lax.scan(lambda results, n: (turn(n, results), None), starts, lax.iota(np.int32, turns))[0]
+    starts = _starts(loop, operands, has_kernels)
+    return lax.fori_loop(np.int32(0), np.int32(turns), turn, starts)
+
+
+def _with_sums_apart(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """On a CPU, XLA is several times slower at a sum into which it has fused a broadcast."""
+    is_a_sum = eqn.primitive.name == "reduce_sum" and is_float(eqn.outvars[0])
+    return bind(eqn, [opaque(operands[0])] if is_a_sum else operands)
 
 
 def _by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
@@ -44,10 +50,16 @@ def _by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
     return [[next(waiting) for _ in range(loops.output_count(sink))] for sink in loop.sinks]
 
 
-def _start(sink: Sink, count: int, *types: Any) -> jax.Array:
+def _starts(loop: Loop, operands: Sequence[jax.Array], has_kernels: bool) -> list[jax.Array]:
+    sinks = list(zip(loop.sinks, _by_sink(loop, [atom.aval for atom in loop.body.outvars]), strict=True))
+    rows = [types[0] for sink, types in sinks if isinstance(sink, loops.Store)]
+    stores = [jax.ShapeDtypeStruct((loop.count, *row.shape), row.dtype) for row in rows]
+    blanks = iter(calling.blanks(stores, operands) if has_kernels and stores else map(jnp.zeros_like, stores))
+    return [next(blanks) if isinstance(sink, loops.Store) else _start(sink, *types) for sink, types in sinks]
+
+
+def _start(sink: Any, *types: Any) -> jax.Array:
     last = types[-1]
-    if isinstance(sink, loops.Store):
-        return jnp.zeros((count, *last.shape), last.dtype)
     dtype = accumulator(last.dtype)
     if isinstance(sink, loops.Contraction):
         return jnp.zeros((types[0].shape[1], last.shape[1]), dtype)
@@ -63,9 +75,9 @@ def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, 
         return lax.dynamic_update_slice_in_dim(result, outputs[0], first, 0)
     if isinstance(sink, loops.Scatter):
         ids, rows = only_new(outputs[0], np.int32(-1)).ravel(), widened(outputs[1])
-        return pair.scatter(result, ids[:, None, None], rows.reshape(len(ids), -1), _PLAN, sink.reducer)
+        return pair.scatter(result, ids[:, None, None], rows.reshape(len(ids), -1), PLAN, sink.reducer)
     if isinstance(sink, loops.Contraction):
         left, right = (only_new(x, 0).reshape(-1, x.shape[-1]) for x in outputs)
-        return result + jnp.einsum("em,en->mn", left, right, preferred_element_type=result.dtype)
+        return result + jnp.matmul(left.T, right, precision=sink.precision)
     terms = only_new(widened(outputs[0]), identity(sink.reducer, result.dtype))
     return COMBINE[sink.reducer](result, REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))

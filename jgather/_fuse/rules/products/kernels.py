@@ -5,18 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
 from jgather._base.edges import Edges, End
 from jgather._base.sharding import ArrayType
 from jgather._fuse.analysis.axes import Axes, Dims, align, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Factor, Lookup, Mask, Place, Product
-from jgather._fuse.rules.products.plain import COMBINE
+from jgather._fuse.rules.common import COMBINE, PLAN
 from jgather._fuse.rules.products.reductions import Reduction, Route
 from jgather._fuse.values import Values, opaque
 from jgather._primitives import edges
-
-_PLAN = Plan("fuse", axis=0)
 
 
 def reduce(
@@ -73,9 +70,9 @@ class _Call:
         graph = Edges(self._shape, source_end, target_end)
         if reduction.combine == "sum":
             start = None if start is None else arrange(start, reduction.result_axes, dims)
-            result = edges.edge_sum(source, weights, graph, like, _PLAN, start)
+            result = edges.edge_sum(source, weights, graph, like, PLAN, start)
         else:
-            result = edges.edge_extreme(reduction.combine, source, weights, graph, like, _PLAN)
+            result = edges.edge_extreme(reduction.combine, source, weights, graph, like, PLAN)
         return arrange(result, flat(dims), reduction.result_dims)
 
     def dot(self) -> jax.Array:
@@ -85,7 +82,7 @@ class _Call:
         y, y_end = self._looked_up(route.lookups[1]) if route.lookups[1:] else self._stored(inside)
         axes = route.edge + without(route.row, reduction.reduced)
         like = ArrayType(tuple(axis.size for axis in axes), self._wide, ((),) * len(axes))
-        dots = edges.edge_dot(self._with_channels(x), y, Edges(self._shape, x_end, y_end), like, _PLAN)
+        dots = edges.edge_dot(self._with_channels(x), y, Edges(self._shape, x_end, y_end), like, PLAN)
         if outside or self._product.constant != 1:
             dots = dots * opaque(self._values.product(self._product.constant, outside, axes, self._wide))
             dots = jnp.where(self._values.passes(self._product.masks, axes), dots, 0)

@@ -1,22 +1,18 @@
 """Reduces a product that needs no edge kernel: stored updates, or what stands in where a mask fails."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator, widened
 from jgather._fuse.analysis.axes import Axes, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Place, Product
+from jgather._fuse.rules.common import COMBINE, IDENTITY, PLAN, REDUCE
 from jgather._fuse.rules.products.reductions import Reduction, is_filler
 from jgather._fuse.values import Values
 from jgather._primitives import pair
-
-IDENTITY = {"sum": 0.0, "max": -np.inf, "min": np.inf}
-COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-REDUCE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 def nothing(reduction: Reduction, dtype: np.dtype) -> jax.Array:
@@ -83,6 +79,6 @@ def _scatter(
     # Rounding all of it once is quicker than row by row, but only in jax 0.10 does XLA spend that memory too.
     if is_sum and total is not None and terms.size >= table.size and jax.__version_info__ < (0, 11):
         table = widened(table)
-    plan = Plan("fuse", axis=len(before))
+    plan = replace(PLAN, axis=len(before))
     table = pair.scatter(table, ids[..., None], terms, plan, reduction.combine, total is None and is_sum)
     return arrange(table.astype(dtype), flat(table_dims), target.table_dims)

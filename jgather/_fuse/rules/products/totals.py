@@ -11,6 +11,7 @@ import numpy as np
 from jgather._base.dtypes import accumulator
 from jgather._fuse.analysis.axes import size
 from jgather._fuse.analysis.terms import Product
+from jgather._fuse.rules.common import IDENTITY
 from jgather._fuse.rules.products import kernels, plain
 from jgather._fuse.rules.products.matching import Total
 from jgather._fuse.rules.products.reductions import Reduction, is_filler, route_of
@@ -80,5 +81,5 @@ def _is_needed(filler: Product, reduction: Reduction, values: Values, dtype: np.
     is_cheap = size(set(filler.axes)) * _LOOKS_PER_WRITE < size(reduction.result_axes)
     if not filler.lookups and (is_cheap or not filler.factors):
         terms = values.product(filler.constant, filler.factors, reduction.axes, accumulator(dtype))
-        is_needed &= terms != plain.IDENTITY[reduction.combine]
+        is_needed &= terms != IDENTITY[reduction.combine]
     return is_needed.any()
