@@ -1,8 +1,12 @@
 """Python objects that a fused function reads or changes."""
 
+import array
+import collections
+import contextvars
 import dataclasses
 import functools
 import gc
+import random
 import sys
 import types
 import weakref
@@ -103,7 +107,57 @@ def test_changed_globals_containers_and_numpy_arrays_are_read(monkeypatch):
     assert fused(X).tolist() == f(X).tolist() == [1108] * 2
 
 
-@pytest.mark.parametrize("source", ["counter", "generator", "iterator", "queue", "list"])
+def test_state_in_rarer_places_is_read(monkeypatch):
+    def helper(x):
+        return x * helper.scale
+
+    def imports(x):
+        from tests.fuse import test_python_state
+
+        return x * test_python_state.SCALE
+
+    helper.scale, settings, values, numbers = 2, Settings(), {"a": 2}, array.array("f", [2])
+    variable, ordered = contextvars.ContextVar("scale", default=2), collections.OrderedDict(a=2, b=3)
+    view, proxy, weak, identity = (
+        values.values(),
+        types.MappingProxyType(values),
+        weakref.ref(settings),
+        lambda x: x,
+    )
+    for f, change in [
+        (helper, lambda: setattr(helper, "scale", 3)),
+        (imports, lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)),
+        (lambda x: identity(x), lambda: setattr(identity, "__code__", (lambda x: -x).__code__)),
+        (lambda x: settings.apply(x), lambda: monkeypatch.setattr(Settings, "scaled", lambda _, x: -x)),
+        (lambda x: x * weak().scale, lambda: setattr(settings, "scale", 3)),
+        (lambda x: x * variable.get(), lambda: variable.set(3)),
+        (lambda x: x * sum(view), lambda: values.update(a=3)),
+        (lambda x: x * proxy["a"], lambda: values.update(a=4)),
+        (lambda x: x * numbers[0], lambda: numbers.insert(0, 3)),
+        (lambda x: x * next(iter(ordered.values())), lambda: ordered.move_to_end("a")),
+    ]:
+        before = jgather.fuse(f)(X).tolist()
+        change()
+        assert jgather.fuse(f)(X).tolist() == f(X).tolist() != before
+
+
+def test_settings_that_are_equal_but_differ_are_told_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        scale: object
+        shift: int = dataclasses.field(compare=False)
+
+    f, x = lambda x, settings: x * settings.scale + settings.shift, jnp.int32(2**30)
+    for settings in (Frozen(4, 0), Frozen(4.0, 0), Frozen(4, 1)):
+        assert jgather.fuse(f)(x, settings) == f(x, settings)
+
+
+def test_a_count_that_would_overflow_as_an_array_stays_an_int():
+    step = jgather.fuse(lambda state: {"x": state["x"] + 1, "tokens": state["tokens"] + 10**9})
+    assert step(step(step({"x": X, "tokens": 0})))["tokens"] == 3 * 10**9
+
+
+@pytest.mark.parametrize("source", ["counter", "generator", "legacy", "random", "iterator", "queue", "list"])
 def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
     def make():
         count, rng, numbers, queue = 0, np.random.default_rng(0), iter(range(9)), [4, 5, 6]
@@ -113,16 +167,23 @@ def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
             count += 1
             return x * count
 
-        return {
+        legacy, standard = np.random.RandomState(0), random.Random(0)
+        advance = {
+            "legacy": lambda x: x * np.float32(legacy.rand()),
+            "random": lambda x: x * np.float32(standard.random()),
             "counter": counter,
             "generator": lambda x: x * rng.random(2, np.float32),
             "iterator": lambda x: x * next(numbers),
             "queue": lambda x: x * queue.pop(),
             "list": lambda x: queue.append(0) or x * len(queue),
         }[source]
+        # The first traces fail on the rate, or find the counter, after they have advanced the state.
+        return lambda state, rate: {"x": advance(X) * (1 if rate > 0 else 2), "step": state["step"] + 1}
 
-    plain, fused = make(), jgather.fuse(make())
-    assert [fused(X).tolist() for _ in range(3)] == [plain(X).tolist() for _ in range(3)]
+    runs = (
+        [f({"x": X, "step": 0}, 0.5)["x"].tolist() for _ in range(3)] for f in (make(), jgather.fuse(make()))
+    )
+    assert next(runs) == next(runs)
 
 
 def test_what_the_function_does_not_read_causes_no_trace():
@@ -179,7 +240,7 @@ def test_a_counter_in_a_state_is_traced_unless_its_value_is_needed():
         for _ in range(6):
             state = jgather.fuse(step)(state)
     assert (state["x"][0], state["step"], type(state["size"])) == (16, 6, int)
-    assert (len(compiled), len(traces)) == (1, 3)
+    assert (len(compiled), len(traces)) == (1, 2)
     for _ in range(4):
         other = jgather.fuse(branching)(other)
     assert (other["x"][0], other["step"]) == (4, 4)

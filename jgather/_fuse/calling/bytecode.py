@@ -27,6 +27,11 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(4096)
+def imported_names(code: CodeType) -> tuple[str, ...]:
+    return tuple(step.argval for step in _instructions(code) if step.opname == "IMPORT_NAME")
+
+
+@functools.lru_cache(4096)
 def uses_of(code: CodeType, variable: str) -> Uses:
     if "super" in code.co_names:
         return WHOLE

@@ -41,7 +41,10 @@ def key_of(value: Any) -> Any:
         hash(value)
     except TypeError:
         return Same(value)
-    return type(value), value
+    # Its own equality may skip a field, and takes 1 for 1.0.
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    parts = value if isinstance(value, tuple) else [getattr(value, field.name, None) for field in fields]
+    return type(value), value, *map(key_of, parts)
 
 
 class Fingerprint(NamedTuple):

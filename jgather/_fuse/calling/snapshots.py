@@ -4,31 +4,59 @@ A snapshot lists places: variables, attributes and the contents of containers. I
 place has the very same objects in it. Installed libraries are trusted not to keep state in their globals.
 """
 
+import array
 import collections
+import contextvars
 import enum
 import functools
+import gc
 import inspect
 import io
 import itertools
 import logging
 import operator
 import pickle
+import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jgather._fuse.calling.bytecode import WHOLE, Uses, by_attribute, global_names, is_library_file, uses_of
+from jgather._fuse.calling.bytecode import (
+    WHOLE,
+    Uses,
+    by_attribute,
+    global_names,
+    imported_names,
+    is_library_file,
+    uses_of,
+)
 
 _MOST_OBJECTS = 50_000  # To compare more would take about as long as a trace.
 _SAMPLED_NUMBERS = 4096  # Of a NumPy array, evenly spaced.
 _LOGGING = {("append",), ("extend",)}
 _CELL = vars(types.CellType)["cell_contents"]
+_CODE = vars(types.FunctionType)["__code__"]
 _UNSET = object()
-_VALUES = (str, bytes, int, float, complex, type(None), range, np.generic, np.dtype, enum.Enum, jax.Ref)
+_VALUES = (
+    str,
+    bytes,
+    int,
+    float,
+    complex,
+    type(None),
+    range,
+    np.generic,
+    np.dtype,
+    enum.Enum,
+    jax.Ref,
+    types.CodeType,
+)
+_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
 
 
@@ -44,6 +72,10 @@ class Place(NamedTuple):
     restore: Callable[[], Any]
 
 
+def _nothing() -> None:
+    pass
+
+
 class Snapshot:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.tracers: list[tuple[str, Any]] = []  # Each with the name of its place.
@@ -51,7 +83,7 @@ class Snapshot:
         self._containers: list[Place] = []  # these several,
         self._digests: list[Place] = []  # and these state that is not made of objects.
         self._logs: list[Place] = []  # Lists that are only added to, so that no trace depends on them.
-        self._is_complete = True
+        self._is_complete = self.can_restore = True
         self._visited: dict[tuple[int, Any], Any] = {}
         self._waiting: list[tuple[Any, str, bool, Uses]] = [
             (x, name, True, WHOLE) for name, x in roots.items()
@@ -86,6 +118,10 @@ class Snapshot:
             *(place for place in self._digests if place.read() != place.seen),
         ]
 
+    def restore(self) -> None:
+        for place in self.changes():
+            place.restore()
+
     def logged_tracers(self) -> list[tuple[str, Any]]:
         """Those that have been added to a log since."""
         added = {log.name: tuple(log.read()[len(log.seen) :]) for log in self._logs}
@@ -102,10 +138,12 @@ class Snapshot:
             return
         elif isinstance(x, np.ndarray):
             self._digest(name, is_public, functools.partial(_sample, x))
-        elif isinstance(x, (np.random.Generator, np.random.RandomState)):
-            self._digest(name, False, functools.partial(_random_state, x))
+        elif isinstance(x, (array.array, bytearray, memoryview)):
+            self._digest(name, is_public, functools.partial(bytes, x))
+        elif isinstance(x, (np.random.Generator, np.random.RandomState, random.Random)):
+            self._visit_generator(x, name)
         elif isinstance(x, Iterator):
-            self._is_complete = False
+            self._is_complete = self.can_restore = False
         elif isinstance(x, types.FunctionType):
             self._visit_function(x)
         elif isinstance(x, types.MethodType):
@@ -120,12 +158,25 @@ class Snapshot:
             self._visit_contents(x, name, is_public)
             self._visit_object(x, name, is_public)
 
+    def _visit_generator(self, x: Any, name: str) -> None:
+        if isinstance(x, random.SystemRandom):  # It has no state to read.
+            self._is_complete = False
+            return
+        x = x.bit_generator if isinstance(x, np.random.Generator) else x
+        read = x.get_state if isinstance(x, np.random.RandomState) else x.__getstate__
+        write = x.set_state if isinstance(x, np.random.RandomState) else x.__setstate__
+        self._digest(name, False, lambda: pickle.dumps(read()), functools.partial(write, read()))
+
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         self._follow([function.__defaults__, function.__kwdefaults__], function.__name__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._slot(cell, _CELL, name, False, uses_of(code, name))
         if not is_library_file(code.co_filename):
+            self._slot(function, _CODE, function.__name__, False, WHOLE)
+            for name in list(vars(function)):
+                self._item(vars(function), name, False, WHOLE)
+            self._follow(map(sys.modules.get, imported_names(code)), function.__name__)
             for name in global_names(code):
                 self._item(function.__globals__, name, False, uses_of(code, name))
 
@@ -155,7 +206,8 @@ class Snapshot:
             return False
         for key, uses in used.items():
             self._item(stored, key, False, uses)
-        for method in methods.values():
+        for key, method in methods.items():
+            self._variable(key, functools.partial(getattr, type(x), key, _UNSET))
             self._visit_method(method, x, name)
         return True
 
@@ -163,10 +215,17 @@ class Snapshot:
         if isinstance(x, (tuple, frozenset)):
             self._follow(x, name, is_public)
         elif isinstance(x, dict):
-            self._container(x, name, is_public, functools.partial(dict.keys, x))
+            keys: Any = collections.OrderedDict.keys if isinstance(x, collections.OrderedDict) else dict.keys
+            self._container(x, name, is_public, functools.partial(keys, x))
             self._container(x, name, is_public, functools.partial(dict.values, x))
         elif isinstance(x, (list, set, collections.deque)):
             self._container(x, name, is_public, itertools.repeat(x).__next__)
+        elif isinstance(x, _VIEWS):
+            self._follow(gc.get_referents(x), name)
+        elif isinstance(x, weakref.ref):
+            self._follow([x()], name)
+        elif isinstance(x, contextvars.ContextVar):
+            self._variable(name, functools.partial(x.get, _UNSET))
         elif isinstance(x, functools.partial):
             self._follow([x.func, x.args, x.keywords], name, is_public)
         elif isinstance(x, property):
@@ -195,6 +254,10 @@ class Snapshot:
         self._variables.append(Place(key, is_public, read, seen, functools.partial(_put, members, key, seen)))
         self._waiting.append((seen, key, is_public, uses))
 
+    def _variable(self, name: str, read: Callable[[], Any]) -> None:
+        self._variables.append(Place(name, False, read, read(), _nothing))
+        self._follow([] if callable(read()) else [read()], name)
+
     def _slot(self, x: Any, slot: Any, name: str, is_public: bool, uses: Uses) -> None:
         read = functools.partial(_read_slot, slot, x)
         seen = read()
@@ -210,8 +273,10 @@ class Snapshot:
         self._containers.append(_container_place(x, name, is_public, read))
         self._follow(read(), name, is_public)
 
-    def _digest(self, name: str, is_public: bool, read: Callable[[], Any]) -> None:
-        self._digests.append(Place(name, is_public, read, read(), lambda: None))
+    def _digest(
+        self, name: str, is_public: bool, read: Callable[[], Any], restore: Callable[[], Any] = _nothing
+    ) -> None:
+        self._digests.append(Place(name, is_public, read, read(), restore))
 
     def _follow(self, values: Iterable[Any], name: str, is_public: bool = False) -> None:
         self._waiting += [(x, name, is_public, WHOLE) for x in values if not isinstance(x, _VALUES)]
@@ -244,14 +309,9 @@ def _read_slot(slot: Any, x: Any) -> Any:
         return _UNSET
 
 
-def _sample(array: np.ndarray) -> bytes:
-    stride = array.size // _SAMPLED_NUMBERS
-    return (array.flat[:: stride | 1] if stride > 4 else array).tobytes()
-
-
-def _random_state(generator: Any) -> bytes:
-    is_new_style = isinstance(generator, np.random.Generator)
-    return pickle.dumps(generator.bit_generator.state if is_new_style else generator.get_state())
+def _sample(numbers: np.ndarray) -> bytes:
+    stride = numbers.size // _SAMPLED_NUMBERS
+    return (numbers.flat[:: stride | 1] if stride > 4 else numbers).tobytes()
 
 
 def _put(members: Any, key: str, value: Any) -> None:

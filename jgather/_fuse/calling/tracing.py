@@ -53,46 +53,49 @@ class Trace:
 def trace(operator: str, f: Callable[..., Any], call: Call, traced: list[int] | None = None) -> Trace:
     """`f`'s program. `traced` is the choice of leaves that served earlier calls of this kind."""
     arrays = call.arrays()
-    first_choice = sorted(arrays + call.usual_numbers()) if traced is None else traced
-    found = _try(operator, f, call, first_choice) if first_choice != arrays else None
-    found = found or _trace_arrays(operator, f, call)
+    others = [x for x in call.leaves if not isinstance(x, ARRAYS)]
+    before = Snapshot({"the function": f, "an argument": (*call.static_fields, *others)})
+    if not before.can_restore:  # A second try would find an iterator further on.
+        return _Tracing(operator, f, call, arrays).run()
+
+    def first_to_work(*choices: list[int]) -> Trace:
+        """The function may fail in any way on a tracer, where it was given a value."""
+        errors = []
+        for choice in dict.fromkeys(map(tuple, choices)):
+            try:
+                return _Tracing(operator, f, call, list(choice)).run()
+            except RefusalError:
+                raise
+            except Exception as error:
+                errors.append((choice, error))
+                before.restore()
+        raise dict(errors)[tuple(arrays)]
+
+    # NumPy's arrays may have to stay as they are, as a mask or sizes must.
+    on_device = [n for n in arrays if not isinstance(call.leaves[n], np.ndarray)]
+    found = first_to_work(
+        sorted(arrays + call.usual_numbers()) if traced is None else traced, arrays, on_device
+    )
     if traced is None and (counters := _counters(call, found.results)):
-        return _try(operator, f, call, sorted({*found.traced, *counters})) or found
+        before.restore()
+        return first_to_work(sorted({*found.traced, *counters}), found.traced, arrays)
     return found
 
 
-def _trace_arrays(operator: str, f: Callable[..., Any], call: Call) -> Trace:
-    """With all the arrays traced, or else with NumPy's left as they are, as a mask or sizes must be."""
-    arrays = call.arrays()
-    try:
-        return _Tracing(operator, f, call, arrays).run()
-    except RefusalError:
-        raise
-    except Exception:
-        on_device = [n for n in arrays if not isinstance(call.leaves[n], np.ndarray)]
-        if on_device != arrays and (found := _try(operator, f, call, on_device)):
-            return found
-        raise
-
-
-def _try(operator: str, f: Callable[..., Any], call: Call, traced: list[int]) -> Trace | None:
-    """None if the function fails on a tracer where it was given a value. It may do so in any way."""
-    try:
-        return _Tracing(operator, f, call, traced).run()
-    except RefusalError:
-        raise
-    except Exception:
-        return None
-
-
 def _counters(call: Call, results: Results) -> list[int]:
-    """The ints that differ in a state that the function returns, as a `TrainState`'s step does."""
+    """The ints in a state that the function returns one higher or lower, or as arrays.
+
+    One that takes larger steps, such as a count of tokens, would soon overflow as an array.
+    """
     counters: list[int] = []
     for _, structure, numbers in call.each_argument() if call.is_top_level else ():
         ints = [n for n in numbers if type(call.leaves[n]) is int]
         if ints and structure.num_nodes > 1:
             for start in _starts_of(structure, results.outline.structure):
-                counters += [n for n in ints if results.leaves[start + n - numbers.start] != call.leaves[n]]
+                after = {n: results.leaves[start + n - numbers.start] for n in ints}
+                counters += [
+                    n for n, x in after.items() if x in (None, call.leaves[n] - 1, call.leaves[n] + 1)
+                ]
     return counters
 
 
@@ -131,8 +134,7 @@ class _Tracing:
             self._check_libraries(known)
             self._check_objects(arguments, before, after, known)
         except RefusalError:
-            for place in before.changes():  # The caller's objects must not be left with dead tracers in them.
-                place.restore()
+            before.restore()  # The caller's objects must not be left with dead tracers in them.
             raise
         self._check_it_does_something(program)
         is_sure = not ambient and not after.tracers and before.holds()
