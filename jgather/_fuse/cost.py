@@ -72,7 +72,9 @@ class Cost:
     on_huge_pages: int = 0  # Of those bytes. Such memory is several times quicker to fault in.
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.time + other.time, self.bytes + other.bytes, self.on_huge_pages + other.on_huge_pages)
+        return Cost(
+            self.time + other.time, self.bytes + other.bytes, self.on_huge_pages + other.on_huge_pages
+        )
 
     @property
     def total(self) -> float:

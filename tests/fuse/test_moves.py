@@ -46,17 +46,18 @@ def test_a_segment_with_no_edge_stays_zero_beside_a_nan_weight():
     assert jgather.fuse(f)(*args, np.array([0, 0, 2, 7]))[1].tolist() == [0, 0]
 
 
-def test_a_difference_keeps_its_digits_beside_a_shared_offset():
+@pytest.mark.parametrize("minus", [jnp.subtract, lambda a, b: -b + a])
+def test_a_difference_keeps_its_digits_beside_a_shared_offset(minus):
     x, _, i, j = graph(width=16)
     # Two distant clusters, with no edge between them, and a row of padding.
     x, w = (
         np.repeat([[1e4], [-5e3]], 5, axis=0).astype(np.float32) + x / 100,
         RNG.normal(size=(16, 4)).astype(np.float32),
     )
-    f, i, j = lambda x, w, i, j: (x[i] - x[j]) @ w, i % 9, i % 9 // 5 * 5 + j % 4
+    f, i, j = lambda x, w, i, j: minus(x[i], x[j]) @ w, i % 9, i % 9 // 5 * 5 + j % 4
     x[9] = 0
-    assert fates(f, x, w, i, j)[0] == MOVED
-    np.testing.assert_allclose(jgather.fuse(f)(x, w, i, j), f(x.astype(float), w, i, j), atol=1e-7)
+    assert MOVED in fates(f, x, w, i, j)
+    np.testing.assert_allclose(jgather.fuse(f)(x, w, i, j), (x[i].astype(float) - x[j]) @ w, atol=1e-7)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -129,3 +130,14 @@ def test_an_axis_along_which_both_operands_repeat_still_counts():
     args = *(RNG.normal(size=shape).astype(np.float32) / 4 for shape in ((9, 8), (2, 8, 8))), np.arange(9) % 2
     step = jax.value_and_grad(f, (0, 1))
     assert_same(jgather.fuse(step)(*args), jax.jit(step)(*args))
+
+
+def test_tiles_keep_the_precision_of_a_weights_gradient(without_kernels):
+    def loss(w, x, ids):
+        return jnp.sin(jnp.matmul(jnp.tanh(x[ids]), w, precision="highest")).sum()
+
+    x, _, ids, _ = graph()
+    text = jax.jit(jgather.fuse(jax.grad(loss))).lower(x[:8], x, ids).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert "while" in text
+    assert all("HIGHEST" in line for line in products)

@@ -88,6 +88,29 @@ def test_a_more_exact_float16_sum_does_not_overflow_a_finite_result():
     assert [jgather.fuse(sums)(ones * value, ids).item() for value in (0.5, 1, 99)] == [40_000, 2048, np.inf]
 
 
+def test_float16_sums_that_overflow_fall_back_together(any_size):
+    def sums(x, w, ids):
+        terms = [x[ids], jnp.tanh(9 * x[ids]) * 2, x[ids] @ w, jnp.ones((len(ids), 1), x.dtype)]
+        return [jax.ops.segment_sum(own, ids, 1) for own in terms]
+
+    args = jnp.ones((2, 8), np.float16), jnp.eye(8, dtype=np.float16), np.zeros(40_000, np.int32)
+    assert [x[0, 0] for x in jgather.fuse(sums)(*args)] == [2048, 4096, 2048, 2048]
+    assert [x[0, 0] for x in jgather.fuse(sums)(*args[:2], args[2][:4000])] == [4000, 8000, 4000, 4000]
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(jnp.bfloat16, 300), (np.float16, 0.003)])
+def test_all_who_use_a_half_precision_value_see_the_same_number(dtype, scale, any_size):
+    def f(x, senders, receivers):
+        terms, is_real = x[senders] * x[receivers], senders != receivers
+        peaks = jax.ops.segment_max(jnp.where(is_real, terms, -jnp.inf), receivers, len(x))[receivers]
+        return [(is_real & test(terms, peaks)).sum() for test in (jnp.less, jnp.equal, jnp.greater)]
+
+    rng = np.random.default_rng(0)
+    args = jnp.asarray(rng.normal(size=20) * scale, dtype), *rng.integers(0, 20, (2, 300))
+    assert "edge program" in fates(f, *args)
+    assert jgather.fuse(f)(*args) == f(*args)
+
+
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.vmap(f, (None, 0))])
 def test_checkify_sees_a_bad_index(transform, any_size):
     f, x = lambda x, ids: x[ids].sum(-2), jnp.ones((5, 8))

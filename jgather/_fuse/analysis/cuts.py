@@ -119,6 +119,21 @@ def compared_extremes(eqns: Sequence[JaxprEqn]) -> set[Var]:
     return tested
 
 
+def selects(eqn: JaxprEqn) -> bool:
+    """Whether each element of the result is an operand's, but for its sign."""
+    if eqn.primitive.name == "convert_element_type":
+        old, new = (atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        return is_float(eqn.invars[0]) and is_float(eqn.outvars[0]) and old.itemsize < new.itemsize
+    is_plain = kind_of(eqn) in (Kind.VIEW, Kind.GATHER) or eqn.primitive.name in ("select_n", "neg", "abs")
+    return is_plain or is_extreme(eqn)
+
+
+def is_decisive(eqn: JaxprEqn) -> bool:
+    """Whether the last bit of a float operand can change the result by more than its own last bit."""
+    is_a_comparison = eqn.primitive.name in (*_EQUALITIES, "lt", "gt") and is_float(eqn.invars[0])
+    return is_a_comparison or is_a_step(eqn)
+
+
 def is_a_step(eqn: JaxprEqn) -> bool:
     """Whether the result jumps when a float changes by its last bit, as the number of a point's cell does."""
     if not eqn.invars or not is_float(eqn.invars[0]):

@@ -3,9 +3,9 @@
 from jgather._fuse.rewriting import Rule
 from jgather._fuse.rules.broadcasts import broadcasts_in_sums
 from jgather._fuse.rules.casts import casts_after_lookups
+from jgather._fuse.rules.float16 import float16_overflows, unrounded_float16_sums
 from jgather._fuse.rules.loops import edge_programs, tiles
 from jgather._fuse.rules.matrices import looked_up_matrices
-from jgather._fuse.rules.means import float16_means
 from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, sums_of_products
 from jgather._fuse.rules.ordering import reads_before_updates
 from jgather._fuse.rules.products import half_sums, products, scatters, wide_products
@@ -13,7 +13,8 @@ from jgather._fuse.rules.sparse_matrices import sparse_matrices
 
 RULES: tuple[Rule, ...] = (
     sparse_matrices,
-    float16_means,
+    unrounded_float16_sums,
+    float16_overflows,
     slices_of_products,
     sums_of_products,
     products_of_lookups,

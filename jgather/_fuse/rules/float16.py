@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jgather._fuse.analysis.cuts import selects
 from jgather._fuse.analysis.primitives import Kind, doubt, kind_of
 from jgather._fuse.analysis.reading import constant, known_maker, uncast
 from jgather._fuse.cost import Cost
@@ -31,12 +32,17 @@ def _may_stall(eqn: Any) -> bool:
     return is_a_sum and not doubt(eqn) and math.prod(eqn.invars[1].aval.shape[:-1]) > _STALLS
 
 
-def float16_means(graph: Graph, _: Setting) -> Iterator[Rewrite]:
-    """Divides such a sum before rounding it."""
+def unrounded_float16_sums(graph: Graph, _: Setting) -> Iterator[Rewrite]:
+    """Keeps a sum in float32 until it is divided, or for good if it is only cast to a wider float."""
+    eqn: Any
     for eqn in backwards(graph):
-        if eqn.primitive.name == "div" and _back_to_sums(graph, eqn.invars[0], _DEEPEST - 1):
-            step = _mean(eqn, _back_to_sums(graph, eqn.outvars[0], _DEEPEST))
-            yield Rewrite((), Cost(), Cost(), [step], "a mean in float32", is_needed=True)
+        is_a_mean = eqn.primitive.name == "div"
+        is_a_cast = eqn.primitive.name == "convert_element_type" and selects(eqn)
+        if (is_a_mean or is_a_cast) and (makers := _back_to_sums(graph, eqn.invars[0], _DEEPEST - 1)):
+            last = eqn.outvars[0] if is_a_mean else eqn.invars[0]
+            if is_a_mean or all(map(graph.is_used_once, makers)):
+                step = _unrounded(eqn.outvars[0], last, _back_to_sums(graph, last, _DEEPEST))
+                yield Rewrite((), Cost(), Cost(), [step], "a sum in float32", is_needed=True)
 
 
 def float16_overflows(graph: Graph, _: Setting) -> Iterator[Rewrite]:
@@ -44,13 +50,14 @@ def float16_overflows(graph: Graph, _: Setting) -> Iterator[Rewrite]:
 
     A ratio of two sums that have both stalled is often right, and that of one of each kind is not.
     """
-    steps, overflows = [], []
+    steps: list[Step] = []
+    overflows: list[Var] = []
     for sums in _side_by_side(graph):
         exact = [Var(eqn.outvars[0].aval) for eqn in sums]
         steps += [_again(eqn, var) for eqn, var in zip(sums, exact, strict=True)]
         steps.append(_any_overflow(exact, overflows))
         overflows = list(steps[-1].results)
-        steps += [_exact_unless(graph, *overflows, eqn, var) for eqn, var in zip(sums, exact, strict=True)]
+        steps += [_exact_unless(graph, overflows[0], eqn, var) for eqn, var in zip(sums, exact, strict=True)]
     if steps:
         yield Rewrite((), Cost(), Cost(), steps, "a guarded sum", is_needed=True)
 
@@ -126,7 +133,7 @@ def _back_to_sums(graph: Graph, atom: Atom, depth: int) -> dict[Any, JaxprEqn]:
     return found | {atom: eqn} if found else {}
 
 
-def _mean(root: JaxprEqn, makers: dict[Any, JaxprEqn]) -> Step:
+def _unrounded(result: Any, last: Var, makers: dict[Any, JaxprEqn]) -> Step:
     def wide(values: Values, atom: Atom) -> jax.Array:
         eqn = next((maker for var, maker in makers.items() if var is atom), None)
         if eqn is None:
@@ -142,4 +149,4 @@ def _mean(root: JaxprEqn, makers: dict[Any, JaxprEqn]) -> Step:
     inputs = [
         atom for eqn in makers.values() for atom in eqn.invars if all(atom is not var for var in makers)
     ]
-    return Step(root.outvars, inputs, lambda values: [wide(values, root.outvars[0]).astype(np.float16)])
+    return Step([result], inputs, lambda values: [wide(values, last).astype(result.aval.dtype)])

@@ -10,11 +10,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jgather._base.dtypes import is_half
 from jgather._base.loops import Loop
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Dims, flat
-from jgather._fuse.analysis.cuts import compares_floats
 from jgather._fuse.analysis.edge_regions import EdgeRegion
 from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.graph import Graph, jaxpr_of
@@ -22,7 +20,7 @@ from jgather._fuse.inlining import Inliner
 from jgather._fuse.rules.loops import addressing, sinks
 from jgather._fuse.rules.loops.addressing import Lookup, Position, Table, shape_on_an_edge
 from jgather._fuse.rules.loops.passes import Pass
-from jgather._fuse.values import Values
+from jgather._fuse.values import Values, opaque
 from jgather._jaxpr.walking import Atom, bind, context_of
 
 # The parameters that give a length for each axis of the result, and those that do so for the first operand.
@@ -58,6 +56,12 @@ def is_constant(graph: Graph, atom: Atom) -> bool:
                 return False
             waiting += maker.invars
     return not waiting
+
+
+def _rounded(half: jax.Array) -> jax.Array:
+    if half.dtype == np.float16:  # `reduce_precision` would make zeros of its subnormals.
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(half, np.uint16), half.dtype)
+    return opaque(half)
 
 
 class Body:
@@ -126,7 +130,8 @@ class Body:
         for eqn in self._pass.eqns:
             if not self._region.is_sink(eqn):
                 with context_of(eqn):
-                    self._known.update(zip(eqn.outvars, self._results(eqn), strict=True))
+                    for var, result in zip(eqn.outvars, self._results(eqn), strict=True):
+                        self._known[var] = _rounded(result) if var in self._pass.rounded else result
         outputs = [
             output for outlet in self.outlets for output in outlet.outputs(self._values, self._position)
         ]
@@ -169,10 +174,6 @@ class Body:
             return [jnp.broadcast_to(self._position.along(along).astype(result.dtype), shape)]
         if name == "mul" and (place := self._mask_in(eqn)) is not None:
             return [jnp.broadcast_to(jnp.where(operands[place] != 0, operands[1 - place], 0), shape)]
-        if compares_floats(eqn) and is_half(operands[0].dtype):
-            # A loop keeps half precision wide, but the maximum that a term is compared with has been rounded.
-            limits = jnp.finfo(operands[0].dtype)
-            operands = [lax.reduce_precision(x, limits.nexp, limits.nmant) for x in operands]
         resized = {_RESULT_SHAPES[name]: shape} if name in _RESULT_SHAPES else {}
         if key := _OPERAND_SHAPES.get(name):
             resized = {key: shape_on_an_edge(eqn.params[key], dims[0])}

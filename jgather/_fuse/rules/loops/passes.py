@@ -10,7 +10,7 @@ from jgather._base.dtypes import is_half
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
 from jgather._fuse.analysis.edge_regions import EdgeRegion
-from jgather._fuse.analysis.primitives import Kind, kind_of
+from jgather._fuse.analysis.primitives import is_float
 from jgather._jaxpr.walking import variables
 
 
@@ -18,6 +18,7 @@ from jgather._jaxpr.walking import variables
 class Pass:
     eqns: list[JaxprEqn]  # In order, with the sinks.
     given: list[Var]  # What earlier passes stored for it.
+    rounded: set[Var]  # The values that are rounded to their dtype where they are made.
     stores: list[Var] = field(default_factory=list)
 
 
@@ -43,6 +44,7 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
     is_repeatable &= not any(is_half(var.aval.dtype) for var in makers)  # type: ignore[attr-defined]
     together = set() if is_repeatable else cuts.compared_extremes(eqns)
     once = set() if is_repeatable else _computed_once(region, eqns)
+    rounded = _rounded(region, eqns)
     first_made: dict[Var, Pass] = {}
     passes = []
 
@@ -61,7 +63,7 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
         chosen = cuts.cheapest_cut(needed, makers, region.inner_operands, storing, computing) | set(own)
         run = [eqn for eqn in eqns if eqn in chosen]
         given = [var for eqn in run for var in region.inner_operands(eqn) if makers[var] not in chosen]
-        passes.append(Pass(run, list(dict.fromkeys(given))))
+        passes.append(Pass(run, list(dict.fromkeys(given)), rounded))
         for var in passes[-1].given:
             first_made[var].stores += [] if var in first_made[var].stores else [var]
         passes[-1].stores += [var for eqn in own for var in eqn.outvars if var in exported]
@@ -133,17 +135,28 @@ def _levels(region: EdgeRegion, eqns: list[JaxprEqn], left_to_xla: set[JaxprEqn]
 
 def _computed_once(region: EdgeRegion, eqns: list[JaxprEqn]) -> set[JaxprEqn]:
     """Those whose last bit matters: steps, and an extreme's terms, which a derivative compares with it."""
-    found = set(filter(cuts.is_a_step, eqns))
-    waiting = [
-        var
-        for eqn in eqns
-        if region.is_sink(eqn) and cuts.is_extreme(eqn)
-        for var in region.inner_operands(eqn)
-    ]
-    while waiting:
-        maker = region.graph.maker(waiting.pop())
-        if maker and kind_of(maker) == Kind.VIEW:
-            waiting += region.inner_operands(maker)
-        elif maker and not cuts.is_exact(maker):
-            found.add(maker)
+    return set(filter(cuts.is_a_step, eqns)) | _origins(region, _extremes(region, eqns))
+
+
+def _rounded(region: EdgeRegion, eqns: list[JaxprEqn]) -> set[Var]:
+    """A loop keeps half precision wide. These it must round, so that all who use one see the same number."""
+    makers = _origins(region, [*_extremes(region, eqns), *filter(cuts.is_decisive, eqns)])
+    return {var for eqn in makers for var in eqn.outvars if is_half(var.aval.dtype)}  # type: ignore[attr-defined]
+
+
+def _extremes(region: EdgeRegion, eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+    return [eqn for eqn in eqns if region.is_sink(eqn) and cuts.is_extreme(eqn)]
+
+
+def _origins(region: EdgeRegion, users: list[JaxprEqn]) -> set[JaxprEqn]:
+    """The equations that compute the floats which reach these users, past those that only select them."""
+    found, seen = set(), set(users)
+    while users:
+        for var in filter(is_float, region.inner_operands(users.pop())):
+            maker: Any = region.graph.maker(var)
+            if not cuts.selects(maker):
+                found.add(maker)
+            elif maker not in seen:
+                seen.add(maker)
+                users.append(maker)
     return found

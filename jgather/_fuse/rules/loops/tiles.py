@@ -54,7 +54,7 @@ def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
 
 
 def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
-    """How many tiles a pass has, if all its edges together hold `held` bytes, `widest` of them in one array."""
+    """How many tiles a pass has, if all its edges hold `held` bytes, and `widest` in one array."""
     for_memory = math.ceil(held / (setting.memory or math.inf))
     for_cache = math.ceil(held / cost.TILE_BYTES) if setting.platform == "cpu" else 1
     for_threads = widest // (cost.BYTES_PER_THREAD * usable_cores())

@@ -20,7 +20,7 @@ from jgather._fuse import cost
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.axes import Axes, Dims, among, flat, size, without
 from jgather._fuse.analysis.primitives import Kind, doubt, is_float
-from jgather._fuse.analysis.reading import fill_of, known_maker, place_of, stored
+from jgather._fuse.analysis.reading import MOVES, constant, fill_of, known_maker, place_of, stored
 from jgather._fuse.analysis.terms import Factor
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
@@ -120,12 +120,22 @@ class _Planner:
         if name == "concatenate":
             return self._pieces(eqn, whole, dims, other, out, depth)
         operands = list(map(Factor, eqn.invars, dims))
-        if name == "sub":
+        if name == "sub" or (name == "add" and any(self._is_negated(x.atom) for x in operands)):
             return self._difference(eqn, operands, other, out, depth)
         plans = [self.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
         return algebra.joined(
             plans, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
         )
+
+    def _is_negated(self, atom: Atom, depth: int = 0) -> bool:
+        eqn = known_maker(self._graph, atom)
+        name = eqn.primitive.name if eqn and depth < _DEEPEST else None
+        if eqn and name in (*MOVES, "gather", "convert_element_type", "add"):
+            return any(self._is_negated(x, depth + 1) for x in eqn.invars if is_float(x))
+        factors = (
+            [constant(self._graph, x) or 0 for x in eqn.invars] if eqn and name in ("mul", "div") else []
+        )
+        return name in ("neg", "sub") or any(factor < 0 for factor in factors)
 
     def _pieces(
         self, eqn: Any, whole: Factor, dims: list[Dims], other: _Other, out: Dims, depth: int
@@ -170,8 +180,8 @@ class _Planner:
             return None
         planner = self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, False)
         plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
-        subtract = lambda a, b: (a - b).astype(self._dtype)  # noqa: E731
-        plan = algebra.joined(plans, eqn, functools.partial(algebra.combined, subtract))
+        join = lambda a, b: algebra.SIGNED[eqn.primitive.name](a, b).astype(self._dtype)  # noqa: E731
+        plan = algebra.joined(plans, eqn, functools.partial(algebra.combined, join))
 
         def emit(values: Values) -> Named:
             with x64_for([jax.ShapeDtypeStruct((), planner._dtype)]):

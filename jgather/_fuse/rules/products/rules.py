@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import among, size, without
 from jgather._fuse.analysis.reading import constant
@@ -13,14 +10,12 @@ from jgather._fuse.analysis.terms import Factor, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting, Step, backwards
-from jgather._fuse.rules.means import may_stall
 from jgather._fuse.rules.ordering import UPDATE
 from jgather._fuse.rules.products import kernels
 from jgather._fuse.rules.products.matching import Matcher, Total
 from jgather._fuse.rules.products.reductions import Reduction, Route, is_filler, route_of
 from jgather._fuse.rules.products.totals import compute_total
 from jgather._fuse.rules.products.updates import is_half
-from jgather._fuse.values import Values, only_if
 from jgather._jaxpr.access import is_indexing, values_of
 from jgather._jaxpr.walking import Atom, variables
 
@@ -109,15 +104,12 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     )
     is_update = len(variables(overwritten)) == 2
 
-    def emit(values: Values) -> list[jax.Array]:
-        total = compute_total(match, values)
-        if any(map(may_stall, lookups)):
-            # JAX's sum may be finite where the exact one overflows. Then the program gets JAX's.
-            as_written = lambda x: jnp.where(jnp.isinf(x), values.apart()[result], x)  # noqa: E731
-            total = only_if(jnp.isinf(total).any(), as_written, total)
-        return [total]
-
-    step = Step([result], [*overwritten, *atoms, *inputs], emit, UPDATE if is_update else "sum")
+    step = Step(
+        [result],
+        [*overwritten, *atoms, *inputs],
+        lambda x: [compute_total(match, x)],
+        UPDATE if is_update else "sum",
+    )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
     for _, reduction in match.reductions if match.starts else ():
