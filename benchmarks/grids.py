@@ -187,6 +187,8 @@ _OTHER_METHODS = {
     "linear_6d_1": ("linear", (8, 8, 8, 8, 8, 8, 1), 20_000),
     "nearest_2d_3": ("nearest", (512, 512, 3), 250_000),
     "nearest_3d_1": ("nearest", (64, 64, 64, 1), 250_000),
+    "nearest_2d_8": ("nearest", (64, 64, 8), 100_000),
+    "nearest_5d_1": ("nearest", (8, 8, 8, 8, 8, 1), 100_000),
 }
 _DONATED = {
     "grid_few_points": (_descend, (1024, 1024, 4), (1, 256)),

@@ -142,6 +142,12 @@ int main() {
       if (make_interior(random, problem)) check(random, problem, call++);
     }
   }
+  for (int kind = 0; kind < 2 * kMaxDepth * 3; ++kind) {
+    GridProblem problem{};
+    problem.method = Method::kNearest, problem.operation = GridOperation(kind % 2);
+    problem.depth = 1 + kind / 2 % kMaxDepth, problem.width = std::array{3, 7, 31}[kind / 2 / kMaxDepth];
+    if (make_interior(random, problem)) check(random, problem, call++);
+  }
   require(call >= 100, "the interior loops were found");
   for (const int64_t end = call + 432; call < end; ++call) check(random, random_problem(random, call), call);
   std::printf("%ld grid calls with wild coordinates stayed inside their arrays\n", static_cast<long>(call));

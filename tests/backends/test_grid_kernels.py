@@ -66,6 +66,33 @@ def test_interior_points_of_each_method_beside_gaps(method, sizes, width):
     assert_close(results, case.expected())
 
 
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("boundary", "sizes", "width"),
+    [
+        ("fill", (9,), 4),
+        ("clip", (5, 7), 3),
+        ("wrap", (4, 5, 6), 1),
+        ("fill", (3, 4, 5, 6), 19),
+        ("wrap", (2, 3, 1, 4, 3), 8),
+        ("clip", (2, 3, 4, 1, 3, 2), 2),
+    ],
+)
+def test_nearest_cells_at_and_beside_the_halves(boundary, sizes, width):
+    rng = np.random.default_rng(0)
+    case = make_case(rng, boundary, sizes, (width,), (300,), method="nearest")
+    case.coords[:256] = rng.integers(-1, np.add(sizes, 2), (256, len(sizes))) - 0.5
+    case.coords[64:256:2, 0] = np.nextafter(case.coords[64:256:2, 0], np.float32(-9))
+    case.coords[65:121:8, -1] = np.nan, np.inf, -np.inf, 2.0**31, 2.0**31 - 128, -1e-30, -(2.0**23) - 1
+    assert_close(jax.jit(case.function(backend="native"))(*case.operands), case.expected())
+
+
+@pytest.mark.any_jax
+def test_a_cubic_on_wide_rows():
+    case = make_case(np.random.default_rng(0), "fill", channels=(48,), method="cubic")
+    assert_close(jax.jit(case.function(backend="native"))(*case.operands), case.expected())
+
+
 def test_skipped_points_leave_the_first_cells_alone():
     coords = np.tile(np.float32([[50.5]] * 7 + [[np.nan]]), (40, 1))
     sums = deposit(jnp.full(100, -0.0), coords, np.inf, backend="native")
@@ -139,7 +166,7 @@ def test_calls_that_share_a_grid_share_its_gradient():
         (interpolate, "float32", 1, False),
         (interpolate, "uint8", 100, True),
         (interpolate, "int16", 100, False),
-        (interpolate, "int16", 10_000, True),
+        (interpolate, "int16", 1000, True),
         (interpolate, "complex64", 10_000, False),
         (partial(deposit, values=1), "float32", 100, True),
         (partial(deposit, values=1), "float16", 100, False),

@@ -18,6 +18,7 @@ from jgather._base.splines import SPLINES
 _MAX_DIRECTIONS = 4
 _TINY = 32  # Elements at all the corners. XLA compiles a loop over so few into one function.
 _CORNERS_TO_REPAY_A_CELL = 0.5  # A fresh cell is cleared, written, and read again for the sum.
+_CONVERSIONS_PER_CORNER = 4  # Converting so many elements takes as long as a kernel saves on a corner.
 
 
 class GridProblem(NamedTuple):
@@ -56,7 +57,9 @@ def why_prefer_xla(problem: GridProblem, site: Site) -> str | None:
     if elements <= _TINY and (call.operation != "deposit" or call.result.dtype == call.wide):
         return "a point or two cost less than the fusion that a kernel would prevent"
     if call.operation != "deposit":
-        if call.grid.dtype != _stored_dtype(call) and problem.corners < problem.rows:
+        converted = problem.rows * math.prod(call.channels_shape)
+        are_few = problem.corners < min(problem.rows, converted / _CONVERSIONS_PER_CORNER)
+        if call.grid.dtype != _stored_dtype(call) and are_few:
             return f"the kernels would convert the whole {call.grid.dtype} grid for a few points"
         return None
     is_sparse = problem.corners < _CORNERS_TO_REPAY_A_CELL * problem.rows

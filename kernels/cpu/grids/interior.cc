@@ -15,6 +15,7 @@ InteriorLoop InteriorPass::loop_for(const GridProblem& problem, InstructionSet i
   const double most_skipped = taps == 2 ? max_skipped(taps) / 2 : max_skipped(taps) - kPoints / 8;
   if (problem.points < 4 * kPoints || (1 - inner_share) * kPoints > most_skipped) return nullptr;
   return for_instruction_set(instructions, [&](auto set) {
+    if (taps == 1) return cell_loop<decltype(set)>(problem);
     const InteriorLoop for_pairs = pair_loop<decltype(set)>(problem);
     return for_pairs ? for_pairs : patch_loop<decltype(set)>(problem);
   });
@@ -42,6 +43,7 @@ InteriorPass::InteriorPass(const GridJob& job, const Window& window, int64_t exa
   }
   window_.address += example * window.example_bytes;
   grid_.method = job.problem.method;
+  grid_.boundary = job.problem.boundary;
   grid_.slab_begin = window.first[0] * grid_.strides[0];
   grid_.slab_size = window.lengths[0] * grid_.strides[0];
   grid_.cells = reinterpret_cast<float*>(window_.address) - grid_.slab_begin;

@@ -22,20 +22,45 @@ JGATHER_INLINE inline uint64_t sign_bits(Ints x) {
 #endif
 }
 
-template <int kFirst, size_t... kLane>
-JGATHER_INLINE inline Floats every_other(Floats low, Floats high, std::index_sequence<kLane...>) {
+template <int... kLane>
+JGATHER_INLINE inline Floats shuffled(Floats low, Floats high) {
 #ifdef __clang__
-  return __builtin_shufflevector(low, high, (2 * kLane + kFirst)...);
+  return __builtin_shufflevector(low, high, kLane...);
 #else
-  return __builtin_shuffle(low, high, Ints{(2 * kLane + kFirst)...});
+  return __builtin_shuffle(low, high, Ints{kLane...});
 #endif
 }
 
-// From N tuples of 1, 2 or 4 floats, a vector for each place in them.
+template <int kFirst, size_t... kLane>
+JGATHER_INLINE inline Floats every_other(Floats low, Floats high, std::index_sequence<kLane...>) {
+  return shuffled<(2 * kLane + kFirst)...>(low, high);
+}
+
+// Of N tuples with an odd length, the place `kFirst`. Each lane holds it in exactly one of their vectors.
+template <int kCount, int kFirst, int kVector = kCount - 1, size_t... kLane>
+JGATHER_INLINE inline Floats blended(const float* tuples, std::index_sequence<kLane...> lanes) {
+  const Floats own = load<N>(tuples + kVector * N);
+  if constexpr (kVector == 0) {
+    return own;
+  } else {
+    const Floats earlier = blended<kCount, kFirst, kVector - 1>(tuples, lanes);
+    return shuffled<((kVector * N + kLane) % kCount == kFirst ? N + kLane : kLane)...>(earlier, own);
+  }
+}
+
+template <int kCount, int kFirst = 0, size_t... kLane>
+JGATHER_INLINE inline void load_odd(const float* tuples, Floats* places,
+                                    std::index_sequence<kLane...> lanes) {
+  const Floats all = blended<kCount, kFirst>(tuples, lanes);
+  places[kFirst] = shuffled<(kCount * kLane + kFirst) % N...>(all, all);
+  if constexpr (kFirst + 1 < kCount) load_odd<kCount, kFirst + 1>(tuples, places, lanes);
+}
+
+// From N tuples of floats, a vector for each place in them.
 template <int kCount>
 JGATHER_INLINE inline void load_unzipped(const float* __restrict tuples, Floats (&places)[kCount]) {
-  if constexpr (kCount == 1) {
-    places[0] = load<N>(tuples);
+  if constexpr (kCount % 2) {
+    load_odd<kCount>(tuples, places, std::make_index_sequence<N>{});
   } else {
     Floats first[kCount / 2], second[kCount / 2];
     load_unzipped(tuples, first), load_unzipped(tuples + kCount / 2 * N, second);
@@ -64,15 +89,16 @@ JGATHER_INLINE inline void store_zipped(float* tuples, const Floats (&places)[kC
 template <int kTaps, int kSpan = kTaps, int kDepth>
 __attribute__((noinline)) uint64_t place(const Interior& __restrict grid, const float* coords,
                                          int32_t* __restrict offsets, float (&fractions)[kDepth][kPoints]) {
-  unzip(coords, {0, kPoints}, fractions);
   uint64_t skipped = 0;
   JGATHER_ROLLED
   for (int i = 0; i < kPoints; i += N) {
     Words offset{};
     Ints margins{};  // Negative if any is.
+    Floats axes[kDepth];
+    load_unzipped(coords + i * kDepth, axes);
     JGATHER_UNROLLED
     for (int axis = 0; axis < kDepth; ++axis) {
-      const Floats given = load<N>(fractions[axis] + i), capped = given < 0x1p31f ? given : Floats{} - 1;
+      const Floats given = axes[axis], capped = given < 0x1p31f ? given : Floats{} - 1;
       const Floats x = capped >= 0 ? capped : Floats{} - 1;
       Ints cell = __builtin_convertvector(x, Ints);
       Floats floor = __builtin_convertvector(cell, Floats), fraction = x - floor;

@@ -123,6 +123,7 @@ constexpr int kMaxInteriorCorners = power_of(kMaxTaps, 3);
 struct Interior {
   float* cells;
   Method method;
+  Boundary boundary;
   int32_t last[kMaxDepth];     // The last cell of each axis.
   int32_t strides[kMaxDepth];  // In elements, like the slab and the steps.
   uint32_t slab_begin;         // A deposit may write only here.
@@ -142,6 +143,8 @@ using InteriorLoop = uint64_t (*)(const Interior& grid, const float* coords, con
                                   float* result, int32_t* offsets);
 
 // Each is null if it has no loop for the problem's method, depth, width and operation.
+template <typename Instructions>
+InteriorLoop cell_loop(const GridProblem& problem);
 template <typename Instructions>
 InteriorLoop pair_loop(const GridProblem& problem);
 template <typename Instructions>

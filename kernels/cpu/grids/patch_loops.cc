@@ -37,37 +37,6 @@ __attribute__((noinline)) int list_apart(uint64_t wanted, uint8_t* __restrict ch
   return count;
 }
 
-// A single tap has a share of 1, so there is nothing to sum.
-template <int kDepth, int kWidth>
-struct Cells {
-  static uint64_t read(const Interior& grid, const float* coords, const float*, float* result,
-                       int32_t* offsets) {
-    alignas(kCacheLine) float fractions[kDepth][kPoints];
-    const uint64_t skipped = place<1>(grid, coords, offsets, fractions);
-    if (are_too_many<1>(skipped)) return kAllPoints;
-    const float* const cells = grid.cells;
-    for (int i = 0; i < kPoints; ++i)
-      std::memcpy(result + i * kWidth, cells + offsets[i], kWidth * sizeof(float));
-    return skipped;
-  }
-
-  static uint64_t add(const Interior& grid, const float* coords, const float* values, float*,
-                      int32_t* offsets) {
-    alignas(kCacheLine) float fractions[kDepth][kPoints];
-    const uint64_t skipped = place<1>(grid, coords, offsets, fractions);
-    if (are_too_many<1>(skipped)) return kAllPoints;
-    float* const cells = grid.cells;
-    for (uint64_t rest = reaching_the_slab(grid, 1, offsets) & ~skipped; rest; rest &= rest - 1) {
-      float* cell = cells + offsets[__builtin_ctzll(rest)];
-      const float* value = values + __builtin_ctzll(rest) * kWidth;
-      for_each_vector<float>(kWidth, [&](auto lanes, int64_t at) JGATHER_INLINE {
-        store<lanes()>(cell + at, load<lanes()>(cell + at) + load<lanes()>(value + at));
-      });
-    }
-    return skipped;
-  }
-};
-
 template <int kTaps, int kDepth, int kWidth>
 class Patches {
  public:
@@ -269,17 +238,8 @@ constexpr int max_width(int taps) { return taps <= 4 ? kMaxInteriorWidth : 1; }
 
 template <>
 InteriorLoop patch_loop<ThisInstructionSet>(const GridProblem& problem) {
-  if (problem.depth > 3 || problem.width > max_width(problem.taps())) return nullptr;
-  if (problem.taps() == 1) {
-    return with_constant<1, kMaxInteriorWidth>(problem.width, [&](auto width) {
-      constexpr int kWidth = width();
-      return with_constant<1, 3>(problem.depth, [&](auto depth) {
-        using Loops = Cells<depth(), kWidth>;
-        return problem.operation == GridOperation::kDeposit ? Loops::add : Loops::read;
-      });
-    });
-  }
-  if (problem.depth == 1) return nullptr;
+  if (problem.taps() == 1 || problem.depth == 1 || problem.depth > 3) return nullptr;
+  if (problem.width > max_width(problem.taps())) return nullptr;
   return with_constant<2, kMaxTaps>(problem.taps(), [&](auto taps) {
     constexpr int kTaps = taps();
     return with_constant<1, max_width(kTaps)>(problem.width, [&](auto width) {

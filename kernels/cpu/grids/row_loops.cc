@@ -50,6 +50,39 @@ class Point {
   W weights_[kCorners ? kCorners : 1];
 };
 
+// Sums a few vectors of a point's rows side by side, so that no addition waits for the one before.
+template <int kVectors, typename T>
+JGATHER_INLINE inline void read_abreast(const Corners& corners, int64_t i, int64_t at, Wide<T>* sums) {
+  using W = Wide<T>;
+  constexpr int M = kLanes<T>;
+  const auto term = [&](int c, int k) JGATHER_INLINE {
+    return corners.weights_of<W>(c)[i] * load<M>(reinterpret_cast<const T*>(corners.rows[c][i]) + at + k * M);
+  };
+  Vector<W, M> totals[kVectors];
+  JGATHER_UNROLLED
+  for (int k = 0; k < kVectors; ++k) totals[k] = term(0, k);
+  for (int c = 1, size = corners.size; c < size; ++c) {
+    JGATHER_UNROLLED
+    for (int k = 0; k < kVectors; ++k) totals[k] += term(c, k);
+  }
+  JGATHER_UNROLLED
+  for (int k = 0; k < kVectors; ++k) store<M>(sums + at + k * M, totals[k]);
+}
+
+// For rows of whole pairs of vectors, and more corners than there are registers for.
+template <typename T>
+void read_wide(const Corners& corners, const Ahead& given, int64_t width, void* values) {
+  constexpr int M = kLanes<T>;
+  const Ahead ahead = given;
+  for (int64_t i = 0, count = corners.count; i < count; ++i) {
+    fetch(ahead, i, values);
+    Wide<T>* sums = static_cast<Wide<T>*>(values) + i * width;
+    int64_t at = 0;
+    for (; at + 4 * M <= width; at += 4 * M) read_abreast<4, T>(corners, i, at, sums);
+    if (at < width) read_abreast<2, T>(corners, i, at, sums);
+  }
+}
+
 template <typename T, int kCorners, int kWidth>
 void read(const Corners& corners, const Ahead& given, int64_t any_width, void* values) {
   using W = Wide<T>;
@@ -195,7 +228,7 @@ template <typename T>
 RowLoops typed_loops(const GridProblem& problem) {
   constexpr bool kIsCommon =
       std::is_same_v<T, float>;  // The other types get fewer loops, for a quicker build.
-  return with_constant<0, 4>(problem.width <= 4 ? problem.width : 0, [&](auto width) {
+  RowLoops loops = with_constant<0, 4>(problem.width <= 4 ? problem.width : 0, [&](auto width) {
     switch (problem.group_corners()) {
       case 1:
         return loops_of<T, kIsCommon ? 1 : 0, width()>();
@@ -213,6 +246,8 @@ RowLoops typed_loops(const GridProblem& problem) {
         return loops_of<T, 0, width()>();
     }
   });
+  if (problem.group_corners() >= 8 && problem.width % (2 * kLanes<T>) == 0) loops.read = read_wide<T>;
+  return loops;
 }
 
 }  // namespace
