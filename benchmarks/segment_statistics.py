@@ -1,4 +1,4 @@
-"""Are `segment_argmax` and `segment_std` as fast as their two passes in plain JAX?"""
+"""Are the statistics by segment as fast as their two passes in plain JAX, with their kernel and without?"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,16 +16,20 @@ def _by_row(column: Array, like: Array) -> Array:
     return column.reshape(-1, *[1] * (like.ndim - 1))
 
 
-def _argmax(data: Array, ids: Array, count: int) -> Array:
-    wins = data == jax.ops.segment_max(data, ids, count)[ids]
+def _winners(extreme: Callable, data: Array, ids: Array, count: int) -> Array:
+    wins = data == extreme(data, ids, count)[ids]
     places = jnp.where(wins, _by_row(jnp.arange(len(data)), data), len(data))
     return jnp.full((count, *data.shape[1:]), len(data)).at[ids].min(places)
 
 
-def _std(data: Array, ids: Array, count: int) -> Array:
+def _var(data: Array, ids: Array, count: int) -> Array:
     counts = _by_row(jnp.maximum(jax.ops.segment_sum(jnp.ones(len(ids)), ids, count), 1), data)
     means = jax.ops.segment_sum(data, ids, count) / counts
-    variances = jax.ops.segment_sum((data - means[ids]) ** 2, ids, count) / counts
+    return jax.ops.segment_sum((data - means[ids]) ** 2, ids, count) / counts
+
+
+def _std(data: Array, ids: Array, count: int) -> Array:
+    variances = _var(data, ids, count)
     return jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
 
 
@@ -39,7 +43,10 @@ def _compare(name: str, shape: tuple[int, ...], count: int, is_sorted: bool, _: 
     data, ids = rng.standard_normal(shape, np.float32), rng.integers(count, size=shape[0], dtype=np.int32)
     args = jnp.asarray(data), jnp.asarray(np.sort(ids) if is_sorted else ids)
     for direction, functions in {
-        "argmax": (jgather.segment_argmax, _argmax),
+        "argmax": (jgather.segment_argmax, partial(_winners, jax.ops.segment_max)),
+        "argmin": (jgather.segment_argmin, partial(_winners, jax.ops.segment_min)),
+        "var": (jgather.segment_var, _var),
+        "var on XLA": (partial(jgather.segment_var, backend="xla"), _var),
         "std": (jgather.segment_std, _std),
         "both": (partial(_with_gradient, jgather.segment_std), partial(_with_gradient, _std)),
     }.items():

@@ -12,19 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jgather._backends.choice import choose
 from jgather._backends.cpu.statistics import Statistic, StatisticsProblem
 from jgather._backends.site import Site
 from jgather._base import sharding
-from jgather._base.canonical import Layout, in_range, positions
+from jgather._base.canonical import Layout, in_range, is_static, positions
 from jgather._base.dtypes import accumulator
 from jgather._base.limits import MAX_COUNT
 from jgather._base.straight_through import with_derivative_of
-from jgather._operators import reductions, segmented
+from jgather._operators import segment_moments, segmented
 from jgather._operators.segmented import Segments
 from jgather._primitives import pair
 from jgather._primitives.composite import Arrays, shortcut
+
+_STORED_ELEMENTS = 2**21  # Fewer terms cost less to store than a loop does, in which XLA uses one core.
 
 
 @jax.tree_util.register_dataclass
@@ -44,10 +47,11 @@ def first_winners(statistic: Statistic, values: jax.Array, segments: Segments) -
 def spread(ddof: int, is_root: bool, values: jax.Array, segments: Segments) -> jax.Array:
     """The variance, or its root."""
     dtype = values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else jnp.result_type(float)
-    values = values.astype(accumulator(dtype))
-    means, losses, squares, counts = _find(_Call("moments", (), lax.stop_gradient(values), segments))
-    squares = _as_function_of(values, jnp.maximum(squares, 0), means, losses, counts, segments)
-    variance = sharding.select(counts > ddof, squares / jnp.maximum(counts - ddof, 1), 0)
+    values = segment_moments.as_floats(values, segments, accumulator(dtype))
+    centres, offsets, squares, counts = _find(_Call("moments", (), lax.stop_gradient(values), segments))
+    squares = _as_function_of(values, jnp.maximum(squares, 0), centres, offsets, counts, segments)
+    freedom = counts - float(ddof)
+    variance = sharding.select(freedom > 0, squares / jnp.maximum(freedom, 1), 0)
     if not is_root:
         return variance.astype(dtype)
     is_spread = variance != 0
@@ -58,8 +62,8 @@ def spread(ddof: int, is_root: bool, values: jax.Array, segments: Segments) -> j
 def _as_function_of(
     values: jax.Array,
     squares: jax.Array,
-    means: jax.Array,
-    losses: jax.Array,
+    centres: jax.Array,
+    offsets: jax.Array,
     counts: Any,
     segments: Segments,
 ) -> jax.Array:
@@ -69,11 +73,11 @@ def _as_function_of(
 
 @_as_function_of.defjvp
 def _as_function_of_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    values, _, means, losses, counts, segments = primals
-    distances = values - segments.read(means, values)
-    # Only a higher derivative needs the sum that `losses` stands in for.
-    losses = with_derivative_of(segments.sum(distances, values.dtype) / jnp.maximum(counts, 1), losses)
-    deviations = distances - segments.read(losses, values)
+    values, _, centres, offsets, counts, segments = primals
+    distances = values - segments.read(centres, values)
+    # Only a higher derivative needs the sum that `offsets` stands in for.
+    offsets = with_derivative_of(segments.sum(distances, values.dtype) / jnp.maximum(counts, 1), offsets)
+    deviations = distances - segments.read(offsets, values)
     deviations = sharding.select(in_range(segments.ids, segments.shape[:1]), deviations, 0)
     return _as_function_of(*primals), 2 * segments.sum(deviations * tangents[0], values.dtype)
 
@@ -89,17 +93,6 @@ def _plain_winners(extreme: str, values: jax.Array, segments: Segments) -> Array
     return [pair.scatter(start, segments.ids, places, segments.plan.for_bookkeeping(), "min")]
 
 
-def _plain_moments(values: jax.Array, segments: Segments) -> Arrays:
-    """The rounded means, what that rounding lost, the sums of squared deviations, and the counts."""
-    sums = segments.sum(values, values.dtype)
-    counts = reductions.counts(sums, segments.ids, segments.plan).astype(values.dtype)
-    means = sums / jnp.maximum(counts, 1)
-    distances = values - segments.read(means, values)
-    losses = segments.sum(distances, values.dtype) / jnp.maximum(counts, 1)
-    deviations = distances - segments.read(losses, values)
-    return [means, losses, segments.sum(deviations * deviations, values.dtype), counts]
-
-
 def _mapped(function: Any, call: _Call) -> Any:
     for axes in call.mapped:
         function = jax.vmap(function, axes)
@@ -108,11 +101,11 @@ def _mapped(function: Any, call: _Call) -> Any:
 
 def _plain(call: _Call) -> Arrays:
     if call.statistic == "moments":
-        return _mapped(_plain_moments, call)
+        return _mapped(segment_moments.of_rows, call)
     return _mapped(partial(_plain_winners, call.statistic.removeprefix("arg")), call)
 
 
-def _by_kernel(call: _Call, site: Site) -> Arrays | None:
+def _quickly(call: _Call, site: Site) -> Arrays | None:
     """The examples of a `vmap` become one, in which each has its own segments."""
     rows, width = call.segments.shape[0], math.prod(call.segments.shape[1:])
     if not rows * call.values.size * call.segments.ids.size:
@@ -126,16 +119,27 @@ def _by_kernel(call: _Call, site: Site) -> Arrays | None:
         ids = ids.reshape(examples, lookups)
         ids = jnp.where((ids >= 0) & (ids < rows), ids + rows * numbers, -1)
     problem = StatisticsProblem(call.statistic, ids.ravel(), values.reshape(-1, width), examples * rows)
-    if (kernels := choose("statistics", problem, site, call.segments.plan.backend).kernels) is None:
+    if kernels := choose("statistics", problem, site, call.segments.plan.backend).kernels:
+        results = kernels.run(problem)
+    elif _gains_from_chunks(call, problem, site):
+        plan = replace(call.segments.plan, in_bounds=False)
+        segments = Segments(problem.ids[:, None, None], (problem.rows, width), plan, None)
+        results = segment_moments.of_rows(problem.values, segments, in_chunks=True)
+    else:
         return None
-    results = kernels.run(problem)
     if call.statistic != "moments" and examples > 1:
         results = [jnp.minimum(results[0].reshape(examples, -1) - lookups * numbers, lookups)]
     return [x.reshape(like.shape) for x, like in zip(results, _types(call), strict=True)]
 
 
+def _gains_from_chunks(call: _Call, problem: StatisticsProblem, site: Site) -> bool:
+    is_on_one_cpu = site.platform == "cpu" and not site.partitioned
+    is_one_sum = call.statistic == "moments" and call.segments.bucket_size is None
+    return is_on_one_cpu and is_one_sum and problem.values.size > _STORED_ELEMENTS
+
+
 _types = partial(jax.eval_shape, _plain)
-_bind = shortcut("jgather_segment_statistic", _plain, _types, _by_kernel)
+_bind = shortcut("jgather_segment_statistic", _plain, _types, _quickly)
 _bind_keeping_the_kernel = jax.custom_batching.custom_vmap(_bind)
 
 
@@ -147,5 +151,31 @@ def _batch(_: Any, are_mapped: Any, call: _Call) -> tuple[Arrays, list[bool]]:
 
 
 def _find(call: _Call) -> Arrays:
-    is_split = sharding.mesh_of(call.values, call.segments.ids).explicit_axes
-    return _plain(call) if is_split else _bind_keeping_the_kernel(call)
+    mesh = sharding.mesh_of(call.values, call.segments.ids)
+    if not mesh.explicit_axes:
+        return _bind_keeping_the_kernel(call)
+    sizes = call.values.size, math.prod(call.segments.shape)
+    # As on the pair, the devices combine their results only if that moves less than their rows would.
+    results_are_small = is_static(sizes) and sizes[0] >= sizes[1] > 0
+    if call.statistic == "moments" and mesh.are_all_axes_explicit and results_are_small:
+        return _moments_by_shard(call.values, call.segments, mesh)
+    return _plain(call)
+
+
+def _moments_by_shard(values: jax.Array, segments: Segments, mesh: AbstractMesh) -> Arrays:
+    """Each device finds the moments of its own rows, where it can use the kernel."""
+    spec, rank = sharding.spec_of(values), values.ndim + 1 - len(segments.shape)
+    across = sharding.mesh_axes(spec[:rank])
+
+    def of_shard(values: jax.Array, ids: jax.Array) -> Arrays:
+        own = replace(segments, ids=ids, shape=(segments.shape[0], *values.shape[rank:]))
+        moments = _find(_Call("moments", (), values, own))
+        return segment_moments.merged(moments, across) if across else list(moments)
+
+    specs = tuple(map(sharding.partition_spec, (spec, spec[:rank])))
+    table = sharding.partition_spec(((), *spec[rank:]))
+    by_shard = jax.shard_map(
+        of_shard, mesh=mesh, in_specs=specs, out_specs=[table] * 3 + [PartitionSpec()], check_vma=False
+    )
+    ids = sharding.reshard(segments.ids, (*spec[:rank], *[()] * len(segments.shape)), mesh)
+    return by_shard(sharding.reshard(values, spec, mesh), ids)

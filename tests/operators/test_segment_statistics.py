@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jgather import segment_argmax, segment_argmin, segment_std, segment_var
 from jgather._backends.cpu import calling
-from tests.lowering import kernels_in
+from tests.lowering import kernels_in, temporary_bytes
 from tests.operators.test_segments import COUNT, DATA, IDS, slope
 from tests.primitives.test_bags_meshes import make_mesh
 
@@ -95,6 +95,25 @@ def test_a_large_mean_costs_no_accuracy(backend):
     assert_allclose(segment_var(data, ids, COUNT, backend=backend), variances(data, 0, ids), 1e-4, 1e-25)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("copies", [1, 6], ids=["all terms stored", "in chunks"])
+def test_long_segments_keep_their_spread_wherever_an_outlier_lies(copies, backend):
+    rng, count = np.random.default_rng(0), 200_001
+    noise, ids = rng.normal(size=count), np.where(np.arange(count) % 1000 == 7, -1, 1)
+    columns = 10_000 + noise / 100, np.full(count, 3e38), np.r_[1e3, noise[1:]], np.r_[noise[1:], 1e3]
+    data = np.tile(np.float32(columns).T, copies)
+    variance = jax.jit(partial(segment_var, num_segments=COUNT, backend=backend))
+    assert_allclose(variance(data, ids), variances(data, 0, ids), 5e-3, 0)
+    if backend == "xla" and jax.default_backend() == "cpu":
+        assert (temporary_bytes(variance, data, ids) < data.nbytes / 4) == (copies > 1)
+
+
+def test_integers_that_a_float_would_round_and_ids_with_two_axes():
+    data = np.int32([[2**30 + 1, -(2**31)], [2**30 + 2, 2**31 - 1], [2**30 + 6, 0]])
+    ids = np.int32([[2, 0, 2], [0, 0, 3]])
+    assert_allclose(segment_var(data, ids, COUNT), variances(np.tile(data, (2, 1)), 0, ids.ravel()), 1e-6)
+
+
 def test_derivatives_and_a_dropped_nan(backend):
     data = np.where((IDS == -1)[:, None], np.nan, DATA)
     loss = lambda x: jnp.sin(segment_std(x, IDS, COUNT, backend=backend)).sum()
@@ -147,6 +166,18 @@ def test_on_a_mesh(kind):
     assert_all_right(results)
     plain = lambda x: (variances(x, 1) + variances(x) ** 0.5).sum()
     assert_allclose(gradient, slope(plain, np.float64(DATA)), atol=1e-5)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_each_device_of_an_explicit_mesh_takes_its_rows_in_one_pass():
+    rng, mesh = np.random.default_rng(0), make_mesh(AxisType.Explicit)
+    data = np.float32(rng.normal([[[1e4]], [[3e37]]], [[[0.01]], [[0]]], (2, 400, 3)))
+    ids = np.sort(rng.integers(-1, COUNT - 1, 400))  # Most devices lack most segments.
+    variance = jax.vmap(lambda x: segment_var(x, ids, COUNT))
+    by_row, by_both = (jax.device_put(data, NamedSharding(mesh, P(first, "y"))) for first in (None, "x"))
+    assert kernels_in(variance, by_row) == {calling.STATISTICS}
+    for split in (by_row, by_both):
+        assert_allclose(jax.jit(variance)(split), [variances(x, 0, ids) for x in data], 1e-5)
 
 
 @pytest.mark.any_jax
