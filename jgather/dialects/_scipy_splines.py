@@ -65,8 +65,8 @@ def _framed(grid: jax.Array, fill: jax.Array, margin: int) -> jax.Array:
 def _wrapped(x: jax.Array, size: Any) -> jax.Array:
     """SciPy's `"wrap"`, in which the first cell and the last lie on one place."""
     period = jnp.asarray(jax.core.max_dim(size - 1, 1), x.dtype)
-    turns = jnp.trunc(x / period)
-    return x - period * jnp.where(x < 0, turns - 1, jnp.where(x > period, turns, 0))
+    rest = lax.rem(x, period)  # Exact, however far the point is.
+    return jnp.where(x < 0, rest + period, jnp.where(x > period, rest, x))
 
 
 def _filter_first_axis(grid: jax.Array, method: AnyMethod, boundary: AnyBoundary) -> jax.Array:

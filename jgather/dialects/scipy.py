@@ -30,7 +30,7 @@ _MODES = ("constant", "nearest", "wrap", "mirror", "reflect", *_SCIPY_NAMES)
 def map_coordinates(
     input: ArrayLike,
     coordinates: Sequence[ArrayLike] | ArrayLike,
-    order: int,
+    order: int = 3,
     mode: str = "constant",
     cval: ArrayLike = 0.0,
     prefilter: bool = True,
@@ -50,12 +50,13 @@ def map_coordinates(
         coordinates: A sequence of arrays, or one array whose first axis is the sequence.
         order: 0 reads the nearest cell, where halves round away from 0. 1 interpolates linearly; for more
             than six axes that is left to JAX's function. 2 to 5 are splines of that degree, on up to six
-            axes. SciPy's default is 3.
+            axes. The default is SciPy's.
         mode: What lies beyond `a b c`: `cval` for `"grid-constant"`, `c c c` for `"nearest"`, `a b c` for
             `"grid-wrap"`, `b a b` for `"mirror"`, and `c b a` for `"reflect"` or `"grid-mirror"`. From order
             2 on, `"constant"` gives `cval` for every point beyond the end cells, and `"wrap"` has a period
             of one cell less than the axis.
-        cval: A number, which is cast to the dtype of `input`. It may be traced and differentiated.
+        cval: A number, which is cast to the dtype of `input`. From order 2 on, it is rounded to an
+            integer as SciPy rounds it. It may be traced and differentiated.
         prefilter: Whether a spline passes through the cells, which takes a pass over all of `input` for each
             axis. If not, the cells are the spline's coefficients, and it smooths them.
     """
@@ -72,14 +73,18 @@ def map_coordinates(
             f"{_OPERATOR}: mode must be one of {', '.join(map(repr, _MODES))}; got {mode!r}."
         )
     own_mode, mode, axes = mode, _SCIPY_NAMES.get(mode, mode), _checked_coordinates(coordinates, data)
-    fill = arguments.like_data(_OPERATOR, "cval", cval, data) if mode == "constant" else None
+    is_spline = order > 1 and 0 not in data.shape
+    # SciPy casts `cval` only to pad the input for its prefilter.
+    keeps_cval = is_spline and not (prefilter and own_mode == "grid-constant")
+    like = jnp.zeros((), float) if keeps_cval and jnp.issubdtype(data.dtype, jnp.integer) else data
+    fill = arguments.like_data(_OPERATOR, "cval", cval, like) if mode == "constant" else None
     if fill is not None and fill.ndim:
         raise ValueError(f"{_OPERATOR}: cval must be one number, got shape {fill.shape}.")
     if mode != "constant" and 0 in data.shape and not any(0 in x.shape for x in axes):
         raise ValueError(
             f'{_OPERATOR}: input of shape {data.shape} has no cells, which only "constant" allows.'
         )
-    if order > 1 and data.size:
+    if is_spline:
         return _spline(data, axes, fill, order, own_mode, prefilter)
     if order == 0 or not any(jnp.issubdtype(x.dtype, jnp.floating) for x in axes):
         return _nearest(data, axes, fill, mode)
@@ -162,8 +167,8 @@ def _read_outside(axes: list[jax.Array], sizes: Sequence[Any], fill: jax.Array) 
 def _spline(
     data: jax.Array, axes: list[jax.Array], fill: jax.Array | None, order: int, mode: str, prefilter: bool
 ) -> jax.Array:
-    real = dtypes.accumulator(np.float32, *(x.dtype for x in axes))
-    wide = dtypes.accumulator(data.dtype, real)
+    wide = dtypes.accumulator(data.dtype, dtypes.accumulator(np.float32, *(x.dtype for x in axes)))
+    real = jnp.finfo(wide).dtype
     with sharding.on_one_mesh(data, *axes) as (grid, *points):
         points = jnp.broadcast_arrays(*(x.astype(real) for x in points))
         fill = None if fill is None else fill.astype(wide)

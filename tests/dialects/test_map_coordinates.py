@@ -138,7 +138,22 @@ def test_splines_pass_through_the_cells_in_every_dtype(x64):
     # Beside an edge a cubic overshoots, and an integer must not wrap around.
     edge, points = np.uint8([0, 0, 255, 255]), [np.float32([0.5, 1, 1.25, 2.5])]
     expected = pytest.importorskip("scipy.ndimage").map_coordinates(edge, points, mode="mirror")
-    assert_array_equal(map_coordinates(edge, points, 3, "mirror"), expected, strict=True)
+    assert_array_equal(map_coordinates(edge, points, mode="mirror"), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "points", "options"),
+    [
+        (np.uint8([9, 0, 200]), [-0.75, 0.5, 2.5, 7], {"mode": "grid-constant", "cval": 40.6}),
+        (np.uint8([9, 0, 200]), [-0.75, 2.5], {"mode": "grid-constant", "cval": -40.6, "prefilter": False}),
+        (np.int16([9, 0, 200]), [-0.75, 0.5], {"cval": 0.6}),
+        (np.sin(np.arange(7.0)), [1e9, -1e9, 3e7 + 2, -12, 12, 6], {"mode": "wrap"}),
+        (np.sin(np.arange(7.0)), [0.1, 5.3], {"mode": "nearest"}),
+    ],
+)
+def test_splines_round_neither_cval_nor_the_points(data, points, options, x64):
+    expected = pytest.importorskip("scipy.ndimage").map_coordinates(data, np.float32([points]), **options)
+    assert_allclose(map_coordinates(data, np.float32([points]), **options), expected, 0, 1e-12, strict=True)
 
 
 def test_splines_under_vmap_on_a_mesh_and_with_symbolic_shapes():
