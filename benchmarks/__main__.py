@@ -19,6 +19,7 @@ import jax
 from benchmarks import (
     bags,
     chart,
+    foreign_tables,
     gathers,
     grids,
     harness,
@@ -65,6 +66,7 @@ def suites(
         "bags": bags.JOBS,
         "matmuls": matmuls.JOBS,
         "quantized": quantized.JOBS,
+        "foreign_tables": foreign_tables.JOBS,
         "serving": serving.JOBS,
         "grids": grids.JOBS,
         "splines": grids.METHOD_JOBS,

@@ -94,12 +94,14 @@ def from_gguf(blocks: ArrayLike, kind: Any) -> Table:
 
 
 def _checked_bytes(operator: str, name: str, value: Any) -> jax.Array:
-    array = arguments.exact_array(operator, name, value)
-    if array.dtype != np.uint8:
+    # A tensor is asked first, since NumPy cannot read a quantised one, or a parameter.
+    array = value if hasattr(value, "dtype") else arguments.exact_array(operator, name, value)
+    if str(array.dtype).removeprefix("torch.") != "uint8":
         raise TypeError(
             f"{operator}: {name} must be the packed bytes, as uint8; got {array.dtype}. For floats, use "
             "quantized.quantize."
         )
+    array = arguments.exact_array(operator, name, array)
     if array.ndim < 2 or not is_static(array.shape[-1:]):
         raise ValueError(f"{operator}: {name} must have the shape [rows, bytes], got {array.shape}.")
     return jnp.asarray(array)

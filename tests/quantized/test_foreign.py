@@ -2,6 +2,7 @@
 
 import enum
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -80,6 +81,7 @@ BYTES = np.zeros((2, 34), np.uint8)
         (lambda: from_torch(BYTES, bits=2), ValueError, "bits must be 8 or 4"),
         (lambda: from_torch(BYTES[0], bits=8), ValueError, r"\[rows, bytes\]"),
         (lambda: from_torch(BYTES.view(np.int8), bits=8), TypeError, "as uint8; got int8"),
+        (lambda: from_torch(SimpleNamespace(dtype="torch.quint8"), bits=8), TypeError, "got torch.quint8"),
         (lambda: from_gguf(BYTES, "Q4_0"), ValueError, r"blocks of 18 bytes.* \(2, 34\)"),
         (lambda: from_gguf(BYTES[:, :0], "Q8_0"), ValueError, "one or more blocks"),
         (lambda: from_gguf(BYTES, "Q4_K"), ValueError, "one of 'Q8_0', 'Q4_0'; got 'Q4_K'"),
