@@ -62,7 +62,7 @@ inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = address & ~(kHugePage - 1),
                   end = (address + bytes + kHugePage - 1) & ~(kHugePage - 1);
-  if (bytes >= int64_t{2 * kHugePage}) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (bytes >= int64_t{kHugePage / 2}) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
