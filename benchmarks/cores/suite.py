@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
+import jax
 import numpy as np
 
 from benchmarks.cores import recording, workloads
@@ -30,7 +31,7 @@ class Simulation(NamedTuple):
 def jobs(scale: float) -> dict[str, Callable[[str], Iterator[Simulation]]]:
     def job(name: str, build: Any, draws: dict[str, Any], device: str) -> Iterator[Simulation]:
         for kind, draw in draws.items() if device == "cpu" else ():
-            yield Simulation(name, kind, partial(build, np.random.default_rng(0), draw, scale))
+            yield Simulation(name, kind, lambda draw=draw: build(np.random.default_rng(0), draw, scale))
 
     cases = [(name, build, workloads.DRAWS) for name, build in workloads.KERNELS.items()]
     cases += [
@@ -42,23 +43,29 @@ def jobs(scale: float) -> dict[str, Callable[[str], Iterator[Simulation]]]:
 
 def simulated_row(simulation: Simulation, rounds: int) -> Row:
     """For each number of threads, the kernels' time and each call's phases."""
-    with mock.patch.object(calling, "usable_cores", return_value=max(THREADS)):
-        spelling = simulation.build()
-    if not spelling.uses_kernel:
-        raise RuntimeError(f"{simulation.name} runs no kernel, so there is nothing to record")
-    spelling.run()
     counts = (1, *THREADS)
-    turns = [[recording.record(spelling.run, threads) for threads in counts] for _ in range(rounds)]
+    spellings = {threads: _compiled_for(threads, simulation) for threads in counts}
+    turns = [[recording.record(spellings[threads].run, threads) for threads in counts] for _ in range(rounds)]
     row: Row = {
         "name": simulation.name,
         "ids": simulation.direction,
-        "temporary_bytes": spelling.temporary_bytes,
+        "temporary_bytes": spellings[max(THREADS)].temporary_bytes,
     }
     for threads, repeats in zip(counts, zip(*turns, strict=True), strict=True):
         calls = [list(map(_describe, call)) for call in recording.shortest(list(repeats))]
         row[str(threads)] = {"ms": sum(phase["ms"] for call in calls for phase in call), "calls": calls}
     print(f"  {row['ids']}: {row['1']['ms']:.2f} ms, simulated {_ceilings(row)}", file=sys.stderr, flush=True)
     return row
+
+
+def _compiled_for(threads: int, simulation: Simulation) -> Spelling:
+    jax.clear_caches()  # The number of cores is read when a call is lowered.
+    with mock.patch.object(calling, "usable_cores", return_value=threads):
+        spelling = simulation.build()
+    if not spelling.uses_kernel:
+        raise RuntimeError(f"{simulation.name} runs no kernel, so there is nothing to record")
+    spelling.run()
+    return spelling
 
 
 def _describe(phase: recording.Phase) -> dict[str, float]:
