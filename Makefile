@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 
-.PHONY: demo test test-h100 lint benchmark notebooks packages sanitize check-macos test-arm test-gpu clean
+.PHONY: demo test test-h100 lint benchmark notebooks packages sanitize sanitize-threads check-macos test-arm test-gpu clean
 # Two runs of pip must not share an environment.
 .NOTPARALLEL:
 # An install falls back to XLA if a kernel does not compile. These should stop and show the error.
@@ -43,6 +43,9 @@ packages:
 
 sanitize:
 	$(MAKE) -C kernels/sanitize
+
+sanitize-threads:
+	$(MAKE) -C kernels/sanitize SANITIZERS=thread BUILD=../../build/sanitize-threads
 
 check-macos: $(VENV)/.zig
 	$(MAKE) -C kernels/portable macos \

@@ -1,4 +1,4 @@
-# Runs each driver in this folder against the CPU kernels, under ASan and UBSan. Needs no Python or JAX.
+# Runs each driver in this folder against the CPU kernels, by default under ASan and UBSan. Needs no Python or JAX.
 BUILD ?= ../../build/sanitize
 SANITIZERS ?= address,undefined
 OPTIMIZE ?= -Og -g1
@@ -6,14 +6,25 @@ OPTIMIZE ?= -Og -g1
 EMULATOR ?=
 FLAGS := -std=c++17 $(OPTIMIZE) -pthread -ffp-contract=off -I../cpu
 ifneq ($(SANITIZERS),)
-FLAGS += -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
+FLAGS += -fsanitize=$(SANITIZERS)
 endif
+# Compiling the checks takes far longer than running them, so they are made small. ASan already catches what
+# the checks that are turned off would, and it prints the stack when UBSan traps.
+ifeq ($(SANITIZERS),address,undefined)
+FLAGS += -fno-sanitize=null,object-size,vptr -fno-sanitize-address-use-after-scope
+FLAGS += -fsanitize-undefined-trap-on-error --param asan-instrumentation-with-call-threshold=0
+endif
+export ASAN_OPTIONS ?= handle_sigill=1
+export TSAN_OPTIONS ?= halt_on_error=1
 
 KERNELS := $(patsubst ../cpu/%.cc,$(BUILD)/%.o,$(wildcard ../cpu/*/*.cc))
-ifneq ($(findstring x86_64,$(shell $(CXX) -dumpmachine)),)
 LOOPS := $(filter %loops.o,$(KERNELS))
-KERNELS += $(LOOPS:.o=.avx2.o) $(LOOPS:.o=.avx512.o)
-endif
+# The instruction sets beyond the baseline that the drivers run, which are those of this processor.
+NATIVE := $(shell $(CXX) -march=native -dM -E -x c++ /dev/null 2>/dev/null)
+WIDER := $(if $(filter __AVX2__,$(NATIVE)),avx2) $(if $(filter __AVX512BW__,$(NATIVE)),avx512)
+KERNELS += $(foreach set,$(WIDER),$(LOOPS:.o=.$(set).o))
+# The loops of the other sets are named but never called.
+LINK := -no-pie -Wl,--unresolved-symbols=ignore-in-object-files
 DRIVERS := $(wildcard *.cc)
 
 .PHONY: run digests
@@ -31,7 +42,7 @@ $(BUILD)/%.digests: $(BUILD)/%.driver
 	JGATHER_PRINT_DIGESTS=1 $(EMULATOR) $< >$@
 
 $(BUILD)/%.driver: $(BUILD)/%.o $(KERNELS)
-	@$(CXX) $(FLAGS) $^ -o $@
+	@$(CXX) $(FLAGS) $(LINK) $^ -o $@
 
 COMPILE = @echo compiling $@ && mkdir -p $(@D) && $(CXX) $(FLAGS) -MMD -c $< -o $@
 

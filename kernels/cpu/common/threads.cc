@@ -33,13 +33,15 @@ class alignas(64) Share {
  public:
   void assign(uint64_t begin, uint64_t end) { range_ = end << 32 | begin; }
 
+  // Taking a task orders no memory. If it did, it would hide races between tasks from ThreadSanitizer.
   std::optional<int64_t> take(bool from_front) {
-    uint64_t range = range_.load();
+    uint64_t range = range_.load(std::memory_order_relaxed);
     for (;;) {
       const uint64_t begin = range & UINT32_MAX, end = range >> 32;
       if (begin == end) return std::nullopt;
       const uint64_t rest = from_front ? range + 1 : range - (uint64_t{1} << 32);
-      if (range_.compare_exchange_weak(range, rest)) return from_front ? begin : end - 1;
+      if (range_.compare_exchange_weak(range, rest, std::memory_order_relaxed))
+        return from_front ? begin : end - 1;
     }
   }
 
@@ -61,7 +63,7 @@ struct Loop {
       Share& share = shares[(thread + step) % shares.size()];
       for (; const auto task = share.take(step == 0); ++done) body(*task, thread);
     }
-    left -= done;
+    left.fetch_sub(done, std::memory_order_release);
   }
 
   const Threads::Body& body;
