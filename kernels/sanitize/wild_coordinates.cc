@@ -99,11 +99,35 @@ bool make_interior(std::mt19937_64& random, GridProblem& problem) {
       set_axis(problem, axis, axis < problem.depth ? size : 1, axis < problem.depth ? size : 1);
   }
   if (random() % 2) problem.points = 1100 + 30000 / (problem.corners() + 1);
-  if (deposits && InteriorPass::takes_slabs(problem) && random() % 3 == 0) {
+  if (deposits && InteriorPass::filters_slabs(problem) && random() % 3 == 0) {
     const int64_t length = 300000 / problem.stride(0);
     set_axis(problem, 0, length, length);
   }
   return true;
+}
+
+// A deposit that sorts its points by slabs. Its popular place makes crowded slabs.
+GridProblem sorted_problem(std::mt19937_64& random, int64_t number) {
+  constexpr Boundary kBoundaries[] = {Boundary::kClip, Boundary::kWrap, Boundary::kFill, Boundary::kMirror,
+                                      Boundary::kReflect};
+  GridProblem problem{};
+  problem.operation = GridOperation::kDeposit;
+  problem.boundary = kBoundaries[number % 5];
+  problem.method = number % 7 == 1 ? Method::kCubic : Method::kLinear;
+  problem.depth = problem.method == Method::kCubic ? 3 : 2 + random() % 2;
+  problem.width = problem.method == Method::kCubic ? 1 : 1 + random() % 3;
+  problem.grid_dtype = problem.coords_dtype = number % 6 == 3 ? Dtype::kFloat64 : Dtype::kFloat32;
+  problem.values_dtype = number % 6 == 4 ? Dtype::kBfloat16 : problem.grid_dtype;
+  problem.batch = 1, problem.points = 33000 + random() % 64;
+  problem.has_origin = number % 4 == 2;
+  for (int axis = 0; axis < kMaxDepth; ++axis) {
+    const int64_t held = axis >= problem.depth ? 1 : (problem.depth == 2 ? 512 : 64) + random() % 40;
+    set_axis(problem, axis, held, held + (problem.has_origin && random() % 2 ? 3 : 0));
+  }
+  problem.start = random() % 2 ? Start::kInPlace : Start::kEmpty;
+  problem.max_threads = kMaxThreads;
+  require(repays_sorting(problem), "the points are sorted", number);
+  return problem;
 }
 
 void check(std::mt19937_64& random, const GridProblem& problem, int64_t call) {
@@ -150,5 +174,6 @@ int main() {
   }
   require(call >= 100, "the interior loops were found");
   for (const int64_t end = call + 432; call < end; ++call) check(random, random_problem(random, call), call);
+  for (int64_t number = 0; number < 15; ++number) check(random, sorted_problem(random, number), call++);
   std::printf("%ld grid calls with wild coordinates stayed inside their arrays\n", static_cast<long>(call));
 }

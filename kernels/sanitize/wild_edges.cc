@@ -115,7 +115,7 @@ class RandomCall {
     choose_end(p_.source_indexing, p_.source_rows, p_.source_wraps);
     choose_end(p_.target_indexing, p_.target_rows, p_.target_wraps);
     // Enough edges for each row of a large result that they may be sorted.
-    if (seed_ % 64 == 16 && p_.width() >= 80) p_.edges = 4 * (p_.target_rows = 270000 / p_.width());
+    if (seed_ % 64 == 16 && p_.width() >= 80) p_.edges = 6 * (p_.target_rows = 270000 / p_.width());
     const bool sums = p_.operation == Operation::kSum;
     p_.has_mask = (sums || p_.operation == Operation::kDot) && random_() % 4 == 0;
     p_.poison = p_.reduces() && p_.source_indexing == Indexing::kIds && random_() % 4 == 0;

@@ -100,6 +100,19 @@ int main() {
     inputs[0] = as_bytes(wild_ids(random, p.groups_length(), std::max(p.rows, p.lookups)));
     result_of<RowFamily>(p, inputs, best_instruction_set(), 1);
   }
+  // Enough lookups for threads to share their grouping, with one digit and with several.
+  for (const int64_t rows : {3, 20'000, 3'000'000}) {
+    RowProblem p = random_problem(random, 0);
+    p.rows = rows, p.lookups = 100'000, p.slots = std::min(p.rows, p.lookups);
+    std::vector<int32_t> ids = wild_ids(random, p.lookups, rows);
+    p.max_threads = 1;
+    p.operation = RowOperation::kGroup, p.start = Start::kEmpty;
+    const Bytes alone = result_of<RowFamily>(p, {as_bytes(ids)}, InstructionSet::kBaseline, 1);
+    p.max_threads = kMaxThreads;
+    require(checked_groups(p, ids, rows) == alone, "a program for one core gives the same groups", rows);
+    std::sort(ids.begin(), ids.end());
+    checked_groups(p, ids, rows);
+  }
   std::printf("%ld calls on rows stayed in bounds, with the same bits everywhere\n",
               static_cast<long>(kCalls));
 }

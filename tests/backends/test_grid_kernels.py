@@ -126,11 +126,45 @@ def test_the_bits_do_not_depend_on_the_threads(method, monkeypatch):
     assert_close(results[0], jax.jit(case.function(backend="xla"))(*case.operands))
 
 
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("boundary", "sizes", "width", "method"),
+    [
+        ("wrap", (531, 500), 1, "linear"),
+        ("clip", (300, 400), 3, "linear"),
+        ("fill", (70, 64, 64), 2, "linear"),
+        ("wrap", (45, 80, 80), 1, "cubic"),
+    ],
+)
+def test_points_that_are_sorted_by_slabs(boundary, sizes, width, method):
+    case = make_case(np.random.default_rng(0), boundary, sizes, (width,), (40_000,), method=method)
+    # These crowd the seam of the first axis, and one slab.
+    case.coords[:12_000, 0] = case.coords[:12_000, 0] % 2 - 1
+    case.coords[12_000:25_000, 0] = case.coords[12_000:25_000, 0] % 3 + 17
+    case.coords[5:45:8, 0] = np.nan, np.inf, 3e9, -7 * sizes[0] - 0.5, sizes[0] - 1
+    call = partial(deposit, boundary=boundary, method=method)
+    results = [
+        jax.jit(partial(call, backend=name))(case.grid, case.coords, case.values)
+        for name in ("native", "xla")
+    ]
+    assert (
+        temporary_bytes(partial(call, backend="native"), case.grid, case.coords, case.values)
+        > case.coords.nbytes
+    )
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("cells", [4, 99, 2**22], ids=["private grids", "interior points", "one grid"])
 def test_a_hot_cell_does_not_drift(cells):
     count = 2**21
     sums = deposit(jnp.zeros(cells), jnp.full((count, 1), 1.25), 0.1)
     np.testing.assert_allclose(sums[:4], np.array([0, 0.075, 0.025, 0]) * count, rtol=5e-5)
+
+
+def test_a_hot_cell_among_sorted_points_does_not_drift():
+    count = 2**21
+    sums = deposit(jnp.zeros((2048, 2048)), jnp.full((count, 2), 1.25), 0.1)
+    np.testing.assert_allclose(sums[1:3, 1:3], np.outer([0.75, 0.25], [0.075, 0.025]) * count, rtol=5e-5)
 
 
 @pytest.mark.parametrize("cells", [4, 20], ids=["groups of corners", "interior points"])

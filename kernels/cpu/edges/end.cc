@@ -7,7 +7,7 @@ namespace jgather {
 namespace {
 
 // A pass over ids is so quick that only a long one is worth sharing.
-constexpr int64_t kIdsPerTask = 1 << 16;
+constexpr int64_t kIdsPerTask = 1 << 14;
 
 template <typename Body>
 void for_each_part(const Threads& threads, Range whole, int64_t ids, Body body) {

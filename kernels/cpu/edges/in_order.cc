@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kRowBlockBytes = 16 << 10;
 constexpr int64_t kMaxListsPerBlock = 256;
 constexpr int64_t kSumBlock = 256;
-constexpr int64_t kMinChunkSize = 4096;
+constexpr int64_t kMinChunkSize = 1024;
 constexpr int64_t kMaxListChunks = 512;
 
 class InOrder {

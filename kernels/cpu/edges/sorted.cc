@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/counting_sort.h"
+#include "common/radix_sort.h"
 #include "job.h"
 
 namespace jgather {
@@ -15,8 +15,49 @@ constexpr int64_t kLeastTableBytes = 1 << 20;
 constexpr int64_t kLeastRowBytes = 2 * kCacheLine;
 
 constexpr int64_t kLeastEdgesPerRow = 4;
-constexpr int64_t kMostRows = 1 << 17;  // The sort writes to a place for each, and those must fit the cache.
-constexpr int64_t kEdgesPerTask = 1 << 15;
+constexpr int64_t kMostRows = 1 << 17;  // With more, the sources are seldom in the cache either.
+constexpr int64_t kEdgesPerTask = 1 << 13;
+
+// Edges as bags, whose ids are the sources.
+struct Bags {
+  int32_t* offsets;
+  int32_t* ids;
+  uint32_t* weights;
+};
+
+// An entry's row is its target plus one, so that edges without a target come before the first offset. Its
+// lookup is its source, unless the edge's number is needed to find a weight.
+Entries entries_of(const EdgeJob& job, Range edges, Entry* __restrict block) {
+  const uint32_t rows = job.problem.target_rows, wrap = job.problem.target_wraps ? rows : 0;
+  const int32_t *targets = job.target.ids() + edges.begin, *sources = job.source.ids() + edges.begin;
+  const uint32_t count = edges.size(), first = edges.begin, keeps_edge = job.problem.has_weights ? ~0u : 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    const uint32_t row = count_from_start(targets[i], wrap);
+    block[i].row = row < rows ? row + 1 : 0;
+    block[i].lookup = ((first + i) & keeps_edge) | (sources[i] & ~keeps_edge);
+  }
+  return {block, count};
+}
+
+// Writes a part of the edges, and the offsets of the rows that begin in it.
+void write_bags(const EdgeJob& job, const Entry* sorted, Range part, const Bags& bags) {
+  for_each_new_row(sorted, part, [&](int64_t at) {
+    std::fill(bags.offsets + (at ? sorted[at - 1].row : 0), bags.offsets + sorted[at].row, at);
+  });
+  if (part.end == job.problem.edges) {
+    std::fill(bags.offsets + sorted[part.end - 1].row, bags.offsets + job.problem.target_rows, part.end);
+  }
+  if (!job.problem.has_weights) {
+    for (int64_t at = part.begin; at < part.end; ++at) bags.ids[at] = sorted[at].lookup;
+    return;
+  }
+  const int32_t* const sources = job.source.ids();
+  const char* const weights = static_cast<const char*>(job.terms.weights);
+  for (int64_t at = part.begin; at < part.end; ++at) {
+    bags.ids[at] = sources[sorted[at].lookup];
+    std::memcpy(bags.weights + at, weights + sorted[at].lookup * sizeof(uint32_t), sizeof(uint32_t));
+  }
+}
 
 }  // namespace
 
@@ -34,46 +75,25 @@ bool repays_sorting(const EdgeJob& job) {
 void reduce_sorted(const EdgeJob& job, Scratch& scratch) {
   EdgeProblem problem = job.problem;
   const Threads& threads = job.machine.threads;
-  const uint32_t rows = problem.target_rows;
-  // Edges without a target come first, before the first offset.
-  const CountingSort sorter(scratch, problem.edges, rows + 1, problem.max_threads);
-  int32_t* const offsets = scratch.take<int32_t>(rows);
-  int32_t* const ids = scratch.take<int32_t>(problem.edges);
-  uint32_t* const weights = scratch.take<uint32_t>(problem.has_weights ? problem.edges : 0);
-  Entry* const sorted = scratch.take<Entry>(problem.edges);
+  const RadixSort sorter(scratch, problem.edges, problem.target_rows, problem.max_threads);
+  Bags bags{scratch.take<int32_t>(problem.target_rows), nullptr, nullptr};
   if (!scratch.measuring()) {
-    const auto entries_of = [sources = job.source.ids()](Range edges, Entry* block) {
-      for (uint32_t i = 0; i < edges.size(); ++i) {
-        const uint32_t edge = edges.begin + i;
-        block[i] = {static_cast<uint32_t>(sources[edge]), edge};
-      }
-      return Entries{block, edges.size()};
-    };
-    const auto bucket_of = [targets = job.target.ids(), rows,
-                            wrap = problem.target_wraps ? rows : 0](Entry entry) {
-      const uint32_t row = count_from_start(targets[entry.lookup], wrap);
-      return row < rows ? row + 1 : 0;
-    };
-    sorter.sort(threads, problem.edges, entries_of, bucket_of, UINT32_MAX, sorted);
-    for (uint32_t row = 0; row < rows; ++row) offsets[row] = sorter.bucket(row + 1).begin;
+    const Entry* sorted =
+        sorter.sort(threads, [&](Range edges, Entry* block) { return entries_of(job, edges, block); });
+    bags.ids = reinterpret_cast<int32_t*>(sorter.spare(sorted));
+    if (problem.has_weights) bags.weights = reinterpret_cast<uint32_t*>(bags.ids + problem.edges);
     const int64_t tasks = ceil_div(problem.edges, kEdgesPerTask);
     threads.for_each(tasks, [&](int64_t task, int64_t) {
-      const Range part = Range{0, problem.edges}.part(task, tasks);
-      for (int64_t at = part.begin; at < part.end; ++at) ids[at] = sorted[at].row;
-      if (!problem.has_weights) return;
-      const char* const unsorted = static_cast<const char*>(job.terms.weights);
-      for (int64_t at = part.begin; at < part.end; ++at) {
-        std::memcpy(weights + at, unsorted + sorted[at].lookup * sizeof(*weights), sizeof(*weights));
-      }
+      write_bags(job, sorted, Range{0, problem.edges}.part(task, tasks), bags);
     });
   }
   problem.target_indexing = Indexing::kOffsets;
   problem.target_wraps = false;
   Buffers buffers{{}, job.output};
   buffers.inputs[kSource] = job.terms.source;
-  buffers.inputs[kSourceIndex] = ids;
-  buffers.inputs[kTargetIndex] = offsets;
-  buffers.inputs[kWeights] = weights;
+  buffers.inputs[kSourceIndex] = bags.ids;
+  buffers.inputs[kTargetIndex] = bags.offsets;
+  buffers.inputs[kWeights] = bags.weights;
   EdgeFamily::run(problem, buffers, job.machine, scratch);
 }
 

@@ -8,12 +8,14 @@
 
 namespace jgather {
 
-// Visits points of one example. The window must hold that example's whole grid, unless `takes_slabs`.
+// Visits points of one example. The window must hold that example's whole grid, but for a deposit on several
+// axes or with other than two taps, where it may be a slab.
 class InteriorPass {
  public:
   // Null if the pass does not suit the problem.
   static InteriorLoop loop_for(const GridProblem& problem, InstructionSet instructions);
-  static bool takes_slabs(const GridProblem& problem) { return problem.taps() != 2; }
+  // Whether it quickly passes over the points that miss a slab.
+  static bool filters_slabs(const GridProblem& problem) { return problem.taps() != 2; }
 
   InteriorPass(const GridJob& job, const Window& window, int64_t example, int64_t thread);
 

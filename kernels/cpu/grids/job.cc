@@ -42,9 +42,11 @@ Loops conversions_of(Dtype dtype, InstructionSet instructions) {
 
 }  // namespace
 
-GridJob::GridJob(const GridProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch)
+GridJob::GridJob(const GridProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch,
+                 int64_t reach)
     : problem(problem),
       buffers(buffers),
+      machine(machine),
       threads(machine.threads),
       on_points(for_instruction_set(machine.instructions,
                                     [&](auto set) { return point_loops<decltype(set)>(problem); })),
@@ -53,7 +55,7 @@ GridJob::GridJob(const GridProblem& problem, const Buffers& buffers, const Machi
       on_interior(InteriorPass::loop_for(problem, machine.instructions)),
       groups(problem.groups()),
       group_corners_(problem.group_corners()),
-      fetched_corners_(fetched_corners()),
+      fetched_corners_(fetched_corners(reach)),
       conversions_(conversions_of(problem.values_dtype, machine.instructions)),
       spares_(scratch.take_slots(problem.max_threads, spare_bytes())),
       widened_(scratch.take_slots(problem.max_threads, has_half_values() * block_bytes())),
@@ -133,12 +135,12 @@ void GridJob::fetch_ahead(Range points) const {
         problem.width * bytes_of(problem.values_dtype));
 }
 
-int64_t GridJob::fetched_corners() const {
+int64_t GridJob::fetched_corners(int64_t reach) const {
   if (problem.wide_row_bytes() >= kCacheLine && problem.taps() <= 2) return group_corners_;
   const bool was_cleared = problem.operation == GridOperation::kDeposit && problem.start == Start::kEmpty;
   const bool soon_warms =
       problem.points * problem.corners() >= kVisitsToWarm * (problem.example_bytes() / kCacheLine);
-  if (problem.example_bytes() <= kNearGridBytes && (was_cleared || soon_warms)) return 0;
+  if (reach <= kNearGridBytes && (was_cleared || soon_warms)) return 0;
   // Unless they are hashed, neighbours along the last axis mostly share a cache line.
   const bool share_lines =
       problem.boundary != Boundary::kHash && problem.taps() * problem.wide_row_bytes() <= kCacheLine / 2;
@@ -182,7 +184,7 @@ std::vector<int64_t> GridFamily::buffer_bytes(const GridProblem& problem) {
 
 void GridFamily::run(const GridProblem& problem, const Buffers& buffers, const Machine& machine,
                      Scratch& scratch) {
-  const GridJob job(problem, buffers, machine, scratch);
+  const GridJob job(problem, buffers, machine, scratch, problem.example_bytes());
   if (problem.operation == GridOperation::kDeposit) {
     deposit_points(job, scratch);
   } else if (!scratch.measuring()) {

@@ -9,7 +9,9 @@
 namespace jgather {
 
 struct GridJob {
-  GridJob(const GridProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
+  // A task touches no more than `reach` bytes of an example's grid.
+  GridJob(const GridProblem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch,
+          int64_t reach);
 
   // The cells of `grid` in a range of the first axis that it holds. `grid` starts at example `example`.
   Window window(const void* grid, int64_t example, Range slab, int64_t thread) const;
@@ -59,6 +61,7 @@ struct GridJob {
 
   const GridProblem& problem;
   const Buffers& buffers;
+  const Machine& machine;
   const Threads& threads;
   const PointLoops on_points;
   const RowLoops on_rows;
@@ -68,7 +71,7 @@ struct GridJob {
  private:
   void find_corners(const Window& window, const Stencil& stencil, int64_t group, Corners& corners) const;
   // How many of a group's corners are worth asking for.
-  int64_t fetched_corners() const;
+  int64_t fetched_corners(int64_t reach) const;
   int64_t spare_stride() const;
   int64_t spare_bytes() const { return problem.wide_row_bytes() + (group_corners_ - 1) * spare_stride(); }
   int64_t offset_of(Range points) const {
@@ -89,5 +92,9 @@ struct GridJob {
 
 void read_points(const GridJob& job);
 void deposit_points(const GridJob& job, Scratch& scratch);
+
+// The first depends on the problem's shape and types alone, as the bits of the result must.
+bool repays_sorting(const GridProblem& problem);
+void deposit_sorted(const GridJob& job, Scratch& scratch);
 
 }  // namespace jgather

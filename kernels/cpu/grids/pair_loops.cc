@@ -84,19 +84,33 @@ uint64_t add(const Interior& grid, const float* coords, const float* values, flo
       store_zipped(edges[e] + i * kEdge, terms);
     }
   }
-  // Adding -0 changes no number.
-  for (uint64_t rest = skipped; rest; rest &= rest - 1) {
-    for (auto& terms : edges) store<kEdge>(terms + __builtin_ctzll(rest) * kEdge, -Vector<float, kEdge>{});
+  // An edge that must not be added moves to the start of the slab and becomes -0, which changes no number.
+  constexpr int kSides = kDepth == 1 ? 1 : 2;  // An edge's lowest digit is its tap on the first axis.
+  alignas(kCacheLine) int32_t places[kSides][kPoints];
+  const uint32_t begin = grid.slab_begin, size = grid.slab_size;
+  for (int side = 0; side < kSides; ++side) {
+    const uint32_t step = grid.steps[side];
+    uint64_t left_out = skipped;
+    for (int i = 0; i < kPoints; i += N) {
+      const Ints offset = load<N>(offsets + i);
+      store<N>(places[side] + i, offset);
+      left_out |= sign_bits((Words)offset + step - begin >= size) << i;
+    }
+    for (; left_out; left_out &= left_out - 1) {
+      const int i = __builtin_ctzll(left_out);
+      places[side][i] = begin - step;
+      for (int e = side; e < kEdges; e += kSides) store<kEdge>(edges[e] + i * kEdge, -Vector<float, kEdge>{});
+    }
   }
   // Consecutive points often have edges that half overlap, and such a load must wait for the store to retire.
   constexpr int kApart = 8;
   for (int first = 0; first < kApart; ++first) {
     JGATHER_UNROLLED
     for (int i = first, k = 0; k < kPoints / kApart; ++k, i += kApart) {
-      const int64_t offset = offsets[i];
+      const int64_t sides[] = {places[0][i], places[kSides - 1][i]};
       JGATHER_UNROLLED
       for (int e = 0; e < kEdges; ++e) {
-        float* edge = own.starts[e] + offset;
+        float* edge = own.starts[e] + sides[e % 2];
         store<kEdge>(edge, load<kEdge>(edge) + load<kEdge>(edges[e] + i * kEdge));
       }
     }

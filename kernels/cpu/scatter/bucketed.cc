@@ -12,8 +12,15 @@
 namespace jgather {
 namespace {
 
-// A chunk has at least this many lookups for each row of its tile, which bounds the private tiles' memory.
+// A private tile must be cleared and merged. These many lookups for each of its rows repay that, and bound
+// the tiles' memory. Narrow rows take the second number, so that a chunk stays a short task.
 constexpr int64_t kChunkLookupsPerRow = 64;
+constexpr int64_t kChunkLookupsPerNarrowRow = 8;
+constexpr int64_t kShortChunk = 4096;
+
+int64_t least_chunk(int64_t tile_rows) {
+  return std::clamp(kShortChunk, kChunkLookupsPerNarrowRow * tile_rows, kChunkLookupsPerRow * tile_rows);
+}
 
 // Treating a row on its own costs as much as widening and rounding this many elements.
 constexpr int64_t kElementsPerLoneRow = 256;
@@ -42,7 +49,7 @@ class Bucketed {
         buckets_(job.problem.batch * tiles_per_slice_),
         planes_(job.problem.outer * strips_),
         lookups_(job.problem.batch * job.lookups),
-        chunk_size_(job.mergeable() ? std::max(kChunkLookupsPerRow << shift_, lookups_ * planes_ / kMaxChunks)
+        chunk_size_(job.mergeable() ? std::max(least_chunk(1 << shift_), lookups_ * planes_ / kMaxChunks)
                                     : job.lookups),
         sorter_(scratch, lookups_, buckets_, job.problem.max_threads),
         entries_(scratch.take<Entry>(lookups_)),
@@ -144,14 +151,17 @@ class Bucketed {
                      sorter_.bucket(chunk.bucket).part(chunk.index, chunk.count));
   }
 
+  // Each chunk's task merges a part of the tile.
   void merge_chunks(int64_t task, int64_t thread) const {
     const Chunk& chunk = chunks_[task / planes_];
-    if (chunk.index > 0) return;
-    const Range elements = locate(chunk.bucket, task % planes_).elements;
+    const Range whole = locate(chunk.bucket, task % planes_).elements;
+    const Range elements = whole.part(chunk.index, chunk.count);
+    if (elements.size() == 0) return;
+    const int64_t offset = (elements.begin - whole.begin) * job_.loops.tile_bytes;
     char* data = job_.home(elements.begin, spares_[thread]);
     job_.open(data, elements);
     for (int64_t index = 0; index < chunk.count; ++index) {
-      job_.merge(data, private_tiles_[task + index * planes_], elements.size());
+      job_.merge(data, private_tiles_[task + (index - chunk.index) * planes_] + offset, elements.size());
     }
     job_.close(data, elements);
   }

@@ -3,11 +3,13 @@
 //
 // Work is shared in three ways. Slices are independent, and small ones are grouped. Many lookups into few
 // rows are cut into chunks with private tables, merged in a fixed order. If threads are still idle, each
-// takes a part of the rows and skips the lookups of other rows, which changes no row's order of additions.
+// takes a part of the rows and skips the lookups of other rows, which changes no row's order of additions
+// (row_parts.h).
 #include <algorithm>
 
 #include "accumulator.h"
 #include "job.h"
+#include "row_parts.h"
 
 namespace jgather {
 namespace {
@@ -108,22 +110,24 @@ class Streamed {
   }
 
   void add_chunk(int64_t group, int64_t chunk, int64_t part, int64_t parts, int64_t thread) const {
-    const Range rows = rows_of(group).part(part, parts), elements = rows * job_.width;
-    char* tile = locate(group, chunk, thread, rows.begin);
-    if (chunk == 0) {
-      job_.open(tile, elements);
-    } else {
-      job_.loops.fill_identity(tile, elements.size());
-    }
     Range decoded = groups_[group];
     Strides strides{job_.width, job_.width};
     if (groups_.share_ids()) {
       strides = {job_.width, job_.width, decoded.size(), job_.rows, job_.lookups};
       decoded.end = decoded.begin + 1;
     }
+    const Range stream = (decoded * job_.lookups).part(chunk, chunks_);
+    const Range rows = part_of_rows(job_, stream, rows_of(group), part, parts), elements = rows * job_.width;
+    if (rows.size() == 0) return;
+    char* tile = locate(group, chunk, thread, rows.begin);
+    if (chunk == 0) {
+      job_.open(tile, elements);
+    } else {
+      job_.loops.fill_identity(tile, elements.size());
+    }
     strides.far_tile = rows.size() * job_.row_bytes() > kNearTableBytes;
     Entry block[kBlock];
-    accumulator_.add(thread, tile, 0, strides, (decoded * job_.lookups).part(chunk, chunks_), kBlock,
+    accumulator_.add(thread, tile, 0, strides, stream, kBlock,
                      [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); });
     if (chunks_ == 1) job_.close(tile, elements);
   }
