@@ -181,9 +181,16 @@ def _readers(graph: Graph, var: Var) -> list[JaxprEqn | None]:
 def written_bytes(graph: Graph, eqn: JaxprEqn) -> int:
     if is_free(eqn):
         return 0
-    if kind_of(eqn) == Kind.SCATTER:
+    if kind_of(eqn) == Kind.SCATTER or _adds_scatters(graph, eqn):
         return 0  # It works in place, on an array that is counted where it is made.
     return sum(nbytes(var) for var in eqn.outvars if var in graph.users and is_written(graph, var))
+
+
+def _adds_scatters(graph: Graph, eqn: JaxprEqn) -> bool:
+    """XLA makes a sum of scatters into one scatter, of all their updates."""
+    makers = [graph.maker(var) for var in variables(eqn.invars) if graph.is_used_once(var)]
+    names = sorted(maker.primitive.name for maker in makers if maker)
+    return eqn.primitive.name == "add_any" and names in (["add_any", "scatter-add"], ["scatter-add"] * 2)
 
 
 def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:

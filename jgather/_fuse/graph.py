@@ -25,11 +25,14 @@ class Graph:
         self.results = set(variables(outputs))
         self._makers = {var: eqn for eqn in eqns for var in eqn.outvars}
         self.users: dict[Var, list[JaxprEqn]] = {var: [] for var in self.results}
+        self._order: list[JaxprEqn] | None = None
         for eqn in self.equations():
             self._link(eqn)
 
     def equations(self) -> list[JaxprEqn]:
-        return self.cut(self.outputs, ())[1]
+        if self._order is None:
+            self._order = self.cut(self.outputs, ())[1]
+        return list(self._order)
 
     def types(self) -> list[Any]:
         return [var.aval for var in self.users]
@@ -61,6 +64,7 @@ class Graph:
 
     def redefine(self, eqns: Sequence[JaxprEqn]) -> None:
         """Makes these the makers of their results, and forgets what is then unused."""
+        self._order = None
         replaced = {self._makers[var]: None for eqn in eqns for var in eqn.outvars if var in self._makers}
         replaced = {eqn: None for eqn in replaced if self.is_live(eqn)}
         self._makers.update((var, eqn) for eqn in eqns for var in eqn.outvars)

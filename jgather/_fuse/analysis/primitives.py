@@ -6,6 +6,7 @@ along, such as the one that it concatenates.
 """
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -203,6 +204,7 @@ def doubt_on_types(eqn: JaxprEqn) -> str | None:
     return next(filter(None, (_doubt_on_type(atom.aval) for atom in (*eqn.invars, *eqn.outvars))), None)
 
 
+@functools.lru_cache(1024)
 def _doubt_on_type(array: Any) -> str | None:
     if not isinstance(array, jax.core.ShapedArray) or not isinstance(array.dtype, np.dtype):
         return "an operand is not an array of numbers"

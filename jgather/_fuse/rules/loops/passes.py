@@ -1,6 +1,7 @@
 """Divides an edge region into passes. One ends where every edge must have been seen, as in a softmax."""
 
 from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,30 +46,50 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
     together = set() if is_repeatable else cuts.compared_extremes(eqns)
     once = set() if is_repeatable else _computed_once(region, eqns)
     rounded = _rounded(region, eqns)
-    first_made: dict[Var, Pass] = {}
-    passes = []
 
-    def storing(var: Var) -> float:
-        if var not in first_made or var in together:
-            return cuts.NEVER
-        return cost.saved_bytes(var) * (cost.CACHED_BYTE if var in first_made[var].stores else byte_cost)
+    def divide(later_needs: Sequence[Container[Var]]) -> list[Pass]:
+        """Each pass in turn chooses what it is given. What a later one needs is stored anyway."""
+        first_made: dict[Var, Pass] = {}
+        passes: list[Pass] = []
 
-    def computing(eqn: JaxprEqn) -> float:
-        if eqn in once and eqn.outvars[0] in first_made:
-            return cuts.NEVER / 1e3
-        return cost.work(eqn) + cost.CACHED_BYTE * reading(region, eqn)
+        def storing(var: Var) -> float:
+            if var not in first_made or var in together:
+                return cuts.NEVER
+            is_stored = var in first_made[var].stores or any(
+                var in own for own in later_needs[len(passes) + 1 :]
+            )
+            return cost.saved_bytes(var) * (cost.CACHED_BYTE if is_stored else byte_cost)
 
-    for _, own in sorted(roots.items()):
-        needed = [var for eqn in own for var in region.inner_operands(eqn)]
-        chosen = cuts.cheapest_cut(needed, makers, region.inner_operands, storing, computing) | set(own)
-        run = [eqn for eqn in eqns if eqn in chosen]
-        given = [var for eqn in run for var in region.inner_operands(eqn) if makers[var] not in chosen]
-        passes.append(Pass(run, list(dict.fromkeys(given)), rounded))
-        for var in passes[-1].given:
-            first_made[var].stores += [] if var in first_made[var].stores else [var]
-        passes[-1].stores += [var for eqn in own for var in eqn.outvars if var in exported]
-        first_made = {var: passes[-1] for eqn in run for var in eqn.outvars} | first_made
+        def computing(eqn: JaxprEqn) -> float:
+            if eqn in once and eqn.outvars[0] in first_made:
+                return cuts.NEVER / 1e3
+            return cost.work(eqn) + cost.CACHED_BYTE * reading(region, eqn)
+
+        for _, own in sorted(roots.items()):
+            needed = [var for eqn in own for var in region.inner_operands(eqn)]
+            chosen = cuts.cheapest_cut(needed, makers, region.inner_operands, storing, computing) | set(own)
+            run = [eqn for eqn in eqns if eqn in chosen]
+            given = [var for eqn in run for var in region.inner_operands(eqn) if makers[var] not in chosen]
+            passes.append(Pass(run, list(dict.fromkeys(given)), rounded))
+            for var in passes[-1].given:
+                first_made[var].stores += [] if var in first_made[var].stores else [var]
+            passes[-1].stores += [var for eqn in own for var in eqn.outvars if var in exported]
+            first_made = {var: passes[-1] for eqn in run for var in eqn.outvars} | first_made
+        return passes
+
+    passes = divide([])
+    if sum(map(bool, needs := _new_needs(passes))) > 1:
+        passes = min(passes, divide(needs), key=_stored_bytes)
     return Schedule(passes, exported, [eqn for eqn in eqns if eqn not in kept])
+
+
+def _new_needs(passes: list[Pass]) -> list[set[Var]]:
+    """What each pass is the first to be given."""
+    return [set(own.given).difference(*(x.given for x in passes[:n])) for n, own in enumerate(passes)]
+
+
+def _stored_bytes(passes: list[Pass]) -> int:
+    return sum(cost.nbytes(var) for own in passes for var in own.stores)
 
 
 def reading(region: EdgeRegion, eqn: JaxprEqn) -> int:

@@ -34,19 +34,18 @@ def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
 
 def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
     region = plan.region
-    after, largest, runs = plan.memory, 0, []
-    for own, body in zip(plan.schedule.passes, plan.bodies, strict=True):
-        eqns = [eqn for eqn in own.eqns if not region.is_sink(eqn)]
-        on_xla = cost.on_xla(region.graph, eqns, cost.CACHED_BYTE)
-        widest = max((cost.nbytes(var) for eqn in eqns for var in eqn.outvars), default=on_xla.bytes)
-        turns = _turns(region.count, on_xla.bytes, widest, setting)
-        largest = max(largest, on_xla.bytes // turns)
-        sums = sum(cost.work(eqn) for eqn in own.eqns if region.is_sink(eqn))
-        after += Cost(on_xla.time + sums + cost.CALL * turns)
-        runs.append(functools.partial(_tiled, body.loop, turns, not setting.why_no_kernels))
+    inner = [[eqn for eqn in own.eqns if not region.is_sink(eqn)] for own in plan.schedule.passes]
+    costs = [cost.on_xla(region.graph, eqns, cost.CACHED_BYTE) for eqns in inner]
+    held = max(own.bytes for own in costs)
+    widest = max((cost.nbytes(var) for eqns in inner for eqn in eqns for var in eqn.outvars), default=held)
+    # With one length for all passes, XLA compiles their equal parts once.
+    turns = _turns(region.count, held, widest, setting)
+    sums = sum(cost.work(eqn) for eqn in region.dims if region.is_sink(eqn))
+    after = plan.memory + Cost(sum(own.time + cost.CALL * turns for own in costs) + sums)
     stored = sum(cost.nbytes(var) for own in plan.schedule.passes for var in own.stores)
-    after += Cost(bytes=largest, on_huge_pages=0 if setting.why_no_kernels else stored)
+    after += Cost(bytes=held // turns, on_huge_pages=0 if setting.why_no_kernels else stored)
     is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
+    runs = [functools.partial(_tiled, body.loop, turns, not setting.why_no_kernels) for body in plan.bodies]
     steps, stores = steps_of(plan, runs), stores_of(plan, lambda _: None)
     return Rewrite(
         plan.lookups, plan.before, after, steps, "tiles", is_needed, stores=stores, calls_kernels=False
@@ -54,7 +53,7 @@ def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
 
 
 def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
-    """How many tiles a pass has, if all its edges hold `held` bytes, and `widest` in one array."""
+    """How many tiles there are, if all the edges hold `held` bytes, and `widest` in one array."""
     for_memory = math.ceil(held / (setting.memory or math.inf))
     for_cache = math.ceil(held / cost.TILE_BYTES) if setting.platform == "cpu" else 1
     for_threads = widest // (cost.BYTES_PER_THREAD * usable_cores())

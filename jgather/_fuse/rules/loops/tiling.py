@@ -77,7 +77,12 @@ def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, 
         ids, rows = only_new(outputs[0], np.int32(-1)).ravel(), widened(outputs[1])
         return pair.scatter(result, ids[:, None, None], rows.reshape(len(ids), -1), PLAN, sink.reducer)
     if isinstance(sink, loops.Contraction):
-        left, right = (only_new(x, 0).reshape(-1, x.shape[-1]) for x in outputs)
+        # One mask is enough: an old edge that is not finite has spoilt the same sums already.
+        left, right = (x.reshape(-1, x.shape[-1]) for x in (only_new(outputs[0], 0), outputs[1]))
         return result + jnp.matmul(left.T, right, precision=sink.precision)
+    if is_new is not None and sink.reducer == "sum" and result.size > 1 and result.dtype.kind == "f":
+        return result + jnp.tensordot(
+            is_new.astype(result.dtype), widened(outputs[0]), 1, precision="highest"
+        )
     terms = only_new(widened(outputs[0]), identity(sink.reducer, result.dtype))
     return COMBINE[sink.reducer](result, REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))

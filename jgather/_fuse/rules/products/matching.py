@@ -9,14 +9,14 @@ from jax.extend.core import JaxprEqn
 
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.cuts import compares_floats
-from jgather._fuse.analysis.primitives import doubt, is_float
+from jgather._fuse.analysis.primitives import doubt, is_float, kind_of
 from jgather._fuse.analysis.reading import Reader, place_of
 from jgather._fuse.analysis.terms import Factor, Product, Term, has_lookup, times
 from jgather._fuse.graph import Graph
 from jgather._fuse.rules.products.reductions import Combine, Reduction, is_filler, route_of
 from jgather._fuse.rules.products.updates import Addend, Updates
 from jgather._jaxpr.access import values_of
-from jgather._jaxpr.walking import Atom, variables
+from jgather._jaxpr.walking import Atom, descendants, variables
 
 _SCATTERS: dict[str, Combine] = {
     "scatter-add": "sum",
@@ -76,6 +76,8 @@ class Matcher:
         self._graph, self.reads_terms, self._for_speed = graph, reads_terms, for_speed
         self._updates = Updates(graph, why_left, for_speed)
         comparisons: list[Any] = list(filter(compares_floats, graph.equations()))
+        gathers = (eqn.outvars[0] for eqn in graph.equations() if eqn.primitive.name == "gather")
+        self._after_gathers = descendants(filter(kind_of, graph.equations()), gathers)
         self._compared = {atom.aval.size for eqn in comparisons for atom in eqn.invars}
 
     def match(self, eqn: JaxprEqn) -> Total | None:
@@ -89,7 +91,7 @@ class Matcher:
         if name in ("scatter-max", "scatter-min") and not why_left(eqn):
             return Total(eqn, (Addend(eqn.invars[0]),), ((Addend(eqn.outvars[0]), self._scatter(eqn)),))
         is_dense = self.reads_terms and (name in _REDUCTIONS or name == "dot_general")
-        reduction = self._reduction(eqn) if is_dense else None
+        reduction = self._reduction(eqn) if is_dense and eqn.outvars[0] in self._after_gathers else None
         return Total(eqn, (), ((Addend(eqn.outvars[0]), reduction),)) if reduction else None
 
     def _scatter(self, eqn: JaxprEqn, is_update: bool = False) -> Reduction:
