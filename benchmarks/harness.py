@@ -64,12 +64,11 @@ class Comparison:
 
 def jax_spelling(function: Callable[..., Any], *args: Any, **jit_options: Any) -> Spelling:
     """Its `run` can be given other arguments of the same types."""
-    lowered = jax.jit(function, **jit_options).lower(*args)
-    compiled = lowered.compile()
+    compiled = jax.jit(function, **jit_options).lower(*args).compile()
     return Spelling(
         lambda *others: jax.block_until_ready(compiled(*(others or args))),
         compiled.memory_analysis().temp_size_in_bytes,
-        "custom_call @jgather" in lowered.as_text(),
+        'custom_call_target="jgather' in compiled.as_text(),
     )
 
 

@@ -35,6 +35,7 @@ class Program:
     also_in_torch: Step | None = None  # Where the faster spelling depends on the machine or the allocator.
     sparse: Step | None = None  # With `sparse.grad` and `optim.sgd`.
     compiled_in_torch: Step | None = None
+    split: tuple[str, ...] = ()  # The inputs that two CPU devices share. PyTorch then sits out.
 
     @classmethod
     def from_losses(cls, inputs: Any, loss: Loss, torch_loss: Loss) -> "Program":
@@ -49,6 +50,8 @@ class Program:
 
     def spellings(self, rival: str) -> list[Step]:
         in_torch = {TORCH: [self.in_torch, self.also_in_torch], COMPILED_TORCH: [self.compiled_in_torch]}
+        if self.split and rival in in_torch:
+            return []
         return [step for step in in_torch.get(rival) or [self.jax_steps().get(rival)] if step]
 
     def count_spellings(self, rival: str) -> int:

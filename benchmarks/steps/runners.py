@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jgather
 from benchmarks import harness
@@ -16,6 +17,7 @@ from benchmarks.steps.program import FUSED, Inputs, LibraryProgram, Program, Ste
 # So large that the change of the state is the gradient to full precision, and not the weights' rounding.
 _CHECKING_RATE = np.float32(2**20)
 _NOISE = 1e-8
+DEVICES = 2  # For a program that is split.
 
 
 def spelling(
@@ -27,7 +29,7 @@ def spelling(
     state, batch = program.inputs(np.random.default_rng(0), scale)
     step = program.spellings(rival)[number]
     is_torch = rival in (TORCH, COMPILED_TORCH)
-    start = partial(_start_torch, program, step, device) if is_torch else partial(_start_jax, step)
+    start = partial(_start_torch, program, step, device) if is_torch else partial(_start_jax, program, step)
 
     def outcome() -> Tree:
         checking = batch | {"rate": _CHECKING_RATE} if "rate" in batch else batch
@@ -50,8 +52,24 @@ def _library_spelling(program: LibraryProgram, rival: str, scale: float) -> Spel
     return replace(once, outcome=outcome)
 
 
-def _start_jax(step: Step, inputs: Inputs) -> Spelling:
-    arguments = jax.tree.map(jnp.array, inputs)
+def placed(program: Program, inputs: Inputs) -> Inputs:
+    if not program.split:
+        return jax.tree.map(jnp.array, inputs)
+    mesh = jax.make_mesh((DEVICES,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:DEVICES])
+
+    def put(name: str, x: np.ndarray) -> jax.Array:
+        if name not in program.split:
+            return jax.device_put(np.array(x), NamedSharding(mesh, PartitionSpec()))
+        return jax.device_put(
+            np.array(x[: len(x) - len(x) % DEVICES]), NamedSharding(mesh, PartitionSpec("data"))
+        )
+
+    state, batch = ({name: jax.tree.map(partial(put, name), x) for name, x in own.items()} for own in inputs)
+    return state, batch
+
+
+def _start_jax(program: Program, step: Step, inputs: Inputs) -> Spelling:
+    arguments = placed(program, inputs)
     return harness.passing_on(harness.jax_spelling(step, *arguments, donate_argnums=0), *arguments)
 
 

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from benchmarks.harness import Spelling
 from benchmarks.steps import runners
 from benchmarks.steps.catalogue import PROGRAMS
@@ -49,6 +51,8 @@ def _serve(name: str, rival: str, number: str, scale: str, device: str) -> None:
         pickle.dump(answer, answers)
         answers.flush()
 
+    if getattr(PROGRAMS[name], "split", ()):
+        jax.config.update("jax_num_cpu_devices", runners.DEVICES)
     spelling = runners.spelling(PROGRAMS[name], rival, int(number), float(scale), device)
     send((spelling.temporary_bytes, spelling.uses_kernel))
     for request in sys.stdin:

@@ -43,10 +43,12 @@ _HARDWARE = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 class Choice(NamedTuple):
     kernels: Kernels | None  # None means XLA.
     reason: str
+    is_final: bool = True  # Otherwise kernels may still take over, once the shards are known.
 
     def insist(self, plan: Plan, work: str) -> None:
         """Keeps the promise of `backend="native"`, but not in the StableHLO that is saved beside kernels."""
-        if plan.backend == "native" and self.kernels is None and exporting.part.value != "portable":
+        is_on_xla = self.kernels is None and self.is_final
+        if plan.backend == "native" and is_on_xla and exporting.part.value != "portable":
             raise ValueError(
                 f'{plan.operator}: backend="native" has no kernel for {work}: {self.reason}. '
                 'Pass backend="auto" to use XLA where no kernel can run.'
@@ -56,7 +58,7 @@ class Choice(NamedTuple):
 def choose(family: str, problem: Any, site: Site, backend: Backend) -> Choice:
     """The back end for `problem`, which is None when its shapes are symbolic."""
     if reason := _site_refusal(family, site, backend):
-        return Choice(None, reason)
+        return Choice(None, reason, is_final=not site.stand_ins)
     if problem is None:
         return Choice(None, "kernels need static shapes")
     if problem.rows > MAX_ROWS:
@@ -88,7 +90,7 @@ def _site_refusal(family: str, site: Site, backend: Backend) -> str | None:
             "keeps the CPU kernels"
         )
     if site.partitioned:
-        return "XLA cannot split a kernel over an automatic mesh; use an explicit mesh or jax.shard_map"
+        return "XLA cannot split a kernel over this automatic mesh; make all its axes explicit or manual"
     if site.platform not in _KERNELS[family]:
         return f"there are kernels only for {' and '.join(_HARDWARE[name] for name in _KERNELS[family])}"
     return None

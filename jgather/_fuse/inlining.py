@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import transpose_p
+from jax.sharding import PartitionSpec
 
 from jgather._fuse.analysis.primitives import doubt_on_types
 from jgather._jaxpr.access import is_indexing
@@ -64,7 +65,8 @@ def _with_its_transpose_apart(eqn: Any) -> list[JaxprEqn]:
     if eqn.primitive.name != "reshape" or eqn.params["dimensions"] is None or doubt_on_types(eqn):
         return [eqn]
     order, array = tuple(map(int, eqn.params["dimensions"])), eqn.invars[0].aval
-    turned = Var(array.update(shape=tuple(array.shape[axis] for axis in order)))
+    split = array.sharding.update(spec=PartitionSpec(*(array.sharding.spec[axis] for axis in order)))
+    turned = Var(array.update(shape=tuple(array.shape[axis] for axis in order), sharding=split))
     return [
         eqn.replace(outvars=[turned], primitive=transpose_p, params={"permutation": order}),
         eqn.replace(invars=[turned], params=eqn.params | {"dimensions": None}),

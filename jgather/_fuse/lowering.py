@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jgather._backends.choice import why_no_edge_kernels
 from jgather._backends.site import Site
 from jgather._base.upgrades import warn_once
-from jgather._fuse import rewriting
+from jgather._fuse import meshes, rewriting
 from jgather._fuse.graph import jaxpr_of, simplified
 from jgather._fuse.inlining import Inliner
 from jgather._fuse.region import Region, region_p
@@ -27,10 +27,16 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
     records = RECORDS.get()
     options = region.options
     setting = Setting(
-        site.platform, why_no_edge_kernels(site), options.memory, options.keeps_bits, site.partitioned
+        site.platform,
+        why_no_edge_kernels(site.on_a_shard),
+        options.memory,
+        options.keeps_bits,
+        site,
     )
     with x64_for(var.aval for eqn in region.jaxpr.eqns for var in eqn.outvars):
-        jaxpr = _local(Inliner(keeps_derivatives=False).flatten(region.jaxpr), operands)
+        original = _local(Inliner(keeps_derivatives=False).flatten(region.jaxpr), operands)
+        mesh = meshes.automatic_mesh(original)
+        jaxpr = meshes.made_automatic(original, mesh, operands) if mesh else original
         graph = functools.partial(simplified, jaxpr.eqns, jaxpr.outvars, region.slices)
         try:
             record = rewriting.apply(RULES, graph(), setting, numbered=records is not None)
@@ -42,10 +48,11 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
             record = Record(setting._replace(why_no_kernels=reason), graph())
         if records is not None:
             records[region] = record
-        if record.made:
-            jaxpr = jaxpr_of(jaxpr.invars, record.graph.outputs, record.graph.equations())
+        if not record.made:
+            return evaluate(original, *operands)
+        jaxpr = jaxpr_of(jaxpr.invars, record.graph.outputs, record.graph.equations())
         with x64_for(record.graph.types()):
-            return evaluate(jaxpr, *operands)
+            return meshes.run_as(original, jaxpr, mesh, operands) if mesh else evaluate(jaxpr, *operands)
 
 
 def _local(jaxpr: Jaxpr, operands: Any) -> Jaxpr:

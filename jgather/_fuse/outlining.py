@@ -133,10 +133,16 @@ class _Outliner:
             jaxpr_of(inputs, results, eqns), options, frozenset(self._slices.intersection(inputs))
         )
         source = lookups[0].source_info.replace(name_stack=lookups[0].source_info.name_stack[:0])
+        # JAX makes a mesh's axes automatic around a lookup, but the region's transforms need them explicit.
+        model = next((eqn for eqn in eqns if _is_explicit(eqn)), lookups[0])
         call = lookups[0].replace(
-            list(inputs), list(results), region_p, {"region": region}, source_info=source
+            list(inputs), list(results), region_p, {"region": region}, source_info=source, ctx=model.ctx
         )
         return [*(_unused_twin(call) if self._is_checked else ()), call]
+
+
+def _is_explicit(eqn: Any) -> bool:
+    return bool(eqn.outvars[0].aval.sharding.mesh.explicit_axes)
 
 
 def _in_order(eqns: Sequence[JaxprEqn], results: Sequence[Var]) -> list[JaxprEqn]:

@@ -259,6 +259,9 @@ def _counted(lines: list[str]) -> list[str]:
     return [line + (f" ({n} times)" if (n := lines.count(line)) > 1 else "") for line in dict.fromkeys(lines)]
 
 
+_KERNEL = "custom_call @jgather|jgather_interface"  # On an automatic mesh, XLA may still keep the call.
+
+
 def _functions_with_kernels(module: str) -> set[str]:
     """The functions of a lowered program that call a kernel, themselves or through others."""
     bodies = dict(re.findall(r"func\.func \w+ @([\w.]+)(.*?)(?=func\.func |\Z)", module, re.DOTALL))
@@ -266,7 +269,7 @@ def _functions_with_kernels(module: str) -> set[str]:
     for name, body in bodies.items():
         for called in re.findall(r"\bcall @([\w.]+)", body):
             callers.setdefault(called, []).append(name)
-    waiting = [name for name, body in bodies.items() if "custom_call @jgather" in body]
+    waiting = [name for name, body in bodies.items() if re.search(_KERNEL, body)]
     found = set(waiting)
     while waiting:
         new = set(callers.get(waiting.pop(), ())) - found

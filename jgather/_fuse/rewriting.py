@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import copy_p
 
+from jgather._backends.site import Site
 from jgather._fuse import cost
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph, simplified
@@ -25,7 +26,7 @@ class Setting(NamedTuple):
     why_no_kernels: str | None
     memory: int | None
     keeps_bits: bool
-    is_partitioned: bool  # XLA will split it over devices.
+    site: Site
 
 
 class Step(NamedTuple):

@@ -1,18 +1,16 @@
 """How jgather's primitives run eagerly and how they reach their lowering."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 
 from jgather._backends.site import Site
 from jgather._base import sharding
-from jgather._base.sharding import Spec
 
 
 def compiled_primitive(name: str) -> Primitive:
@@ -47,7 +45,8 @@ def lower_through(primitive: Primitive, function: Callable[..., Any], is_local: 
     """
 
     def rule(platform: str, context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        at_site = functools.partial(function, site=Site.of(context, platform), **params)
+        site = Site.of(context, platform)
+        at_site, context = functools.partial(function, site=site, **params), site.showing_devices(context)
         if is_local:
             context = context.replace(avals_in=[sharding.unvarying(array) for array in context.avals_in])
         with x64_for((*context.avals_in, *context.avals_out)):
@@ -56,35 +55,3 @@ def lower_through(primitive: Primitive, function: Callable[..., Any], is_local: 
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
-
-
-def lower_by_shard(
-    primitive: Primitive, direct: Callable[..., jax.Array], sharded: Callable[..., jax.Array]
-) -> None:
-    """Lowers with `sharded(..., mesh=...)` on an explicit mesh, and otherwise `direct(..., site=...)`."""
-
-    def function(*operands: jax.Array, site: Site, **params: Any) -> jax.Array:
-        mesh = sharding.mesh_of(*operands)
-        if not mesh.explicit_axes:
-            return direct(*operands, site=site, **params)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return sharded(*operands, mesh=mesh, **params)
-
-    lower_through(primitive, function)
-
-
-def on_shards(
-    function: Callable[..., jax.Array],
-    mesh: AbstractMesh,
-    operands: Sequence[tuple[jax.Array, Spec]],
-    result_spec: Spec,
-) -> jax.Array:
-    """`function` of each device's shards, after splitting every operand as its spec says."""
-    return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=tuple(sharding.partition_spec(spec) for _, spec in operands),
-        out_specs=sharding.partition_spec(result_spec),
-        axis_names=frozenset(mesh.explicit_axes),
-        check_vma=False,
-    )(*(sharding.reshard(x, spec, mesh) for x, spec in operands))

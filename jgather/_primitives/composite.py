@@ -15,6 +15,7 @@ from jgather._base import sharding
 from jgather._base.canonical import is_static
 from jgather._base.sharding import ArrayType
 from jgather._jaxpr.walking import descendants, evaluate, opened
+from jgather._primitives.automatic import ByShard, on_one_device, take_over
 from jgather._primitives.calls import result_type
 from jgather._primitives.compiling import compiled_primitive, lower_through
 
@@ -125,8 +126,12 @@ def shortcut(
     plain: Callable[[Any], Arrays],
     types: Callable[[Any], Sequence[Any]],
     quick: Callable[[Any, Site], Arrays | None],
+    tables: Callable[[Any], Any] | None = None,
 ) -> Callable[[Any], Arrays]:
-    """A function of one pytree that equals `plain`. `quick` gives `None` where it has no better way."""
+    """A function of one pytree that equals `plain`. `quick` gives `None` where it has no better way.
+
+    On an automatic mesh each device runs the whole of `quick`, if the call's `tables` are known and whole.
+    """
     primitive = compiled_primitive(name)
     primitive.multiple_results = True
     plain = jax.jit(plain, inline=True)
@@ -145,7 +150,20 @@ def shortcut(
 
     def lowered(*operands: jax.Array, tree: Any, site: Site) -> Arrays:
         call = tree.unflatten(operands)
-        return quick(call, site) or plain(call)
+        if not (site.stand_ins and tables):
+            return quick(call, site) or plain(call)
+
+        def alone(*operands: jax.Array) -> Any:
+            return quick(tree.unflatten(operands), site.on_a_shard)
+
+        def split(types: Sequence[Any], results: Sequence[Any], _: Any) -> ByShard:
+            specs = [*map(sharding.spec_of, jax.tree.leaves(tables(tree.unflatten(types))))]
+            specs += [sharding.spec_of(x)[1:] for x in types]  # Only the lookups are worth gathering.
+            given, made = ([((),) * x.ndim for x in own] for own in (types, results))
+            return ByShard(alone, given, made, suits_xla=any(map(any, specs)))
+
+        is_quick = bool(on_one_device(alone, operands).out_avals)
+        return take_over(plain(call), operands, split, site) if is_quick else plain(call)
 
     def meaning(*operands: Any, tree: Any) -> Any:
         return jax.make_jaxpr(lambda *leaves: plain(tree.unflatten(leaves)))(*operands)

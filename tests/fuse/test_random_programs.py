@@ -24,19 +24,23 @@ def with_gradient(f):
     return function
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
-def test_values_and_gradients_are_jaxs(seed, any_size, request):
-    if seed % 5 == 0:
-        request.getfixturevalue("without_kernels")
-    f, draw = generator.program(seed)
+def assert_is_jaxs(got, f, draw):
     args, note = (draw.floats, draw.others), ", ".join(draw.words)
-    function = with_gradient(jgather.fuse(f)) if seed // 4 % 2 else jgather.fuse(with_gradient(f))
     # XLA may round one term in two ways, and so lose a maximum's winner itself.
     is_fragile = "larger" in draw.words or ("remat" in draw.words and draw.is_extreme)
     wanted = (with_gradient(f) if is_fragile else jax.jit(with_gradient(f)))(*jax.tree.map(jnp.asarray, args))
     # Where an axis's extreme is NaN, JAX's own gradient is 0 or NaN, depending on what XLA simplifies.
     compared = 1 if {"max", "min of edges"} & set(draw.words) and np.isnan(wanted[0]).any() else 2
-    assert_same(jax.jit(function)(*args)[:compared], wanted[:compared], 5e-5, note, draw.regroups)
+    assert_same(got[:compared], wanted[:compared], 5e-5, note, draw.regroups)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_values_and_gradients_are_jaxs(seed, any_size, request):
+    if seed % 5 == 0:
+        request.getfixturevalue("without_kernels")
+    f, draw = generator.program(seed)
+    function = with_gradient(jgather.fuse(f)) if seed // 4 % 2 else jgather.fuse(with_gradient(f))
+    assert_is_jaxs(jax.jit(function)(draw.floats, draw.others), f, draw)
 
 
 @pytest.mark.any_jax

@@ -121,20 +121,6 @@ def test_shard_map(axis_type, check_vma):
         assert {entry.backend for entry in jgather.explain(sharded(local), *args).entries} == {"native"}
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_arrays_that_jax_splits_itself_keep_xla(axis_type, dtype):
-    mesh = jax.make_mesh((4,), ("bags",), (axis_type,))
-    split = NamedSharding(mesh, PartitionSpec("bags"))
-    options = {"out_sharding": split} if axis_type == AxisType.Explicit else {}
-    f = jax.value_and_grad(lambda x, ids: jnp.sin(x.astype(dtype).at[ids].get(**options).sum(1)).sum())
-    with jax.set_mesh(mesh):
-        args = jnp.asarray(X), jax.device_put(SENDERS.reshape(8, 5), split)
-        assert_same(jgather.fuse(f)(*args), jax.jit(f)(*args), 2e-5 if dtype == np.float32 else 3e-2)
-        assert not kernels_in(jgather.fuse(f), *args)
-        assert any("mesh" in entry.reason for entry in jgather.explain(f, *args).entries)
-
-
 @pytest.mark.parametrize("edges", ["40", "n"])
 def test_export(edges):
     (length,) = jax.export.symbolic_shape(edges)

@@ -179,6 +179,7 @@ def test_export(shapes):
 )
 def test_meshes(kind, spec, monkeypatch):
     monkeypatch.setattr(methods, "_SMALL_CALL", 0)
+    monkeypatch.setattr("jgather._primitives.meshes._LARGE_RESULT", 0)
     cotangent, *operands = draw(16, (64, 16, 16))
     place = lambda x, spec: jax.device_put(x, NamedSharding(make_mesh(kind), spec))
     arrays = list(map(place, operands, (P("x"), spec, P("x"))))

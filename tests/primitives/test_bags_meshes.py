@@ -48,7 +48,7 @@ def test_results_and_gradients(kind, layout, number):
     reduce = REDUCTIONS[(number + list(LAYOUTS).index(layout)) % 3]
     case = make_bags(np.random.default_rng(0), GROUPINGS[number], reduce, width=(4,))
     operands = placed(make_mesh(kind), case, *LAYOUTS[layout])
-    step = training_step(case, backend="native" if kind == AxisType.Explicit else "auto")
+    step = training_step(case, backend="native")
     gradients, result = jax.jit(step)(*operands)
     assert_close((gradients, result), expected_step(case))
     if kind == AxisType.Explicit:
@@ -137,7 +137,7 @@ def test_the_tables_sparse_gradient(grouping, reduce, layout):
 def test_an_automatic_mesh_moves_nothing_inside_the_loop_over_chunks(grouping, small_inputs_loop):
     case = make_bags(np.random.default_rng(0), grouping, "max", rows=64, bags=16, size=24, width=(512,))
     operands = placed(make_mesh(AxisType.Auto), case, *LAYOUTS["data parallel"])
-    compiled = jax.jit(training_step(case)).lower(*operands).compile()
+    compiled = jax.jit(training_step(case, backend="xla")).lower(*operands).compile()
     in_loop = [line for line in compiled.as_text().splitlines() if "/while/body" in line]
     assert in_loop
     assert not [line for line in in_loop if " all-reduce(" in line or " all-gather(" in line]

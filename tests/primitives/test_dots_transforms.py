@@ -77,9 +77,8 @@ def training_step(cotangent, a, i, b, j, **options):
 )
 def test_meshes(kind, a_spec, b_spec):
     operands = make_dots(np.random.default_rng(0), row=(4, 4))
-    backend = "native" if kind == AxisType.Explicit else "auto"
     _, *arrays = placed(kind, operands, a_spec, b_spec)
-    result, gradients = jax.jit(lambda *xs: training_step(operands[0], *xs, backend=backend))(*arrays)
+    result, gradients = jax.jit(lambda *xs: training_step(operands[0], *xs, backend="native"))(*arrays)
     assert_close((result, gradients), expected_dots(*operands))
     if kind == AxisType.Explicit:
         assert result.sharding.spec[0] == "x"

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jgather import deposit, dialects, interpolate
 from tests.bag_reference import assert_close
 from tests.grid_reference import make_case
-from tests.lowering import collective_sizes, kernels_in
+from tests.lowering import collective_sizes
 from tests.primitives.test_bags_meshes import make_mesh
 
 
@@ -182,13 +182,11 @@ def test_results_and_gradients_on_a_mesh(layout, kind):
         method=METHODS.get(layout, "linear"),
     )
     operands = placed(kind, case, *specs)
-    function = case.function(backend="native" if kind == AxisType.Explicit else "auto")
+    function = case.function(backend="native")
     results = jax.jit(function)(*operands)
     assert_close(results, case.expected())
     if kind == AxisType.Explicit:
         assert [jax.typeof(x) for x in results[1:]] == [jax.typeof(operands[k]) for k in (0, 1, 0)]
-    else:
-        assert not kernels_in(function, *operands)
 
 
 @pytest.mark.parametrize("grid_spec", [P(), P("y")], ids=["whole", "split"])

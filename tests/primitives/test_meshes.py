@@ -69,8 +69,7 @@ def check_scatter(case, mesh, specs, reduce, include_self):
 @pytest.mark.parametrize("table", TABLES)
 def test_rows_and_their_gradient(mesh, table, ids):
     with jax.set_mesh(mesh):
-        backend = "native" if mesh is EXPLICIT else "auto"
-        values, gradient = check_gather(ROWS, mesh, TABLES[table], IDS[ids], backend=backend)
+        values, gradient = check_gather(ROWS, mesh, TABLES[table], IDS[ids], backend="native")
     if mesh is EXPLICIT:
         assert values.sharding.spec[0] == (*IDS[ids], None)[0]
         assert gradient.sharding.is_equivalent_to(NamedSharding(mesh, TABLES[table]), 2)
@@ -105,7 +104,8 @@ def test_other_layouts(mesh, kind, shape, ids_shape, axes, table_spec, ids_spec)
 @pytest.mark.parametrize(
     "specs", [(P(), P("x"), P("x")), (P("x"), P("y"), P("y", "x")), (P(None, "x"), P("x"), P())], ids=str
 )
-def test_scatters(mesh, reduce, specs):
+def test_scatters(mesh, reduce, specs, monkeypatch):
+    monkeypatch.setattr("jgather._primitives.meshes._LARGE_RESULT", 0)
     with jax.set_mesh(mesh):
         check_scatter(ROWS, mesh, specs, reduce, include_self=specs[0] != P("x"))
 
@@ -188,17 +188,19 @@ def test_an_automatic_mesh_moves_no_more_than_jnp_take(table, ids, dtype):
     assert ours <= theirs + indices.size
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("mesh", "dtype"), [(EXPLICIT, "float32"), (EXPLICIT, "bfloat16"), (AUTOMATIC, "float32")]
+)
 @pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
-def test_a_data_parallel_extreme_moves_only_the_small_table(reduce, sign, dtype):
+def test_a_data_parallel_extreme_moves_only_the_small_table(reduce, sign, mesh, dtype):
     # Each column is a segment, and its first and last entries lie on different devices.
     first, last = [np.nan, 1, -0.0, 0.0, -3, -np.inf, 2], [5, -np.nan, 0.0, -0.0, -2, -np.inf, np.inf]
     values = np.full((16, 7), -np.inf)
     values[0], values[-1] = first, last
     extreme = lambda x, i: getattr(jgather, f"segment_{reduce}")(x, i, 7)
-    with jax.set_mesh(EXPLICIT):
+    with jax.set_mesh(mesh):
         operands = (sign * values.ravel()).astype(dtype), np.tile(np.arange(7), 16)
-        operands = [put(EXPLICIT, x, P("x")) for x in operands]
+        operands = [put(mesh, x, P("x")) for x in operands]
         result = sign * np.asarray(extreme(*operands), np.float64)
         assert collective_sizes(extreme, *operands) == [7]
     assert_array_equal(result, [np.nan, np.nan, 0, 0, -2, -np.inf, np.inf])

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jgather._backends.flat_edges import with_ids
 from jgather._backends.site import Site
@@ -20,7 +19,6 @@ from jgather._base.canonical import is_static
 from jgather._base.dtypes import identity, rounded
 from jgather._base.edges import EdgeCall, End
 from jgather._base.limits import id_dtype
-from jgather._base.sharding import mesh_of
 
 _CHUNK_ELEMENTS = 2**16  # A chunk should stay in a core's cache.
 _STORED_ELEMENTS = 2**20
@@ -39,7 +37,9 @@ def run(call: EdgeCall, site: Site) -> jax.Array:
     call = replace(call, edges=replace(edges, source=source, target=target))
     axis, size = _chunking(call, site)
     length = edges.shape[axis]
-    if site.platform != "cpu" or _has_small_terms(call) or (is_static((length,)) and length <= size):
+    # Where kernels can take over, a loop would make XLA gather their ids.
+    may_loop = site.platform == "cpu" and not site.stand_ins
+    if not may_loop or _has_small_terms(call) or (is_static((length,)) and length <= size):
         # A sum into rows by id widens no more of a half-precision result than it must.
         is_scatter = call.operation == "sum" and target.ids is not None
         stays_narrow = (
@@ -141,7 +141,7 @@ def _in_chunks(call: EdgeCall, axis: int, size: Any, site: Site) -> jax.Array:
             call = _along(
                 call,
                 whole_axis,
-                lambda x, end=whole_axis: _whole(x, range(0 if is_scatter else end, end + 1), site),
+                lambda x, end=whole_axis: site.whole(x, range(0 if is_scatter else end, end + 1)),
             )
 
     def resized(shape: Any) -> Any:
@@ -164,11 +164,3 @@ def _in_chunks(call: EdgeCall, axis: int, size: Any, site: Site) -> jax.Array:
 
     steps = jnp.asarray((length - 1) // size + 1, id_dtype(call.plan.operator, (length,)))
     return lax.fori_loop(jnp.zeros_like(steps), steps, add_chunk, without_edges(call))
-
-
-def _whole(x: jax.Array, axes: range, site: Site) -> jax.Array:
-    """`x`, which XLA may split over an automatic mesh anywhere but along `axes`."""
-    mesh = mesh_of(x)
-    mesh = AbstractMesh((site.devices,), ("devices",), (AxisType.Auto,)) if mesh.empty else mesh
-    spec = PartitionSpec(*(None if axis in axes else PartitionSpec.UNCONSTRAINED for axis in range(x.ndim)))
-    return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))

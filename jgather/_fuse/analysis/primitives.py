@@ -125,6 +125,7 @@ _INDEXING = "dimension_numbers mode indices_are_sorted unique_indices"
 PRIMITIVES = {
     **_rows("copy stop_gradient", Kind.VIEW),
     **_rows("pvary", Kind.VIEW, parameters="axes"),
+    **_rows("reshard", Kind.VIEW, parameters="dst_sharding concrete_mesh"),
     **_rows("broadcast_in_dim", Kind.VIEW, _broadcast, "shape broadcast_dimensions"),
     **_rows("iota", Kind.VIEW, parameters="dtype shape dimension"),
     **_rows("transpose", Kind.VIEW, _transpose, "permutation"),
@@ -171,7 +172,7 @@ PRIMITIVES = {
         f"{_INDEXING} update_jaxpr update_consts",
     ),
 }
-_SHOWN_BY_TYPES = ("sharding", "out_sharding")
+SHOWN_BY_TYPES = ("sharding", "out_sharding")
 
 
 def kind_of(eqn: JaxprEqn | None) -> Kind | None:
@@ -195,9 +196,19 @@ def doubt(eqn: JaxprEqn) -> str | None:
     if name not in PRIMITIVES:
         return f"fuse has no rule for `{name}`"
     for key, value in eqn.params.items():
-        if value is not None and key not in PRIMITIVES[name].parameters and key not in _SHOWN_BY_TYPES:
+        if value is not None and key not in PRIMITIVES[name].parameters and key not in SHOWN_BY_TYPES:
             return f"fuse has no rule for `{name}` with `{key}`"
+    if name == "reshard" and not _only_changes_its_type(eqn):
+        return "it places an array on the devices"
     return doubt_on_types(eqn)
+
+
+def _only_changes_its_type(reshard: Any) -> bool:
+    """As on the way into and out of automatic axes, on which JAX runs a lookup that has an `out_sharding`."""
+    old, new = reshard.invars[0].aval.sharding, reshard.outvars[0].aval.sharding
+    names_the_devices = old.mesh.empty and reshard.params["concrete_mesh"] is not None
+    has_explicit_axes = old.mesh.explicit_axes or new.mesh.explicit_axes
+    return bool(has_explicit_axes) and not names_the_devices and (old.mesh != new.mesh or old == new)
 
 
 def doubt_on_types(eqn: JaxprEqn) -> str | None:
@@ -214,8 +225,8 @@ def _doubt_on_type(array: Any) -> str | None:
         return "its shapes are symbolic"
     if not array.size:
         return "an array is empty"
-    if array.sharding.mesh.explicit_axes:
-        return "its arrays are on an explicit mesh; inside jax.shard_map it can be fused"
+    if array.sharding.spec.unreduced or array.sharding.spec.reduced:
+        return "an array is marked as reduced or unreduced"
     if array.memory_space != jax.memory.Space.Device:
         return "an array is not in the device's memory"
     return None

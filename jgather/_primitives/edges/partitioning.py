@@ -1,11 +1,14 @@
-"""Lowers the edge primitives. On an explicit mesh each device runs its own shard, with the kernels."""
+"""Lowers the edge primitives. On a mesh each device runs its own shard, with the kernels."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh
 
 from jgather._backends import edges as backend
@@ -17,22 +20,31 @@ from jgather._base.edge_counts import needs_counts, unfused
 from jgather._base.edges import EdgeCall, End
 from jgather._base.masks import mask_bytes, pack_mask, unpack_mask
 from jgather._base.sharding import ArrayType, Spec
+from jgather._primitives.automatic import ByShard
 from jgather._primitives.calls import call_of
 from jgather._primitives.collectives import over_devices
-from jgather._primitives.compiling import lower_by_shard, on_shards
+from jgather._primitives.compiling import lower_through
 from jgather._primitives.edges.primitives import PRIMITIVES, bind
 from jgather._primitives.edges.splits import Names, Splits, choose_splits
+from jgather._primitives.meshes import run_by_shard
+
+
+def _lowered(primitive: Primitive, *operands: jax.Array, tree: Any, site: Site) -> jax.Array:
+    call, mesh = call_of(operands, tree), sharding.mesh_of(*operands)
+    if needs_counts(call) and (mesh.explicit_axes or site.stand_ins):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return unfused(call, bind)
+    return run_by_shard(primitive, _directly, _by_shard, *operands, tree=tree, site=site)
 
 
 def _directly(*operands: jax.Array, tree: Any, site: Site) -> jax.Array:
     return backend.run(call_of(operands, tree), site)
 
 
-def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
+def _by_shard(*operands: Any, tree: Any, spec: Spec, mesh: AbstractMesh, is_automatic: bool) -> ByShard:
     call = call_of(operands, tree)
-    if needs_counts(call):
-        return unfused(call, bind)
-    splits = choose_splits(call)
+    call = replace(call, result=call.result._replace(spec=spec))
+    splits = choose_splits(call, gathers_edges=not is_automatic)
     spec = splits.spec_of(call.result_role, call)
     # Along these mesh axes, each device has only a part of the same elements of the result.
     across = sharding.without(splits.used, sharding.mesh_axes(spec))
@@ -50,9 +62,21 @@ def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
         whole = over_devices(call.operation, part, across)
         return rounded(whole if start is None else whole + start.astype(whole.dtype), call.result.dtype)
 
-    specs = jax.tree.leaves(splits.specs_of_operands(call))
-    pairs = [(x, sharding.spec_from(own)) for x, own in zip(operands, specs, strict=True)]
-    return sharding.reshard(on_shards(run_shard, mesh, pairs, spec), call.result.spec, mesh)
+    return ByShard(
+        lambda *shards: [run_shard(*shards)],
+        list(map(sharding.spec_from, jax.tree.leaves(splits.specs_of_operands(call)))),
+        [spec],
+        suits_xla=is_automatic and _gathers_more_than_the_result(call, splits),
+    )
+
+
+def _gathers_more_than_the_result(call: EdgeCall, splits: Splits) -> bool:
+    """As when there is a source row for each edge, and all must travel to a few split rows."""
+    if call.result_role != "target" or call.edges.source.has_index:
+        return False
+    kept = sharding.mesh_axes(splits.spec_of("source", call))
+    gathered = sharding.without(sharding.mesh_axes(sharding.spec_of(call.source)), kept)
+    return bool(gathered) and call.source.size > math.prod(call.result.shape)
 
 
 def _localise(own: EdgeCall, call: EdgeCall, splits: Splits, spec: Spec, mesh: AbstractMesh) -> EdgeCall:
@@ -107,4 +131,4 @@ def _all_columns(mask: jax.Array, own_row: Shape, spec: Spec) -> jax.Array:
 
 
 for _primitive in PRIMITIVES:
-    lower_by_shard(_primitive, _directly, _by_shard)
+    lower_through(_primitive, partial(_lowered, _primitive))

@@ -1,4 +1,4 @@
-"""Chooses how an edge call is split over an explicit mesh, so that each device can work alone.
+"""Chooses how an edge call is split over a mesh, so that each device can work alone.
 
 As for the pair, a table never moves, except that data parallelism adds up the gradients of a small one.
 Where the arrays at both ends want one mesh axis, the one that ids index keeps it, or else the larger.
@@ -68,7 +68,8 @@ class Splits:
         return replace(call, edges=edges, source=source, weights=weights, target=target)
 
 
-def choose_splits(call: EdgeCall) -> Splits:
+def choose_splits(call: EdgeCall, gathers_edges: bool) -> Splits:
+    """Only if it `gathers_edges` does each device take them all, to spare adding up a larger result."""
     edges: list[Names] = [()] * len(call.edges.shape)
     row: list[Names] = [()] * len(call.row_shape)
     rows: dict[str, Names] = dict.fromkeys(_END_ROLES, ())
@@ -88,7 +89,7 @@ def choose_splits(call: EdgeCall) -> Splits:
         if end.ids is not None:
             claim(rows, role, spec[len(end.axes)])
 
-    must_stay_whole = _axes_that_would_move_a_table(call, rows["target"])
+    must_stay_whole = _axes_that_would_move_a_table(call, rows["target"], gathers_edges)
     for axes, spec in _specs_along_edges(call):
         for axis, names in zip(axes, spec, strict=False):
             claim(edges, axis, () if axis in must_stay_whole else names)
@@ -105,14 +106,14 @@ def _precedence(call: EdgeCall, role: EndRole) -> tuple[bool, bool, int]:
     return has_split_rows, end.ids is not None, math.prod(shape) if is_static(shape) else 0
 
 
-def _axes_that_would_move_a_table(call: EdgeCall, rows_split: Names) -> list[int]:
+def _axes_that_would_move_a_table(call: EdgeCall, rows_split: Names, gathers_edges: bool) -> list[int]:
     """Splitting an axis that the result lacks makes the devices add up whole results."""
     end = call.edges.target
     if call.result_role != "target" or not end.has_index:
         return []
     lacking = [axis for axis in range(len(call.edges.shape)) if axis not in end.axes]
     rows, edges = call.rows_of("target"), math.prod(call.edges.shape[axis] for axis in lacking)
-    return lacking if rows_split or (is_static((rows, edges)) and rows > edges) else []
+    return lacking if rows_split or (gathers_edges and is_static((rows, edges)) and rows > edges) else []
 
 
 def _specs_along_edges(call: EdgeCall) -> list[tuple[Any, Spec]]:

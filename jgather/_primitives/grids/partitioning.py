@@ -1,4 +1,4 @@
-"""Lowers the grid primitives. On an explicit mesh each device runs its own shard, with the kernels.
+"""Lowers the grid primitives. On a mesh each device runs its own shard, with the kernels.
 
 As for the pair, a grid never moves, except that data parallelism adds up the deposits into a small one.
 """
@@ -18,18 +18,20 @@ from jgather._base import sharding
 from jgather._base.canonical import is_static
 from jgather._base.grids import GridCall, Role
 from jgather._base.sharding import ArrayType, Spec, mesh_axes
+from jgather._primitives.automatic import ByShard
 from jgather._primitives.calls import call_of
-from jgather._primitives.compiling import lower_by_shard, on_shards
 from jgather._primitives.grids.primitives import PRIMITIVES, bind
+from jgather._primitives.meshes import lower_by_shard
 
 
 def _directly(*operands: jax.Array, tree: Any, site: Site) -> jax.Array:
     return backend.run(call_of(operands, tree), site)
 
 
-def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
+def _by_shard(*operands: Any, tree: Any, spec: Spec, mesh: AbstractMesh, is_automatic: bool) -> ByShard:
     call: GridCall = call_of(operands, tree)
-    specs = _work_specs(call)
+    call = replace(call, result=call.result._replace(spec=spec))
+    specs = _work_specs(call, gathers_points=not is_automatic)
     spec, cells = specs[call.result_role], [specs["grid"][axis] for axis in call.cell_axes]
     # Along these mesh axes, each device has only a part of the same elements of the result.
     across = sharding.without(
@@ -54,16 +56,17 @@ def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
 
     present = {role: role for role in specs if getattr(call, role) is not None}
     roles = jax.tree.leaves(replace(call, directions=("coords",) * len(call.directions), **present))  # type: ignore[arg-type]
-    pairs = [(x, specs[role]) for x, role in zip(operands, roles, strict=True)]
-    return sharding.reshard(on_shards(run_shard, mesh, pairs, spec), call.result.spec, mesh)
+    return ByShard(lambda *shards: [run_shard(*shards)], [specs[role] for role in roles], [spec])
 
 
-def _work_specs(call: GridCall) -> dict[Role, Spec]:
+def _work_specs(call: GridCall, gathers_points: bool) -> dict[Role, Spec]:
     """Splits under which each device can work alone: the grid's, then the points' on the mesh axes left."""
     grid = call.result.spec if call.operation == "deposit" else sharding.spec_of(call.grid)
     first, last = call.cell_axes.start, call.cell_axes.stop
     batch, cells, channels = grid[:first], grid[first:last], grid[last:]
-    rank, is_whole = call.coords.ndim - 1, call.operation == "deposit" and _would_move_the_grid(call, cells)
+    rank = call.coords.ndim - 1
+    # Splitting the points of a deposit makes the devices add up whole grids.
+    is_whole = call.operation == "deposit" and (any(cells) or (gathers_points and _has_few_points(call)))
     values = call.result.spec if call.values is None else sharding.spec_of(call.values)
     wishes = [sharding.spec_of(call.coords)[:rank], values[:rank]]
     # The cells and channels come last, so that merging keeps their mesh axes for them.
@@ -80,10 +83,9 @@ def _work_specs(call: GridCall) -> dict[Role, Spec]:
     }
 
 
-def _would_move_the_grid(call: GridCall, cells: Spec) -> bool:
-    """Splitting the points of a deposit makes the devices add up whole grids."""
+def _has_few_points(call: GridCall) -> bool:
     counts = math.prod(call.sizes), math.prod(call.points_shape)
-    return any(cells) or (is_static(counts) and counts[0] > counts[1] * call.corners)
+    return is_static(counts) and counts[0] > counts[1] * call.corners
 
 
 for _primitive in PRIMITIVES.values():

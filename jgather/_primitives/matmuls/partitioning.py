@@ -1,4 +1,4 @@
-"""Lowers the primitive. On an explicit mesh each device groups its own lookups, and no matrix moves."""
+"""Lowers the primitive. On a mesh each device groups its own lookups, and no matrix moves."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,19 +12,21 @@ from jgather._backends.site import Site
 from jgather._base import sharding
 from jgather._base.dtypes import rounded
 from jgather._base.sharding import ArrayType, Spec, mesh_axes
+from jgather._primitives.automatic import ByShard
 from jgather._primitives.calls import call_of
-from jgather._primitives.compiling import lower_by_shard, on_shards
 from jgather._primitives.matmuls import methods
 from jgather._primitives.matmuls.call import MatmulCall, Role
 from jgather._primitives.matmuls.primitives import bind, matmul_p
+from jgather._primitives.meshes import lower_by_shard
 
 
 def _directly(*operands: jax.Array, tree: Any, site: Site) -> jax.Array:
     return methods.run(call_of(operands, tree), site)
 
 
-def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
+def _by_shard(*operands: Any, tree: Any, spec: Spec, mesh: AbstractMesh, is_automatic: bool) -> ByShard:
     call: MatmulCall = call_of(operands, tree)
+    call = replace(call, result=call.result._replace(spec=spec))
     specs = _work_specs(call)
     spec, groups = specs[call.result_role], specs["matrices"][-3]
     # Along these mesh axes, each device has only a part of the same elements of the result.
@@ -40,8 +42,9 @@ def _by_shard(*operands: jax.Array, tree: Any, mesh: AbstractMesh) -> jax.Array:
         # The parts stay wide until they have met, so that the result is rounded once.
         return rounded(lax.psum(bind(own.unrounded()), across), call.result.dtype) if across else bind(own)
 
-    pairs = [(x, specs[name]) for x, name in zip(operands, ("ids", *call.given_roles), strict=True)]
-    return sharding.reshard(on_shards(run_shard, mesh, pairs, spec), call.result.spec, mesh)
+    return ByShard(
+        lambda *shards: [run_shard(*shards)], [specs[name] for name in ("ids", *call.given_roles)], [spec]
+    )
 
 
 def _work_specs(call: MatmulCall) -> dict[str, Spec]:

@@ -1,4 +1,4 @@
-"""The pair on an explicit mesh: each device runs it on its own shard, so the kernels still apply.
+"""The pair on a mesh: each device runs it on its own shard, so the kernels still apply.
 
 A table never moves. Ids and values travel to it, so traffic follows the batch and not the table. The one
 exception is data parallelism over a small table, where combining the devices' results moves less.
@@ -6,6 +6,8 @@ exception is data parallelism over a small table, where combining the devices' r
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +19,15 @@ from jgather._base import sharding
 from jgather._base.canonical import Layout, Plan, count_from_start, in_range, size_vector
 from jgather._base.dtypes import widened
 from jgather._base.sharding import Spec, mesh_axes, spec_of
+from jgather._primitives.automatic import ByShard
 from jgather._primitives.collectives import over_devices
-from jgather._primitives.compiling import on_shards
+from jgather._primitives.meshes import on_shards
 from jgather._primitives.pair import primitives
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, mesh: AbstractMesh) -> jax.Array:
     layout = Layout(table.shape, ids.shape, plan.axis)
-    table_spec, ids_spec, values_spec = _work_specs(table, ids, layout, follow_ids=True)
+    table_spec, ids_spec, values_spec = _work_specs(spec_of(table), spec_of(ids)[:-1], layout)
     row_axes = mesh_axes(table_spec[axis] for axis in layout.indexed_axes)
 
     def read_shard(shard: jax.Array, ids: jax.Array) -> jax.Array:
@@ -33,7 +36,8 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, mesh: 
         ids, local_plan = _localise(ids, layout, table_spec, plan)
         return _merge_disjoint(primitives.gather(shard, ids, local_plan), row_axes)
 
-    values = on_shards(read_shard, mesh, [(table, table_spec), (ids, ids_spec)], values_spec)
+    by_shard = ByShard(lambda *shards: [read_shard(*shards)], [table_spec, ids_spec], [values_spec])
+    values = on_shards(by_shard, mesh, [table, ids])
     values = sharding.reshard(values, primitives.values_spec(table, ids, layout), mesh)
     if plan.in_bounds and not layout.is_empty:
         return values
@@ -41,18 +45,33 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, mesh: 
 
 
 def scatter(
-    table: jax.Array,
-    ids: jax.Array,
-    values: jax.Array,
+    table: Any,
+    ids: Any,
+    values: Any,
     plan: Plan,
     combine: Combine,
     onto_zeros: bool,
+    spec: Spec,
     mesh: AbstractMesh,
-) -> jax.Array:
+    is_automatic: bool,
+) -> ByShard:
     layout = Layout(table.shape, ids.shape, plan.axis)
     is_real_extreme = combine in ("max", "min") and not jnp.issubdtype(table.dtype, jnp.complexfloating)
-    follow_ids = (combine == "sum" or is_real_extreme) and _table_is_cheaper_to_move(table, layout)
-    table_spec, ids_spec, values_spec = _work_specs(table, ids, layout, follow_ids)
+    can_meet = (combine == "sum" or is_real_extreme) and table.dtype != jnp.bool_
+    has_split_rows = any(spec[axis] for axis in layout.indexed_axes)
+    is_small = not layout.is_static or math.prod(layout.sizes) <= math.prod(layout.lookups_shape)
+    lookups = spec_of(ids)[:-1]
+    follows_ids = can_meet and is_small and not has_split_rows
+    if is_automatic:  # The devices then add up whatever XLA's partitioner would, except a large split table.
+        lookups = sharding.merged_spec([lookups, spec_of(values)])  # XLA leaves constant ids whole.
+        follows_ids = can_meet and (is_small or not has_split_rows)
+        if follows_ids and combine == "sum" and onto_zeros:
+            taken = mesh_axes(lookups[axis] for axis in layout.lookup_axes)
+            spec = tuple(
+                sharding.without(x, taken) if n in layout.indexed_axes else x for n, x in enumerate(spec)
+            )
+    followed = lookups if follows_ids else ((),) * len(lookups)
+    table_spec, ids_spec, values_spec = _work_specs(spec, followed, layout)
     lookup_axes = mesh_axes(values_spec[axis] for axis in layout.lookup_axes)
 
     def update_shard(shard: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
@@ -68,8 +87,13 @@ def scatter(
         sums = lax.psum(primitives.sum_onto_zeros(wide, ids, values, local_plan), lookup_axes)
         return (sums if onto_zeros else wide + sums).astype(shard.dtype)
 
-    operands = [(table, table_spec), (ids, ids_spec), (values, values_spec)]
-    return sharding.reshard(on_shards(update_shard, mesh, operands, table_spec), spec_of(table), mesh)
+    gathers_lookups = bool(sharding.without(mesh_axes(lookups), mesh_axes(values_spec)))
+    return ByShard(
+        lambda *shards: [update_shard(*shards)],
+        [table_spec, ids_spec, values_spec],
+        [table_spec],
+        suits_xla=gathers_lookups and (is_small or not has_split_rows),
+    )
 
 
 def _merge_disjoint(values: jax.Array, axes: tuple[str, ...]) -> jax.Array:
@@ -82,22 +106,13 @@ def _merge_disjoint(values: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return lax.bitcast_convert_type(lax.psum(bits, axes), values.dtype)
 
 
-def _table_is_cheaper_to_move(table: jax.Array, layout: Layout) -> bool:
-    if table.dtype == jnp.bool_ or any(spec_of(table)[axis] for axis in layout.indexed_axes):
-        return False
-    return not layout.is_static or math.prod(layout.sizes) <= math.prod(layout.lookups_shape)
-
-
-def _work_specs(
-    table: jax.Array, ids: jax.Array, layout: Layout, follow_ids: bool
-) -> tuple[Spec, Spec, Spec]:
+def _work_specs(table: Spec, lookups: Sequence[tuple[str, ...]], layout: Layout) -> tuple[Spec, Spec, Spec]:
     """Splits of table, ids and values under which each device can work alone.
 
-    They keep the table's split. With `follow_ids` they keep the ids' too, on mesh axes that it leaves free.
+    They keep the table's split, and the lookups' on mesh axes that it leaves free.
     """
-    table_spec = list(spec_of(table))
-    taken = mesh_axes(table_spec)
-    values_spec = [sharding.without(names, taken) if follow_ids else () for names in spec_of(ids)[:-1]]
+    table_spec = list(table)
+    values_spec = [sharding.without(names, mesh_axes(table)) for names in lookups]
     for t, v in layout.shared_axes:
         table_spec[t] = values_spec[v] = table_spec[t] or values_spec[v]
     windows = [v for _, v in layout.window_axes]

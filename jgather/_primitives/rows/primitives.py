@@ -55,20 +55,24 @@ def _run_by_kernel(call: RowCall, site: Site) -> Arrays | None:
     return [kernels.run(problem, _types(call)[0])] if kernels else None
 
 
+def _tables(call: RowCall) -> Any:
+    return call.target, call.slots.recipe and call.slots.recipe.direction
+
+
 def _wait_for_values(call: Wait) -> Arrays:
     return [ordering.zero_after(call.tables[0].ids, [call.results, [(x.ids, x.values) for x in call.tables]])]
 
 
 def _wait_for_recipes(call: Wait, site: Site) -> Arrays | None:
     """Waiting for values that kernels never read would keep them from being dropped."""
-    if not all(_kernels_for(RowCall("squares", slots), site)[0] for slots in call.tables):
+    if not all(_kernels_for(RowCall("squares", slots), site.on_a_shard)[0] for slots in call.tables):
         return None
     read = [(slots.recipe.groups, slots.recipe.terms) for slots in call.tables if slots.recipe]
     return [ordering.zero_after(read[0][0], [call.results, read])]
 
 
-group = shortcut("jgather_group", plain.group, _group_types, _group_by_kernel)
-run = shortcut("jgather_rows", plain.run, _types, _run_by_kernel)
+group = shortcut("jgather_group", plain.group, _group_types, _group_by_kernel, lambda _: ())
+run = shortcut("jgather_rows", plain.run, _types, _run_by_kernel, _tables)
 wait = shortcut(
     "jgather_wait", _wait_for_values, lambda _: [jax.ShapeDtypeStruct((), np.int32)], _wait_for_recipes
 )

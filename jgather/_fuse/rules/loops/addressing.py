@@ -1,6 +1,7 @@
 """How one edge finds its part of an array in memory: always as whole rows of a table with two axes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -87,6 +88,12 @@ def read_by_position(rows: jax.Array, table: Table, dims: Dims, position: Positi
     return take_rows(rows, _linear(places, ids_shape)).reshape(own)
 
 
+def groups_along(dims: Sequence[Axes], edges: Axes) -> int:
+    """How many groups of consecutive edges have their own rows, in a table that counts through `dims`."""
+    pairs = zip(flat(dims[:1]), edges, strict=False)
+    return size(own for own, _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
+
+
 def _order_in_memory(graph: Graph, eqn: Any) -> list[int]:
     """Of a table's axes. A transpose before a gather or after a scatter is undone for free."""
     if eqn.primitive.name == "gather":
@@ -121,6 +128,19 @@ class Lookup:
     def _varies(self, axis: int) -> bool:
         own = (self._windows.sliced | self._windows.batches).get(axis)
         return own is not None and bool(self._dims[own])
+
+    @property
+    def row_dims(self) -> list[Axes]:
+        """The edges' axes that alone choose the place on each axis of the rows, if any do."""
+        windows = self._windows
+        places = windows.sliced | windows.batches
+        return [
+            self._dims[places[axis]]
+            if axis in places and axis not in windows.components and windows.values[places[axis]] == length
+            else ()
+            for axis in self.table.order[: self.table.leading]
+            if (length := windows.table[axis]) > 1
+        ]
 
     @property
     def ids_shape(self) -> list[int]:

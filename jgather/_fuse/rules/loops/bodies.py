@@ -1,5 +1,6 @@
 """Turns a pass into a `Loop`: the user's own equations for one edge, with the edges' axes at length 1."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jgather._base.loops import Loop
 from jgather._fuse import cost
-from jgather._fuse.analysis.axes import Dims, flat
+from jgather._fuse.analysis.axes import Dims, among, flat
 from jgather._fuse.analysis.edge_regions import EdgeRegion
 from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.graph import Graph, jaxpr_of
@@ -99,6 +100,30 @@ class Body:
         body = jaxpr_of(jaxpr.invars, jaxpr.outvars, Graph(jaxpr.eqns, jaxpr.outvars).equations())
         streamed = sum(operand.is_streamed for operand in self.operands)
         return Loop(count, body, streamed, tuple(outlet.sink for outlet in self.outlets))
+
+    def groups(self) -> list[int]:
+        """For each operand and then each sink, how many groups of consecutive edges have their own rows."""
+        region, found = self._region, dict.fromkeys(self.operands, 0)
+
+        def groups_along(dims: Sequence[Any]) -> int:
+            return addressing.groups_along(dims, region.axes)
+
+        for eqn in self._pass.eqns:
+            for place in self._in_memory(eqn):
+                operand = self._operand(eqn, place)
+                pairs = zip(region.dims[eqn][place], operand.var.aval.shape, strict=True)
+                dims = (
+                    Lookup(region, eqn).row_dims if operand.is_looked_up else [x for x, n in pairs if n > 1]
+                )
+                own = region.count if operand.is_streamed else groups_along(dims)
+                found[operand] = math.gcd(found[operand], own)
+        kept = (among(region.axes, flat(region.dims[eqn][-1])) for eqn in self.reductions)
+        return [
+            *found.values(),
+            *[region.count] * len(self._pass.stores),
+            *(groups_along([axes]) for axes in kept),
+            *(math.gcd(*(groups_along(Lookup(region, x).row_dims) for x in eqns)) for eqns in self.scatters),
+        ]
 
     def _in_memory(self, eqn: JaxprEqn) -> list[int]:
         region = self._region

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jgather._backends.cpu import programs
+from jgather._base.loops import Loop
 from jgather._fuse import cost
 from jgather._fuse.analysis.edge_regions import EdgeRegion
 from jgather._fuse.analysis.primitives import Kind, kind_of
@@ -15,15 +16,21 @@ from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting
 from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import is_constant
-from jgather._fuse.rules.loops.emitting import steps_of, stores_of
+from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.planning import plans
+from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 from jgather._jaxpr.access import is_indexing
 
 
 def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
     if setting.why_no_kernels or setting.keeps_bits:
         return
-    for plan in plans(graph, _fits_a_program, is_repeatable=True, byte_cost=cost.SAVED_BYTE):
+    # On a mesh XLA may keep one pass and not another, and it rounds in its own way.
+    is_repeatable = not setting.site.stand_ins
+    for plan in plans(graph, _fits_a_program, is_repeatable, cost.SAVED_BYTE, setting.site):
+        if reason := why_not_shared(plan.region, setting.site):
+            yield Refusal(plan.lookups, reason)
+            continue
         if plan.is_mostly_dense:
             yield Refusal(plan.lookups, "the work around it is mostly dense, which XLA runs well")
             continue
@@ -38,13 +45,21 @@ def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]
         time = (
             sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count * cost.PROGRAM_TIME
         )
-        runs = [functools.partial(programs.run, program) for program in compiled]
+        runs = [
+            shared(body, functools.partial(programs.run, program), _prepared, setting.site)
+            for body, program in zip(plan.bodies, compiled, strict=True)
+        ]
         listings = functools.partial(_listings, compiled)
         after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
         steps, stores = steps_of(plan, runs), stores_of(plan, _why_not_in_a_program)
         yield Rewrite(
             plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores
         )
+
+
+def _prepared(loop: Loop) -> Run | None:
+    program = programs.compile_loop(loop)
+    return None if isinstance(program, str) else functools.partial(programs.run, program)
 
 
 def _listings(compiled: list[Any]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jgather._backends.site import Site
 from jgather._base.limits import MAX_ROWS
 from jgather._fuse import cost
 from jgather._fuse.analysis.edge_regions import EdgeRegion
@@ -42,13 +43,24 @@ class Plan(NamedTuple):
         return any(var.aval.size > cost.DENSE_PER_LOOKED_UP * looked_up for var in made)
 
     @property
+    def has_separate_examples(self) -> bool:
+        """Whether each group of consecutive edges has its own rows in every table, as under `vmap`."""
+        pairs = (pair for body in self.bodies for pair in zip(body.operands, body.groups(), strict=False))
+        counts = [groups for operand, groups in pairs if operand.table]
+        return min(counts, default=1) > 1
+
+    @property
     def work(self) -> float:
         eqns = [eqn for own in self.schedule.passes for eqn in own.eqns]
         return sum(cost.work(eqn) + cost.CACHED_BYTE * passes.reading(self.region, eqn) for eqn in eqns)
 
 
 def plans(
-    graph: Graph, fits: Callable[[EdgeRegion, JaxprEqn], bool], is_repeatable: bool, byte_cost: float
+    graph: Graph,
+    fits: Callable[[EdgeRegion, JaxprEqn], bool],
+    is_repeatable: bool,
+    byte_cost: float,
+    site: Site,
 ) -> Iterator[Plan]:
     """For each region, the choice of edge axes that seems to gain the most. Large lookups come first."""
     seeds = [eqn for eqn in graph.equations() if is_indexing(eqn) and not cost.is_small([eqn])]
@@ -59,6 +71,8 @@ def plans(
         admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
         regions = [EdgeRegion(graph, seed, along, admitted) for along in _choices_of_edges(seed)]
         found = [_plan(region, is_repeatable, byte_cost) for region in regions if region.dims]
+        # A mesh probably splits the examples, so there they stay among the edges' axes, however few they are.
+        found = [plan for plan in found if site.stand_ins and plan.has_separate_examples] or found
         if best := max(
             found, key=lambda plan: plan.before.total - plan.memory.total - plan.work, default=None
         ):

@@ -14,22 +14,25 @@ from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting
 from jgather._fuse.rules.loops import tiling
 from jgather._fuse.rules.loops.edge_programs import suits_a_program
-from jgather._fuse.rules.loops.emitting import steps_of, stores_of
+from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.planning import Plan, plans
+from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 
 
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
     """For regions that an edge program could not hold. Accelerators get them only if `memory` asks."""
-    if setting.keeps_bits or (setting.memory is None and setting.platform != "cpu") or setting.is_partitioned:
+    is_split_by_xla = setting.site.on_a_shard.partitioned
+    if setting.keeps_bits or (setting.memory is None and setting.platform != "cpu") or is_split_by_xla:
         return
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
-    for plan in plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost):
+    for plan in plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost, site=setting.site):
         unsuited = [eqn for eqn in plan.region.dims if not suits_a_program(plan.region, eqn)]
         is_mostly_unsuited = sum(map(cost.work, unsuited)) >= cost.TILED_SHARE * plan.before.time
         if plan.is_mostly_dense and setting.memory is None:
             continue
         if setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory):
-            yield _rewrite(plan, setting)
+            reason = why_not_shared(plan.region, setting.site)
+            yield Refusal(plan.lookups, reason) if reason else _rewrite(plan, setting)
 
 
 def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
@@ -45,7 +48,12 @@ def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
     stored = sum(cost.nbytes(var) for own in plan.schedule.passes for var in own.stores)
     after += Cost(bytes=held // turns, on_huge_pages=0 if setting.why_no_kernels else stored)
     is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
-    runs = [functools.partial(_tiled, body.loop, turns, not setting.why_no_kernels) for body in plan.bodies]
+    has_kernels = not setting.why_no_kernels
+    prepare = functools.partial(_prepared, math.ceil(region.count / turns), has_kernels)
+    runs = [
+        shared(body, functools.partial(_tiled, body.loop, turns, has_kernels), prepare, setting.site)
+        for body in plan.bodies
+    ]
     steps, stores = steps_of(plan, runs), stores_of(plan, lambda _: None)
     return Rewrite(
         plan.lookups, plan.before, after, steps, "tiles", is_needed, stores=stores, calls_kernels=False
@@ -60,6 +68,11 @@ def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
     turns = max(min(max(for_memory, min(for_cache, for_threads)), -(-count // cost.SHORTEST_TILE)), 1)
     # Tiles that divide the edges evenly need no mask.
     return next((n for n in range(turns, max(for_memory - 1, turns * 2 // 3), -1) if count % n == 0), turns)
+
+
+def _prepared(length: int, has_kernels: bool, part: Loop) -> Run:
+    """For one device's share of the edges, in tiles that are no longer than on one device."""
+    return functools.partial(_tiled, lambda: part, math.ceil(part.count / length), has_kernels)
 
 
 def _tiled(

@@ -32,7 +32,7 @@ def run(loop: Loop, operands: Sequence[jax.Array], turns: int, has_kernels: bool
         edges = first.astype(np.int32) + lax.iota(np.int32, length)
         outputs = body(edges, [lax.dynamic_slice_in_dim(x, first, length) for x in streamed])
         is_new = edges >= number * length if turns * length > loop.count else None
-        pairs = zip(loop.sinks, results, _by_sink(loop, outputs), strict=True)
+        pairs = zip(loop.sinks, results, by_sink(loop, outputs), strict=True)
         return [_added(sink, result, own, first, is_new) for sink, result, own in pairs]
 
     starts = _starts(loop, operands, has_kernels)
@@ -45,13 +45,21 @@ def _with_sums_apart(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     return bind(eqn, [opaque(operands[0])] if is_a_sum else operands)
 
 
-def _by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
+def at_once(sink: Sink, outputs: list[jax.Array]) -> jax.Array:
+    """A sink's result, from its outputs on all the edges."""
+    if isinstance(sink, loops.Store):
+        return outputs[0]
+    types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in outputs]
+    return _added(sink, _start(sink, *types), outputs, None, None)
+
+
+def by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
     waiting = iter(outputs)
     return [[next(waiting) for _ in range(loops.output_count(sink))] for sink in loop.sinks]
 
 
 def _starts(loop: Loop, operands: Sequence[jax.Array], has_kernels: bool) -> list[jax.Array]:
-    sinks = list(zip(loop.sinks, _by_sink(loop, [atom.aval for atom in loop.body.outvars]), strict=True))
+    sinks = list(zip(loop.sinks, by_sink(loop, [atom.aval for atom in loop.body.outvars]), strict=True))
     rows = [types[0] for sink, types in sinks if isinstance(sink, loops.Store)]
     stores = [jax.ShapeDtypeStruct((loop.count, *row.shape), row.dtype) for row in rows]
     blanks = iter(calling.blanks(stores, operands) if has_kernels and stores else map(jnp.zeros_like, stores))

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jgather._backends.site import Site
 from jgather._base.dtypes import accumulator
 from jgather._fuse import cost
 from jgather._fuse.analysis import axes
@@ -52,9 +53,7 @@ def _rewrite(graph: Graph, setting: Setting, dot: Any, side: int) -> Rewrite | N
     result_dims = axes.name(result.aval.shape)
     dims = axes.operand_dims(dot, result_dims)
     assert dims
-    planner = _Planner(
-        graph, accumulator(result.aval.dtype), dot.params["precision"], setting.platform == "cpu"
-    )
+    planner = _Planner(graph, accumulator(result.aval.dtype), dot.params["precision"], setting.site)
     plan = planner.plan(
         dot.invars[side], dims[side], _Other(dot.invars[1 - side], dims[1 - side]), result_dims
     )
@@ -81,8 +80,8 @@ class _Other(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, graph: Graph, dtype: np.dtype, precision: Any, may_widen: bool) -> None:
-        self._graph, self._dtype, self._precision, self._may_widen = graph, dtype, precision, may_widen
+    def __init__(self, graph: Graph, dtype: np.dtype, precision: Any, site: Site) -> None:
+        self._graph, self._dtype, self._precision, self._site = graph, dtype, precision, site
         self._beside: list[Atom] = []  # The pieces of the concatenations that have been met.
 
     def plan(self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0) -> Plan:
@@ -176,9 +175,11 @@ class _Planner:
         sides = [stored(self._graph, x.atom, x.dims).atom for x in operands]
         is_wider = self._dtype.itemsize > eqn.outvars[0].aval.dtype.itemsize and self._dtype == np.float64
         is_safe = is_wider or any(side is piece for side in sides for piece in self._beside)
-        if not is_safe and not (self._may_widen and self._dtype == np.float32):
+        if not is_safe and not (self._site.platform == "cpu" and self._dtype == np.float32):
             return None
-        planner = self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, False)
+        planner = (
+            self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, self._site)
+        )
         plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
         join = lambda a, b: algebra.SIGNED[eqn.primitive.name](a, b).astype(self._dtype)  # noqa: E731
         plan = algebra.joined(plans, eqn, functools.partial(algebra.combined, join))
@@ -192,7 +193,7 @@ class _Planner:
     def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims) -> Plan | None:
         if not (place := place_of(gather, whole.dims)):
             return None
-        segments, theirs, kept = Segments(place), flat(other.dims), flat(out)
+        segments, theirs, kept = Segments(place, self._site), flat(other.dims), flat(out)
         edges, itemsize = segments.edges, self._dtype.itemsize
         table_axes = (*place.shared, segments.rows)
 
@@ -216,12 +217,15 @@ class _Planner:
         if not edges or size(without(place.shared, place.axes)) < cost.NARROWEST_MOVE:
             return None
         if not among(edges, theirs) and not without(place.axes, kept):
-            found += algebra.product_cost(table_axes, theirs, (*kept, segments.rows), itemsize)
+            found += segments.on_rows(
+                algebra.product_cost(table_axes, theirs, (*kept, segments.rows), itemsize)
+            )
             found, emit = found + Cost(cost.lookups(Kind.GATHER, size(place.axes), size(kept))), looked_up
         elif not without(edges, theirs) and not among(edges, kept):
             found += segments.sum_cost(theirs, itemsize) + segments.sum_cost((), itemsize)
             sums = (*without(theirs, edges), segments.rows)
-            found, emit = found + algebra.product_cost(table_axes, sums, kept, itemsize), summed
+            found += segments.on_rows(algebra.product_cost(table_axes, sums, kept, itemsize))
+            emit = summed
         else:
             return None
         return Plan(found, [*gather.invars, other.atom], [gather], emit, moves=True)

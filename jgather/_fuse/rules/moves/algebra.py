@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jgather._backends.site import Site
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Axes, Axis, Dims, align, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Place
@@ -84,10 +85,11 @@ class Segments:
     """A table's rows, with one more at each end for the ids that fall outside it.
 
     A lookup clamps such ids and its transpose drops them. In this form both share one sum by segment.
+    On a mesh every device has all these rows, since split ones would all have to shift by one.
     """
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, place: Place, site: Site) -> None:
+        self._place, self._site = place, site
         self.rows = Axis(place.access.row_count + 2)
 
     @property
@@ -114,6 +116,7 @@ class Segments:
         """The table, with what a bad id reads at each end."""
         row, axis = without(self._place.shared, self.batches), len(self.batches)
         array = table.to((*((a,) for a in self.batches), self._place.indexed, *((a,) for a in row)))
+        array = self._site.whole(array, [axis])
         ends = [lax.index_in_dim(array, end, axis) for end in (0, array.shape[axis] - 1)]
         if not self._place.access.clamps:
             ends = [jnp.full_like(end, fill) for end in ends]
@@ -123,6 +126,7 @@ class Segments:
         """The sums, with those of the bad ids dropped or added to the nearest rows."""
         row, axis = without(sums.axes, self.leading), len(self.batches)
         array = jnp.moveaxis(sums.to(tuple((a,) for a in self.leading + row)), axis, 0)
+        array = self._site.whole(array, [0])
         inner = array[1:-1]
         if self._place.access.clamps:
             number = lax.broadcasted_iota(np.int32, inner.shape, 0)
@@ -146,6 +150,11 @@ class Segments:
         zeros = jnp.zeros([axis.size for axis in self.leading + row], terms.array.dtype)
         updates = terms.to(tuple((axis,) for axis in edges + row))
         return Named(lax.scatter_add(zeros, self._ids(values), updates, numbers), self.leading + row)
+
+    def on_rows(self, work: Cost) -> Cost:
+        """Each device of a mesh repeats work on the rows, but has only its share of the edges."""
+        repeats = self._site.devices if self._site.partitioned and not self.batches else 1
+        return Cost(work.time * repeats, work.bytes)
 
     def sum_cost(self, axes: Axes, itemsize: int) -> Cost:
         edges = self.batches + self.edges

@@ -37,7 +37,7 @@ def sums_of_products(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
             is_a_sum
             and is_float(eqn.outvars[0])
             and not setting.keeps_bits
-            and (found := _rewrite(graph, eqn))
+            and (found := _rewrite(graph, setting, eqn))
         ):
             yield found
 
@@ -55,7 +55,7 @@ def is_only_summed(graph: Graph, var: Any, depth: int = 0) -> bool:
     return depth < 2 * _DEEPEST and var not in graph.results and all(map(sums_it, graph.users.get(var, ())))
 
 
-def _rewrite(graph: Graph, eqn: Any) -> Rewrite | None:
+def _rewrite(graph: Graph, setting: Setting, eqn: Any) -> Rewrite | None:
     (result,) = eqn.outvars
     scatters = eqn.primitive.name == "scatter-add"
     terms = eqn.invars[2 if scatters else 0]
@@ -63,7 +63,7 @@ def _rewrite(graph: Graph, eqn: Any) -> Rewrite | None:
     place = place_of(eqn, dims) if scatters else None
     if terms.aval.size <= cost.SMALL or (scatters and not place):
         return None
-    segments = Segments(place) if place else None
+    segments = Segments(place, setting.site) if place else None
     summed = (segments.edges,) if segments else tuple(dims[axis] for axis in eqn.params["axes"])
     dtype = accumulator(result.aval.dtype)
     plan = _Planner(graph, summed, segments, dtype).plan(terms, dims, ())
@@ -214,6 +214,7 @@ class _Planner:
         moved = algebra.product_cost(
             leading + without(rows.axes, summed), matrix.axes, kept(), self._dtype.itemsize
         )
+        moved = self._segments.on_rows(moved) if self._segments else moved
         return Plan(
             sums.cost + moved + self._sum_cost(()), [*sums.atoms, matrix.atom], [dot], emit, moves=True
         )
