@@ -230,3 +230,14 @@ def test_on_an_accelerator_only_exactness_changes(platform):
     wide_table = f"tensor<{EDGES}x{WIDTH}xf32>) -> tensor<{NODES}x{WIDTH}xf32>"
     assert wide_table in operations(jgather.fuse(step), jnp.bfloat16)[1]
     assert wide_table not in operations(step, jnp.bfloat16)[1]
+
+
+@pytest.mark.optimized
+def test_a_sum_beside_the_kernels_writes_out_no_broadcast():
+    def f(x, a, b, ids):
+        rows = x[ids].sum(1)
+        return (rows * a).sum(-1), (rows * b).sum(-1), rows[::-1] * a + rows[:, ::-1] * b, rows
+
+    args = jnp.ones((50, 4, 16)), jnp.ones((4, 16)), jnp.ones((4, 16)), np.zeros((2000, 8), np.int32)
+    assert temporary_bytes(jgather.fuse(f), *args) < 2000 * 64
+    assert_same(jgather.fuse(f)(*args), f(*args))

@@ -98,7 +98,10 @@ def test_a_native_sum_on_the_host_is_refused():
             jax.jit(offloaded).lower(array(1000, 64), ids(512), array(512, 64))
 
 
-@pytest.mark.parametrize(("name", "memory", "share"), [("mpnn", None, 0.2), ("gatv2", 2**28, 0.3)])
+@pytest.mark.parametrize(
+    ("name", "memory", "share"),
+    [("mpnn", None, 0.2), ("edge_conv", None, 0.5), ("mesh", None, 0.7), ("gatv2", 2**28, 0.3)],
+)
 def test_fuse_saves_memory_on_a_large_graph(name, memory, share):
     program = catalogue.PROGRAMS[name]
     half, whole = (program.inputs(np.random.default_rng(0), scale) for scale in (0.5, 1))

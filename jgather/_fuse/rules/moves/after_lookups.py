@@ -159,7 +159,7 @@ class _Planner:
 
         def join(*parts: Named) -> Named:
             if not in_out:
-                return functools.reduce(functools.partial(algebra.combined, jnp.add), parts)
+                return algebra.added(*parts)
             return Named.of(jnp.concatenate(list(map(Named.to, parts, outs)), in_out[0]), out)
 
         return algebra.joined(plans, eqn, join)
@@ -181,8 +181,14 @@ class _Planner:
             self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, self._site)
         )
         plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
-        join = lambda a, b: algebra.SIGNED[eqn.primitive.name](a, b).astype(self._dtype)  # noqa: E731
-        plan = algebra.joined(plans, eqn, functools.partial(algebra.combined, join))
+
+        def join(first: Named, second: Named) -> Named:
+            both = algebra.added(
+                first, Named(-second.array, second.axes) if eqn.primitive.name == "sub" else second
+            )
+            return both if is_safe else Named(both.array.astype(self._dtype), both.axes)
+
+        plan = algebra.joined(plans, eqn, join)
 
         def emit(values: Values) -> Named:
             with x64_for([jax.ShapeDtypeStruct((), planner._dtype)]):

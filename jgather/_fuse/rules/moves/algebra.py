@@ -1,5 +1,6 @@
 """Arrays with named axes, and the lookups and sums by segment that the moves are written in."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from jgather._jaxpr.walking import Atom
 class Named(NamedTuple):
     array: jax.Array  # With one axis for each name.
     axes: Axes
+    terms: tuple["Named", ...] = ()  # If it is a sum that a later one may regroup.
 
     @classmethod
     def of(cls, array: jax.Array, dims: Dims) -> "Named":
@@ -34,7 +36,15 @@ def combined(operation: Callable[..., jax.Array], *parts: Named) -> Named:
     """Element by element, with the axes of all the parts."""
     widest = max(parts, key=lambda part: part.array.size)
     axes = tuple(dict.fromkeys(axis for part in (widest, *parts) for axis in part.axes))
-    return Named(operation(*(align(*part, axes) for part in parts)), axes)
+    return Named(operation(*(align(part.array, part.axes, axes) for part in parts)), axes)
+
+
+def added(*parts: Named) -> Named:
+    """The smallest terms first, so that those of the rows are not added on every edge."""
+    terms = sorted(
+        (term for part in parts for term in part.terms or [part]), key=lambda term: term.array.size
+    )
+    return functools.reduce(functools.partial(combined, jnp.add), terms)._replace(terms=tuple(terms))
 
 
 def contracted(first: Named, second: Named, kept: Axes, precision: Any) -> Named:
