@@ -12,7 +12,6 @@ from jax.extend.core import get_opaque_trace_state
 from jgather._fuse.calling import nnx_objects
 
 ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct, np.ndarray)
-NUMBERS = (int, float, complex, np.number, np.bool_)
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
