@@ -43,10 +43,10 @@ def check_grads(
     finds that element by halving, so a large argument costs few more calls than a small one.
 
     Where it can, it also runs `f` in float64, which makes the check sharp for half precision and for long
-    sums. For half precision that overrides the casts inside `f` and its rules, if `f` can be jitted. Without
-    that run, only errors that show through the rounding of `f` are found, which in bfloat16 may need a factor
-    of 2. At a kink, such as a tie in a maximum, any slope between those on either side passes. A NaN never
-    does. The directions are seeded, so the outcome is repeatable.
+    sums. For half precision, that run also overrides the casts inside `f` and its derivative rules, if `f`
+    can be jitted. Without it, only errors larger than the rounding of `f` are found, so in bfloat16 a
+    derivative may have to be wrong by a factor of 2. At a kink, such as a tie in a maximum, any slope between
+    those on either side passes. A NaN never does. The random directions are seeded, so the outcome repeats.
 
     Args:
         f: A pure function. It may take and return pytrees.

@@ -23,7 +23,7 @@ _NAME = "quantized.Table"
 class Table(NamedTuple):
     """A float array in 8 or 4 bits, which `gather` and `gather_reduce` read. `quantize` makes one.
 
-    It is a pytree with one uint8 array, which has the data's axes but for the last. So `jax.device_put`
+    It is a pytree with one uint8 array, whose leading axes are the data's. So `jax.device_put`
     splits it by rows, `jax.vmap` maps it, and checkpointers and `jax.export` take it. It has no gradient.
     Its `len` is its number of rows, which only `gather` and `gather_reduce` can look up.
 

@@ -93,7 +93,8 @@ def embedding_bag(
     Bags are the rows of a 2-D `input`, or start at `offsets` in a 1-D one. With `include_last_offset` the
     last offset is where the last bag ends. Row `padding_idx` is left out, and an empty bag gives zeros.
     Unlike in `jgather.gather_reduce`, the first maximum gets all of the gradient. The other options are those
-    of `embedding`. The looked-up rows are never stored, unless `max_norm` has a `norm_type` other than 2.
+    of `embedding`. Like `gather_reduce` it avoids storing the rows, unless `max_norm` has a `norm_type`
+    other than 2.
 
     >>> table = jnp.array([[1.0], [2.0], [4.0]])
     >>> jgather.dialects.torch.embedding_bag([0, 1, 2], table, [0, 2, 2]).tolist()

@@ -55,8 +55,8 @@ def map_coordinates(
             `"grid-wrap"`, `b a b` for `"mirror"`, and `c b a` for `"reflect"` or `"grid-mirror"`. From order
             2 on, `"constant"` gives `cval` for every point beyond the end cells, and `"wrap"` has a period
             of one cell less than the axis.
-        cval: A number, which is cast to the dtype of `input`. From order 2 on, it is rounded to an
-            integer as SciPy rounds it. It may be traced and differentiated.
+        cval: A number, which is cast to the dtype of `input`. For an integer `input` from order 2 on, it is
+            rounded as SciPy rounds it. It may be traced and differentiated.
         prefilter: Whether a spline passes through the cells, which takes a pass over all of `input` for each
             axis. If not, the cells are the spline's coefficients, and it smooths them.
     """

@@ -26,8 +26,8 @@ def export(
     """`jax.export.export` and then `serialize`, for a program that keeps jgather's CPU kernels.
 
     Call the result with arguments or their `jax.ShapeDtypeStruct`s to get the bytes, which `load` reads.
-    They hold the program twice: with the kernels, and as plain StableHLO for a library that does not fit.
-    Large constants are stored once. Kernels need static shapes.
+    They hold the program twice: with the kernels, and as plain StableHLO in case the jgather that loads it
+    has other kernels or none. Large constants are stored once. Kernels need static shapes.
 
     >>> table, ids = jnp.ones((100, 64)), jnp.zeros((512, 8), int)
     >>> saved = jgather.serving.export(jax.jit(jgather.gather_reduce))(table, ids)

@@ -22,9 +22,9 @@ from jgather.sparse._rows import of_sums
 
 
 def grad(f: Callable[..., Any], *, sparse: Any, has_aux: bool = False) -> Callable[..., Any]:
-    """`jax.grad` in the first argument, where the gradient of each marked table is a `Rows`.
+    """`jax.grad` in the first argument, where each table that `sparse` marks gets a `Rows` as its gradient.
 
-    Time and memory follow the number of lookups, not the size of the table.
+    Time and memory grow with the number of lookups, and not with the size of the table.
 
     >>> def loss(params, ids):
     ...     return (jgather.gather(params["table"], ids) @ params["weights"]).sum()

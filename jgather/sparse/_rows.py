@@ -57,8 +57,9 @@ class _NamedWithAdvice(type):
 class Rows(metaclass=_NamedWithAdvice):
     """Some rows of an array that is zero elsewhere: `dense[ids[i]] = values[i]`.
 
-    `ids` holds each row once, in rising order. The number of slots is static, so spare ones follow, with
-    the id `shape[0]` and zeros. The constructor sums repeated rows.
+    `ids` holds each row once, in rising order. A place for one id and its row is called a slot. The number of
+    slots is fixed, so the last ones may be spare: they hold the id `shape[0]` and zeros. The constructor sums
+    repeated rows.
 
     >>> rows = jgather.sparse.Rows([2, 0, 2], jnp.array([[1.0], [2.0], [4.0]]), (4, 1))
     >>> rows.ids.tolist(), rows.values.tolist()
@@ -66,12 +67,12 @@ class Rows(metaclass=_NamedWithAdvice):
     >>> rows.to_dense().tolist()
     [[2.0], [0.0], [5.0], [0.0]]
 
-    This is TensorFlow's `IndexedSlices`, or a coalesced sparse tensor in PyTorch. It is a pytree whose ids
-    have an opaque dtype, so arithmetic mapped over its leaves raises. Mapping
+    This is TensorFlow's `IndexedSlices`, or a coalesced sparse tensor in PyTorch. It is a pytree, but mapping
+    arithmetic over its leaves raises an error, so that the ids cannot be scaled by mistake. Mapping
     `jnp.zeros_like` gives only spare slots. `vmap` and `scan` stack the ids and values, and keep `shape`.
 
-    `array + rows` adds to those rows only, and `rows + rows` is `sparse.add`; so with `-`. `-rows`,
-    `rows * scalar` and `rows / scalar` keep the slots, and the dtype of floats. An update from
+    `array + rows` adds to those rows only, `rows + rows` is `sparse.add`, and subtraction works likewise.
+    `-rows`, `rows * scalar` and `rows / scalar` keep the slots, and the dtype of floats. An update from
     `jgather.optim` is rounded stochastically as it is added to an array in half precision.
 
     Args:
