@@ -81,11 +81,14 @@ class Site:
             # Offloaded by `compute_on`. It gets the plain forms, like the program around it.
             platform, ban = "other", "an accelerator's program cannot call a kernel on its host"
         is_automatic = isinstance(axes, mlir.ShardingContext) and devices > 1 and not for_export
-        # GSPMD, which jax 0.10 offers in place of Shardy, crashes on the callback.
-        is_automatic &= jax.config.values.get("jax_use_shardy_partitioner", True)
-        is_on_cpus = is_automatic and tuple(context.module_context.platforms) == ("cpu",)
+        is_on_cpus = is_automatic and tuple(context.module_context.platforms) == ("cpu",) and _uses_shardy()
         cpus = tuple(jax.devices("cpu")[:devices]) if is_on_cpus else ()
         return cls(platform, for_export, devices, automatic > 1, ban, cpus if len(cpus) == devices else ())
+
+
+def _uses_shardy() -> bool:
+    """jax 0.10 still offers GSPMD in its place, which crashes on jgather's callback."""
+    return jax.config.values.get("jax_use_shardy_partitioner", True)
 
 
 def xla_flags_ask_for_determinism() -> bool:

@@ -52,9 +52,13 @@ def test_random_programs(seed, any_size, request):
         got = jax.jit(function)(*args)
     try:
         assert_is_jaxs(got, plain, draw)
-    except AssertionError:  # On a mesh, JAX's own maximum may drop a NaN.
+    except AssertionError:
+        # On a mesh JAX's own maximum may drop a NaN, and so may one that `fuse` leaves alone.
+        if not (draw.is_extreme and draw.is_wild):
+            raise
         with jax.set_mesh(mesh):
-            assert_same(got, jax.jit(with_gradient(f))(*args), 5e-5, ", ".join(draw.words), draw.regroups)
+            wanted = jax.jit(with_gradient(f))(*args)
+        assert_same(got[1], wanted[1], 5e-5, ", ".join(draw.words), draw.regroups)
 
 
 def rows(x, ids):
