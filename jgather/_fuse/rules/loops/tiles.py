@@ -64,7 +64,7 @@ def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
     """How many tiles there are, if all the edges hold `held` bytes, and `widest` in one array."""
     for_memory = math.ceil(held / (setting.memory or math.inf))
     for_cache = math.ceil(held / cost.TILE_BYTES) if setting.platform == "cpu" else 1
-    for_threads = widest // (cost.BYTES_PER_THREAD * usable_cores())
+    for_threads = widest // (cost.BYTES_PER_THREAD * max(usable_cores(), 2))
     turns = max(min(max(for_memory, min(for_cache, for_threads)), -(-count // cost.SHORTEST_TILE)), 1)
     # Tiles that divide the edges evenly need no mask.
     return next((n for n in range(turns, max(for_memory - 1, turns * 2 // 3), -1) if count % n == 0), turns)
