@@ -62,6 +62,7 @@ _SCATTERED_EDGE = 3.5
 _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
+_NARROW_SUM = 2.0  # For each such row that it sums.
 _FUSABLE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY, Kind.GATHER)
 
 
@@ -216,13 +217,14 @@ def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:
 
 
 def _time_on_xla(eqn: Any) -> float:
+    if kind_of(eqn) in _LOOKUP:
+        return work(eqn) * (_XLA_SCATTER if kind_of(eqn) == Kind.SCATTER else 1)
     widest = max((atom.aval for atom in (*eqn.invars[:1], *eqn.outvars)), key=lambda array: array.size)
     last = next((length for length in reversed(widest.shape) if length > 1), 1)
-    is_narrow = last < _NARROW_AXIS and kind_of(eqn) not in _LOOKUP and not is_free(eqn)
-    return (
-        work(eqn) * (_XLA_SCATTER if kind_of(eqn) == Kind.SCATTER else 1)
-        + is_narrow * _NARROW_ELEMENT * widest.size
-    )
+    narrow = _NARROW_ELEMENT * widest.size if last < _NARROW_AXIS and not is_free(eqn) else 0
+    if eqn.primitive.name == "reduce_sum" and widest.ndim > 1 and widest.shape[-1] < _NARROW_AXIS:
+        narrow += _NARROW_SUM * widest.size / widest.shape[-1]
+    return work(eqn) + narrow
 
 
 def forcing(graph: Graph, atoms: Iterable[Atom]) -> Cost:

@@ -116,7 +116,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
         rows = size(reduction.target.axes) if reduction.target else 0
         after += Cost(cost.NARROW_UPDATE * rows * (size(reduction.axes) < cost.WIDE_UPDATE * rows))
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
-    is_needed |= is_plain and any(is_half(values_of(eqn)) for eqn in lookups)  # It becomes more exact.
+    # It becomes more exact. An update around it need not join in, unless that gains.
+    is_alone = not match.starts or is_half(result)
+    is_needed |= is_plain and is_alone and any(is_half(values_of(eqn)) for eqn in lookups)
     return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
 
 
