@@ -4,7 +4,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var
 
 from jgather._fuse.analysis.primitives import doubt
 from jgather._jaxpr.walking import Atom, rename, variables
@@ -12,6 +12,15 @@ from jgather._jaxpr.walking import Atom, rename, variables
 
 def jaxpr_of(inputs: Sequence[Var], results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Jaxpr:
     return Jaxpr([], inputs, results, eqns, debug_info=DebugInfo("fuse", "region", None, None))
+
+
+def closed(
+    like: Jaxpr, consts: dict[Var, Any], inputs: Sequence[Var], eqns: Sequence[JaxprEqn]
+) -> ClosedJaxpr:
+    """A program with the results and effects of another."""
+    names = DebugInfo("fuse", like.debug_info.func_src_info, None, None)
+    jaxpr = Jaxpr(list(consts), inputs, like.outvars, eqns, like.effects, names, like.is_high)
+    return ClosedJaxpr(jaxpr, list(consts.values()))
 
 
 class Graph:

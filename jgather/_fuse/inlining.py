@@ -8,6 +8,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import transpose_p
 from jax.sharding import PartitionSpec
 
+from jgather._fuse import constants
 from jgather._fuse.analysis.primitives import doubt_on_types
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import REGION, Atom, callee, opened, rename
@@ -96,12 +97,13 @@ def copy_body(call: JaxprEqn, body: Jaxpr, consts: Sequence[Any], eqns: list[Jax
         renamed.update(zip(old, new, strict=True))
         return new
 
-    if consts:
+    spellings, left = constants.spelled_out(body.constvars, consts, body.eqns)
+    if left:
         # The caller may be a loop's body, which can hold no constants, so they keep a call of their own.
         with call.ctx.manager:
-            (holder,) = jax.make_jaxpr(jax.jit(lambda: list(consts)))().eqns
-        eqns.append(holder.replace(outvars=fresh(body.constvars)))
-    for eqn in body.eqns:
+            (holder,) = jax.make_jaxpr(jax.jit(lambda: list(left.values())))().eqns
+        eqns.append(holder.replace(outvars=fresh(list(left))))
+    for eqn in (*spellings, *body.eqns):
         # An equation's source is relative to the call around it.
         inner, outer = eqn.source_info, call.source_info
         both = inner.traceback and outer.traceback and call.primitive.name != REGION

@@ -7,10 +7,10 @@ from typing import Any
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jgather._fuse import staging
+from jgather._fuse import constants, staging
 from jgather._fuse.analysis.cuts import compares_floats
 from jgather._fuse.analysis.primitives import doubt, doubt_on_types
-from jgather._fuse.graph import Graph, jaxpr_of
+from jgather._fuse.graph import Graph, closed, jaxpr_of
 from jgather._fuse.inlining import Inliner, copy_body
 from jgather._fuse.region import Options, Region, region_p
 from jgather._fuse.staging import Stage
@@ -46,7 +46,17 @@ def outline(program: Any, options: Options, late: Collection[Var] = (), is_check
     No region mixes what depends on the inputs `late` with what does not. If it `is_checked`, each region's
     equations stay beside it, unused: `checkify` adds its tests to them, and otherwise they are dropped.
     """
-    return _Outliner(program, options, late, is_checked).rewrite(program)
+    spelled = _with_small_constants_spelled_out(program)
+    outlined = _Outliner(spelled, options, late, is_checked).rewrite(spelled)
+    return program if outlined is spelled else outlined
+
+
+def _with_small_constants_spelled_out(program: Any) -> Any:
+    jaxpr, consts = opened(program)
+    eqns, left = constants.spelled_out(jaxpr.constvars, consts, jaxpr.eqns)
+    if not eqns:
+        return program
+    return closed(jaxpr, left, jaxpr.invars, [*eqns, *jaxpr.eqns])
 
 
 def bodies_of(eqn: JaxprEqn) -> dict[str, tuple[Any, ...]]:

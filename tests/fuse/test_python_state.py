@@ -357,3 +357,25 @@ def test_no_tracer_of_an_outer_trace_is_kept():
     scaled = jgather.fuse(lambda x, settings: x * settings.scale)
     with jax.checking_leaks():
         assert jax.jit(lambda x: scaled(x, Settings(x + 1)))(X).tolist() == [2, 2]
+
+
+def test_a_small_numpy_constant_is_compiled_in_until_it_changes():
+    ids, table = (
+        np.arange(400_000, dtype=np.int32) % 50,
+        np.linspace(0, 1, 150, dtype=np.float32).reshape(50, 3),
+    )
+    shifts, scales = np.float32([0, 7, 0]), np.float32([1, 1, 5])
+    inner = jax.jit(lambda x: x + np.float32([0, 0, 9]))
+    f = lambda table, ids: jax.ops.segment_sum(inner(table[ids] * scales + shifts) ** 2, ids, 50)
+    (listing,) = jgather.explain(f, table, ids).listings
+    assert all(f" {number}.0" in listing for number in (5, 7, 9))
+    fused = jgather.fuse(f)
+    with fused_compilations() as compiled:
+        for place in (None, 0, 2, 1, None):
+            shifts[:] = [0, 7, 0] if place is None else np.eye(3)[place]
+            expected = 8000 * (table.astype(np.float64) * scales + shifts + [0, 0, 9]) ** 2
+            np.testing.assert_allclose(fused(table, ids), expected, 1e-5)
+    assert len(compiled) == 2
+    scales[0] = 3
+    expected = 8000 * (table.astype(np.float64) * scales + shifts + [0, 0, 9]) ** 2
+    np.testing.assert_allclose(jax.jit(fused)(table, ids), expected, 1e-5)

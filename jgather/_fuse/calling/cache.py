@@ -16,6 +16,7 @@ from jgather._fuse.calling.fingerprints import Fingerprint, fingerprint, key_of,
 from jgather._fuse.calling.programs import Program, StaleTraceError, donated_inputs, without_constants
 from jgather._fuse.calling.snapshots import Snapshot, Unwatched
 from jgather._fuse.calling.tracing import Results, Trace, trace
+from jgather._fuse.constants import is_small
 
 _MOST_ENTRIES = 256  # Of each table.
 _shape_of = operator.attrgetter("shape", "dtype")
@@ -103,20 +104,23 @@ class Cache(Unwatched):
         if earlier and earlier.mark.structure == mark.structure:
             # Nothing that the function can reach has changed, so its new rules and callbacks do as the old.
             mark = mark._replace(functions=earlier.mark.functions)
-        program = self._program(jaxpr, mark, donated)
+        program = self._program(jaxpr, mark, constants, donated)
         if call.is_top_level:
             constants = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in constants]
         literals = literals_of(jaxpr)
         varying = [literals[n].val for n in program.varying]
         return _Entry(program, mark, constants, varying, forwarded, found.results, found.snapshot)
 
-    def _program(self, jaxpr: Any, mark: Fingerprint, donated: list[int]) -> Program:
-        """A number that differs between two traces, such as a step count, becomes an input of the program."""
+    def _program(self, jaxpr: Any, mark: Fingerprint, constants: list[Any], donated: list[int]) -> Program:
+        """A number or a small array that differs between two traces becomes an input."""
         key = mark.structure, mark.functions, tuple(donated)
         program = self._programs.get(key)
-        varying = program.literals_to_vary(mark) if program else []
-        if program is None or varying != program.varying:
-            self._programs.put(key, program := Program(jaxpr, mark, varying, donated, self._memory))
+        small = {n: x for n, x in enumerate(constants) if is_small(x)}
+        varying, fixed = (
+            (program.literals_to_vary(mark), program.still_fixed(small)) if program else ([], small)
+        )
+        if program is None or varying != program.varying or len(fixed) < len(program.fixed):
+            self._programs.put(key, program := Program(jaxpr, mark, varying, fixed, donated, self._memory))
         return program
 
     def __reduce__(self) -> Any:

@@ -6,10 +6,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, Literal, Var
 
 from jgather._fuse.analysis.primitives import doubt_on_jax
-from jgather._fuse.calling.fingerprints import Fingerprint, literals_of
+from jgather._fuse.calling.fingerprints import Fingerprint, key_of, literals_of
+from jgather._fuse.graph import closed
 from jgather._fuse.outlining import outline
 from jgather._fuse.region import Options
 from jgather._jaxpr.walking import evaluate
@@ -26,24 +28,32 @@ def rewritten(program: ClosedJaxpr, memory: int | None) -> Any:
 
 
 class Program:
-    """A jaxpr without constants. Those of its literals that are `varying` are its last inputs."""
+    """A jaxpr without constants. Those of its literals that are `varying` are its last inputs.
+
+    It ignores the inputs whose numbers are in `fixed`, and has the values there compiled in.
+    """
 
     def __init__(
         self,
         jaxpr: Jaxpr,
         mark: Fingerprint,
         varying: Sequence[int],
+        fixed: dict[int, np.ndarray],
         donated: Sequence[int],
         memory: int | None,
     ) -> None:
         self.varying = varying
+        self.fixed = {n: np.array(value) for n, value in fixed.items()}  # The caller may change its own.
         self._literals = mark.literals
-        program = ClosedJaxpr(_with_literals_as_inputs(jaxpr, varying), ())
+        jaxpr = _with_literals_as_inputs(jaxpr, varying)
+        others = [n for n in range(len(jaxpr.invars)) if n not in fixed]
+        consts = {jaxpr.invars[n]: value for n, value in self.fixed.items()}
+        program = closed(jaxpr, consts, [jaxpr.invars[n] for n in others], jaxpr.eqns)
 
         def fused(*operands: Any) -> list[Any]:
             if not _is_fresh.get():
                 raise StaleTraceError
-            return evaluate(rewritten(program, memory), *operands)
+            return evaluate(rewritten(program, memory), *(operands[n] for n in others))
 
         self.run = jax.jit(fused, donate_argnums=tuple(donated))
 
@@ -59,6 +69,10 @@ class Program:
         """The literals that must be inputs, for a program to serve both this one's traces and another."""
         pairs = enumerate(zip(self._literals, mark.literals, strict=True))
         return sorted({*self.varying, *(n for n, (old, new) in pairs if old != new)})
+
+    def still_fixed(self, small: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """The constants that can stay compiled in, for a program to serve another trace too."""
+        return {n: old for n, old in self.fixed.items() if n in small and key_of(small[n]) == key_of(old)}
 
 
 def without_constants(jaxpr: Jaxpr, results: Sequence[Any]) -> Jaxpr:

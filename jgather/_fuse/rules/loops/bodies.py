@@ -22,7 +22,7 @@ from jgather._fuse.rules.loops import addressing, sinks
 from jgather._fuse.rules.loops.addressing import Lookup, Position, Table, shape_on_an_edge
 from jgather._fuse.rules.loops.passes import Pass
 from jgather._fuse.values import Values, opaque
-from jgather._jaxpr.walking import Atom, bind, context_of
+from jgather._jaxpr.walking import Atom, bind, context_of, variables
 
 # The parameters that give a length for each axis of the result, and those that do so for the first operand.
 _RESULT_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
@@ -48,14 +48,13 @@ class Operand(NamedTuple):
 
 def is_constant(graph: Graph, atom: Atom) -> bool:
     """Whether the program spells out this small array, so that a body can hold it."""
-    waiting, budget = [atom], 64
+    waiting, budget = variables([atom]), 64
     while waiting and budget:
-        atom, budget = waiting.pop(), budget - 1
-        if isinstance(atom, Var):
-            maker = graph.maker(atom)
-            if maker is None or not cost.is_fusable(maker) or atom.aval.size > cost.LARGEST_EDGE_VALUE:  # type: ignore[attr-defined]
-                return False
-            waiting += maker.invars
+        var: Any = waiting.pop()
+        maker, budget = graph.maker(var), budget - 1
+        if maker is None or not cost.is_fusable(maker) or var.aval.size > cost.LARGEST_EDGE_VALUE:
+            return False
+        waiting += variables(maker.invars)
     return not waiting
 
 
