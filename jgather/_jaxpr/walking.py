@@ -97,8 +97,13 @@ def descendants(eqns: Iterable[JaxprEqn], sources: Iterable[Var]) -> set[Var]:
 
 
 def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    needed, eqns = set(variables(jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
+    return needed_for(jaxpr.eqns, jaxpr.outvars)
+
+
+def needed_for(candidates: Sequence[JaxprEqn], results: Iterable[Atom]) -> list[JaxprEqn]:
+    """The equations that the results need, and those with effects."""
+    needed, eqns = set(variables(results)), []
+    for eqn in reversed(candidates):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
             needed.update(variables(eqn.invars))
             eqns.append(eqn)

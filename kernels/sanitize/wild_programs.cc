@@ -31,7 +31,7 @@ class Author {
   Words write(int64_t first_opcode) {
     for (int64_t round = 0; round < 4; ++round) add_round((first_opcode + round) % kKindCount);
     const int64_t inputs = inputs_.size();
-    Words words{edges_, pick({1, 2, 5}), kMaxThreads, kRegisters, inputs, output_count_, 2, length_};
+    Words words{edges_, pick({1, 1, 2, 5, 12}), kMaxThreads, kRegisters, inputs, output_count_, 2, length_};
     const Words uniforms{int(Type::kUint32), 0, 0, int(is_wide_ ? Type::kUint64 : Type::kUint32), -1,
                          int64_t(random_())};
     for (const Words& section : {inputs_, outputs_, uniforms, code_})
@@ -81,7 +81,8 @@ class Author {
     const Opcode opcode = Opcode(number);
     const Form form = kKinds[number].form;
     const Type type = pick_type(kKinds[number].types);
-    const bool moves = form >= Form::kRead && form <= Form::kContract;
+    if (form == Form::kRowLoop || needs_row_loop(opcode)) return add_row_round(opcode, form, type);
+    const bool moves = meets_array(form);
     const int64_t columns = moves ? pick({1, 2, 3, 4, 5, 8, 16}) : 4, column = pick({0, 0, 3});
     const int64_t width = column + columns + pick({0, 0, 1}), rows = pick({1, 3, 40});
     const Words row = run_of(0, columns), others = run_of(kIds + 1, columns);
@@ -95,7 +96,7 @@ class Author {
     Words operands = row, stored = row;
     Type stored_type = type;
     if (form == Form::kScatter) {
-      const int64_t height = pick({0, rows, rows, rows});
+      const int64_t height = pick({0, rows, rows, rows, 3000});
       operands.insert(operands.begin(), pick({kIds, kIds, kIds, -1}));
       const int64_t reduction = opcode == Opcode::scatter ? pick({1, 1, 2, 3}) : 1;
       add(opcode, type, {}, operands,
@@ -112,18 +113,53 @@ class Author {
       add(opcode, type, stored = {kIds + 1}, operands);
       stored_type = result_type(opcode, form, type);
     }
-    // A float goes out as a maximum, where its NaNs can be told apart from its other bits.
-    const int64_t count = stored.size();
-    if (stored_type == Type::kFloat32 || stored_type == Type::kFloat64) {
-      add(Opcode::edge, Type::kInt32, {kIds}, {});
-      stored.insert(stored.begin(), kIds);
-      add(Opcode::scatter, stored_type, {}, stored, {add_output(2, stored_type, edges_, count), count, 0, 0});
-    } else {
-      add(Opcode::store, stored_type, {}, stored, {add_output(0, stored_type, edges_, count), count, 0, 0});
-    }
+    write_out(stored, stored_type);
     // C libraries differ in the last bits of float64, and a wild factor makes `scale` overflow.
     const bool calls_library = opcode >= Opcode::sin && opcode <= Opcode::pow && type == Type::kFloat64;
     portable_.resize(output_count_, !calls_library && opcode != Opcode::scale);
+  }
+
+  void add_row_round(Opcode opcode, Form form, Type type) {
+    const int64_t length = pick({1, 5, 32, 64, 100, 130}), column = pick({0, 0, 3}), rows = pick({1, 3, 40});
+    const int64_t width = column + length + pick({0, 0, 1});
+    for (const int64_t ids : {kIds, kIds + 1}) {
+      add(Opcode::read, Type::kUint32, {ids}, {}, {add_input(edges_, 1, Type::kUint32), 1, 0, 0});
+    }
+    add(Opcode::read, type, {1}, {}, {add_input(edges_, 1, type), 1, 0, 0});
+    add(Opcode::along_rows, Type::kInt32, {}, {}, {length, pick({3, 24, 32, 64, 128}), 3});
+    if (form == Form::kSpread) {
+      add(opcode, type, {0}, {1});
+    } else if (form == Form::kGather) {
+      add(opcode, type, {0}, {pick({kIds, kIds, -1})},
+          {add_input(rows + 2, width, type), width, column + pick({0, width}), 0});
+    } else {
+      add(Opcode::read_row, type, {0}, {}, {add_input(edges_, width, type), width, column, 0});
+    }
+    add(Opcode::copy, bytes_of(type) == 8 ? Type::kUint64 : Type::kUint32, {2}, {0});
+    if (form == Form::kScatter) {
+      const Words operands = random_() % 2 ? Words{kIds, 2} : Words{pick({kIds, -1}), kIds + 1, 0, 2};
+      add(opcode, type, {}, operands,
+          {add_output(pick({1, 1, 2, 3}), type, pick({0, rows, rows, rows}), width), width,
+           column + pick({0, 0, width}), 0});
+    } else if (form == Form::kFold) {
+      add(opcode, type, {3}, {2});
+      write_out({3}, type);
+    } else {
+      add(Opcode::store_row, type, {}, {2}, {add_output(0, type, edges_, length), length, 0, 0});
+    }
+    portable_.resize(output_count_, true);
+  }
+
+  // A float goes out as a maximum, where its NaNs can be told apart from its other bits.
+  void write_out(Words registers, Type type) {
+    const int64_t count = registers.size();
+    if (type == Type::kFloat32 || type == Type::kFloat64) {
+      add(Opcode::edge, Type::kInt32, {kIds}, {});
+      registers.insert(registers.begin(), kIds);
+      add(Opcode::scatter, type, {}, registers, {add_output(2, type, edges_, count), count, 0, 0});
+    } else {
+      add(Opcode::store, type, {}, registers, {add_output(0, type, edges_, count), count, 0, 0});
+    }
   }
 
   static Type result_type(Opcode opcode, Form form, Type type) {
@@ -211,17 +247,18 @@ bool check(std::mt19937_64& random, const Words& words, bool compares, int64_t c
   int64_t bytes = scratch_bytes(program) + program.edges;
   for (const int64_t input : program.input_bytes) bytes += input;
   for (const Output& output : program.outputs) bytes += output.bytes();
-  if (bytes > 16 << 20) return false;
+  if (!compares && bytes > 16 << 20) return false;
   std::vector<Bytes> inputs;
   for (const int64_t input : program.input_bytes) inputs.push_back(wild_input(random, input));
   const InstructionSet best = best_instruction_set(), middle = std::min(InstructionSet::kAvx2, best);
   if (!compares) {
-    results_of(words, inputs, call % 2 ? best : InstructionSet::kBaseline, 1);
+    results_of(words, inputs, call % 2 ? best : InstructionSet::kBaseline, call % 3 ? 1 : 4);
     return true;
   }
   const std::vector<Bytes> expected = results_of(words, inputs, InstructionSet::kBaseline, 1);
   require(results_of(words, inputs, middle, 2) == expected, "2 threads give the bits of one", call);
-  require(results_of(words, inputs, best, kMaxThreads) == expected, "64 give the bits of one", call);
+  const int64_t many = call % 16 < 2 ? kMaxThreads : 5;  // Threads are slow to start.
+  require(results_of(words, inputs, best, many) == expected, "many give the bits of one", call);
   for (size_t i = 0; i < portable.size(); ++i) {
     if (portable[i]) print_output_digest(program.outputs[i], expected[i], call);
   }
@@ -250,7 +287,8 @@ int main() {
   for (int call = 0; call < kPrograms; ++call) {
     Author author(random);
     // Every other program moves rows, for which there are the most loops.
-    const Words words = author.write(call % 2 ? 1 + random() % 4 : call * 2);
+    const int first_move = call % 8 == 1 ? int(Opcode::min_row) : int(Opcode::read);
+    const Words words = author.write(call % 2 ? first_move + random() % 4 : call * 2);
     require(check(random, words, true, call, author.portable()), "a valid program is accepted", call);
     for (int i = 0; i < kDamagedEach; ++i) survivors += check(random, damaged(random, words), false, call);
   }

@@ -11,13 +11,17 @@ import pytest
 from jax import lax
 
 import jgather
+from benchmarks.cores import recording
 from jgather._backends.cpu import calling, programs
+from jgather._backends.cpu.programs import costs
 from jgather._backends.cpu.programs import program as encoding
+from jgather._backends.cpu.programs.graph import RowLoop
 from jgather._base.loops import Contraction, Loop, Scatter, Store, Total, take_rows
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 rng = np.random.default_rng(0)
+WIDE = 384  # Rows of this length have loops along them.
 
 
 def normal(*shape, dtype=np.float32):
@@ -569,23 +573,121 @@ def test_contractions(dtype):
 
 def test_long_sums_do_not_drift():
     def body(edge, tenth):
-        row = jnp.full(8, tenth)
-        return row, edge * 0, row, edge & 1, row, row[None], jnp.ones((1, 8))
+        row, wide = jnp.full(8, tenth), jnp.full(WIDE, jnp.where(edge == 0, 0, tenth))
+        return row, edge * 0, row, edge & 1, row, row[None], jnp.ones((1, 8)), wide
 
-    count, sinks = 1_000_000, [Total(), Scatter(2**20), Scatter(2), Contraction()]
-    total, one_row, two_rows, product = results(body, [], [np.float32(0.1)], sinks, count)
-    for got in (total, one_row[0], 2 * two_rows, product):
+    count, sinks = 1_000_000, [Total(), Scatter(2**20), Scatter(2), Contraction(), Total()]
+    total, one_row, two_rows, product, wide = results(body, [], [np.float32(0.1)], sinks, count)
+    for got in (total, one_row[0], 2 * two_rows, product, wide):
         np.testing.assert_allclose(got, 100_000, 1e-5)
 
 
-def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
-    operands, sinks = [wild_ids(200_000, 100), normal(200_000, 4)], [Scatter(100), Total()]
-    body = lambda _, i, x: (i, jnp.exp(x), x)
-    assert compiled(body, operands, sinks=sinks).parts > 2
-    together = results(body, operands, sinks=sinks)
-    monkeypatch.setattr(calling, "usable_cores", lambda: 1)
-    for alone, expected in zip(results(body, operands, sinks=sinks), together, strict=True):
-        np.testing.assert_array_equal(alone, expected)
+@pytest.mark.parametrize("parts", [1, 2, 16])
+def test_the_bits_do_not_depend_on_the_threads(parts, monkeypatch):
+    """With more threads than parts they share rows, and with far fewer they share copies."""
+    count, rows = 60_001, 3000
+    ids, x, table = wild_ids(count, rows), normal(count, 8), normal(50, WIDE)
+    sinks = [Scatter(rows), Scatter(rows, "max"), Scatter(rows), Total(), Contraction(), Scatter(100)]
+
+    def body(edge, i, x, table):
+        ends = jnp.stack([i, edge & 7])
+        wide = take_rows(table, ends) * x[0]
+        return i, -x[:3], i, x[:1], ends, x.reshape(2, 4), x, x[None, :2], x[None], ends, wide
+
+    program = compiled(body, [ids, x], [table], sinks)
+    assert "along rows" in program.listing()
+    monkeypatch.setattr(costs, "parts", lambda *_: parts)
+    monkeypatch.setattr(calling, "usable_cores", lambda: 16)
+    run = jax.jit(lambda *xs: programs.run(program, xs))
+    expected, *others = (on_imagined_threads(threads, lambda: run(ids, x, table)) for threads in (1, 0, 16))
+    for got in others:
+        for ours, theirs in zip(got, expected, strict=True):
+            np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32))
+    kept, sums = (ids >= 0) & (ids < rows), np.zeros((rows, 3))
+    np.add.at(sums, ids[kept], -x[kept, :3])
+    np.testing.assert_allclose(expected[0], sums, atol=1e-3)
+
+
+def on_imagined_threads(threads, run):
+    """0 stands for the machine's own."""
+    results = []
+    recording.record(lambda: results.extend(map(np.asarray, run())), threads)
+    return results
+
+
+ALONG_ROWS = {
+    "element-wise": lambda xp, a, b, s, w: xp.where(a > b, a * s[0] + w, xp.abs(b) / 2),
+    "numbers and rows": lambda xp, a, b, s, w: xp.where(s[0] > 0, s[1] * w, xp.maximum(a, s[2])),
+    "a sum and after it": lambda xp, a, b, s, w: (a - b) * ((a - b) ** 2).sum() * (a + b.max()).min(),
+    "halves": lambda xp, a, b, s, w: xp.concatenate([a.reshape(2, -1)[1], b.reshape(2, -1)[0] * s[1]]),
+    "heads": lambda xp, a, b, s, w: (a * w).reshape(2, -1).sum(1) * s[:2],
+    "across rows": lambda xp, a, b, s, w: xp.stack([a, b, w]).max(0) + xp.stack([a, b]).T.sum(1),
+    "products": lambda xp, a, b, s, w: xp.stack([a @ b, w @ a]) @ xp.stack([a, b]),
+    "tests": lambda xp, a, b, s, w: xp.stack([(a > b + 7).any(), (a < b + 8).all()]),
+    "a count": lambda xp, a, b, s, w: (a > b).astype(np.int8).sum(dtype=np.int8),
+    "a repeated number": lambda xp, a, b, s, w: xp.broadcast_to(s[0], a.shape),
+    "nothing left": lambda xp, a, b, s, w: (a.astype(np.int32) * 0 + 2).sum(dtype=np.int32),
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    ("dtype", "length"), [(np.float32, WIDE), (np.float32, WIDE + 11), (np.float64, WIDE + 64)]
+)
+def test_formulas_along_wide_rows(dtype, length):
+    """The numbers are small integers, so that every sum is exact."""
+    count, whole = 131, lambda *shape: rng.integers(-4, 5, shape).astype(dtype)
+    i, b, s, table, w = (
+        wild_ids(count, 9),
+        whole(count, 2 * length),
+        whole(count, 3),
+        whole(9, 2 * length),
+        whole(2 * length),
+    )
+    body = lambda _, i, b, s, table, w: [f(jnp, take_rows(table, i), b, s, w) for f in ALONG_ROWS.values()]
+    assert f"along rows of {length}:" in compiled(body, [i, b, s], [table, w]).listing()
+    edges = list(zip(table[np.clip(i, 0, 8)].astype(np.float64), b, s, strict=True))
+    for (name, f), got in zip(ALONG_ROWS.items(), results(body, [i, b, s], [table, w]), strict=True):
+        np.testing.assert_allclose(got, np.array([f(np, *edge, w) for edge in edges]), 1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8])
+def test_wide_rows_are_reduced(dtype):
+    count, rows, reducers = 2001, 30, {"sum": np.add, "max": np.maximum, "min": np.minimum}
+    ends, x = (
+        np.stack([wild_ids(count, rows) for _ in "ab"], 1),
+        rng.integers(-9, 9, (count, 2, WIDE + 3)).astype(dtype),
+    )
+    sinks = [*(Scatter(rows, name) for name in reducers), Total(), Contraction(), Store()]
+    body = lambda _, ends, x: [*(ends, x) * 3, x, (ends[:, None] & 1).astype(dtype), x, x]
+    arguments = body, [ends, x], [], sinks
+    assert "scatter_row_max" in compiled(*arguments).listing()
+    *scattered, total, product, stored = results(*arguments)
+    kept, wide = (ends >= 0) & (ends < rows), x.astype(np.float64)
+    for got, reducer, start in zip(scattered, reducers.values(), (0, -99, 99), strict=True):
+        reducer.at(expected := np.full(got.shape, start, np.float64), ends[kept], wide[kept])
+        np.testing.assert_array_equal(got, expected.astype(np.int64).astype(got.dtype))
+    for got, expected in (
+        (total, wide.sum(0)),
+        (product[0], np.einsum("ek,ekn->n", ends & 1, wide)),
+        (stored, wide),
+    ):
+        np.testing.assert_array_equal(got, expected.astype(np.int64).astype(got.dtype))
+
+
+def test_a_program_along_rows_does_not_grow_with_them():
+    body = lambda _, a, b: [jnp.tanh(a) * jnp.sqrt(((a - b) ** 2).sum())]
+    short, long = (compiled(body, [normal(2, length)] * 2) for length in (WIDE, 100_000))
+    assert len(short.code) == len(long.code) < 16
+    assert long.nanoseconds_per_edge > 100 * short.nanoseconds_per_edge
+
+
+def test_rows_that_are_taken_apart_are_unrolled():
+    x, uneven = normal(5, WIDE), [lambda x: x * x[3], lambda x: x + x[::-1], lambda x: x * jnp.cumsum(x > 0)]
+    for f in uneven:
+        body = lambda _, x, f=f: [f(x)]
+        assert "along rows" not in compiled(body, [x]).listing()
+        np.testing.assert_allclose(results(body, [x])[0], [f(row) for row in x], 1e-6)
 
 
 def test_work_is_shared_and_registers_are_reused():
@@ -610,6 +712,23 @@ def test_the_listing():
         "r1 = mul_add.float32 r1 in2[0] 2.0",
         "scatter_max.float32 out0[r0, 0:1] r1",
     ]
+    body = lambda _, x, n: (
+        jnp.where(x[0] > 0, 0.5, 0) * (x[0] > 0),
+        jnp.abs(x[1]),
+        jnp.float32(2.5),
+        n & 255,
+    )
+    words = compiled(body, [normal(9, 2), np.zeros(9, np.uint32)]).listing().split()
+    assert {"0.5", "0x7fffffff", "2.5", "255"} <= set(words)
+    body = lambda _, i, table: [take_rows(table, i).sum()]
+    assert compiled(body, [np.zeros(9, np.int32)], [normal(4, 400)], [Total()]).listing().splitlines()[
+        2:
+    ] == [
+        "along rows of 400:",
+        "  r2 = gather_row.float32 in1[r0, 0:400]",
+        "  r1 = sum_row.float32 r2",
+        "scatter_sum.float32 out0[0, 0:1] r1",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -625,15 +744,21 @@ def test_a_refusal_names_its_cause(function, reason):
     assert reason in programs.compile_loop(loop_of(lambda _, x: function(x), [normal(2, 300)]))
 
 
-def test_a_malformed_program_gets_a_clear_error():
+def test_a_malformed_program_gets_a_clear_error(monkeypatch):
+    monkeypatch.setattr(costs, "nanoseconds_per_edge", lambda _: 1)  # It too would refuse them.
     x = normal(9, 2)
     program = compiled(lambda _, x: x + 1, [x])
     read, add, *rest = program.code
+    loop = read._replace(name="along_rows", type="int32", results=(), columns=RowLoop(3, 8, 1))
     flawed = {
         "instruction 1: there is no such register": [read, add._replace(results=(99,)), *rest],
         "instruction 1: it has the wrong number of operands": [read, add._replace(operands=(0,)), *rest],
         "instruction 0: its input has too few rows": [read._replace(columns=read.columns._replace(width=3))],
         "instruction 0: there is no such array": [read._replace(columns=read.columns._replace(array=1))],
+        "instruction 0: it must be in a loop along the rows": [read._replace(name="read_row")],
+        "instruction 1: it cannot be in a loop along the rows": [loop, read],
+        "instruction 0: it ends inside a loop": [loop],
+        "instruction 1: its input has too few rows": [loop, read._replace(name="read_row", results=(0,))],
     }
     for message, code in flawed.items():
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"malformed edge program at {message}"):

@@ -88,7 +88,16 @@
   X(sub_products, Quaternary, Wrapping) \
   X(select_eq, Quaternary, Wrapping)    \
   X(select_lt, Quaternary, Numbers)     \
-  X(select_le, Quaternary, Numbers)
+  X(select_le, Quaternary, Numbers)     \
+  X(along_rows, RowLoop, Int32)         \
+  X(spread, Spread, Unsigned)           \
+  X(sum_row, Fold, Wrapping)            \
+  X(max_row, Fold, Numbers)             \
+  X(min_row, Fold, Numbers)             \
+  X(read_row, Read, Stored)             \
+  X(gather_row, Gather, Stored)         \
+  X(store_row, Store, Stored)           \
+  X(scatter_row, Scatter, Numbers)
 
 namespace jgather::programs {
 
@@ -107,6 +116,9 @@ enum class Form {
   kScatter,     // Takes an id, and reduces its other operands into that row. A bad id is dropped.
   kMatmul,      // Multiplies its operands by columns of an input.
   kContract,    // Adds the outer product of two lists of operands to a float64 output.
+  kRowLoop,     // Runs the instructions that follow on each piece of the edges' rows.
+  kSpread,      // Gives an edge's number at each column of its row.
+  kFold,        // Reduces an edge's row to one number.
   kUnary,       // (T) -> T
   kBinary,      // (T, T) -> T
   kTernary,     // (T, T, T) -> T
@@ -117,10 +129,18 @@ enum class Form {
   kCast,        // (T) -> the type in its name
 };
 
+// Only these, and those that work lane by lane, can be in a loop along the rows. There a register stands for
+// a whole row, so a move has one register for all its columns. A scatter takes some ids, and a row for each.
+constexpr bool needs_row_loop(Opcode opcode) {
+  return opcode >= Opcode::spread && opcode <= Opcode::scatter_row;
+}
+
+constexpr bool meets_array(Form form) { return form >= Form::kRead && form <= Form::kContract; }
+
 // Of an instruction that meets no array.
 constexpr int operand_count(Form form) {
-  if (form == Form::kEdge) return 0;
-  if (form == Form::kUnary || form == Form::kCast) return 1;
+  if (form == Form::kEdge || form == Form::kRowLoop) return 0;
+  if (form == Form::kUnary || form == Form::kCast || form == Form::kSpread || form == Form::kFold) return 1;
   if (form == Form::kTernary || form == Form::kSelect) return 3;
   return form == Form::kQuaternary ? 4 : 2;
 }

@@ -114,6 +114,9 @@ JGATHER_INLINE inline V combine(V a, V b) {
 }
 
 template <typename T>
+using InRegister = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+template <typename T>
 JGATHER_INLINE inline T* register_at(const Block& block, uint32_t offset) {
   return reinterpret_cast<T*>(block.registers + offset);
 }

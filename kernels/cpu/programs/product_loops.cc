@@ -58,6 +58,7 @@ template <typename T>
 void contract(const Step& step, const Block& block) {
   using V = Lanes<T, kLanes<T>>;
   constexpr int kVectors = kCount<V> < kMaxColumns ? kTileVectors : 1, kAtOnce = kVectors * kCount<V>;
+  if (block.terms) return step.access->list_terms(step, block);
   const Access access = *step.access;
   double* const table = reinterpret_cast<double*>(block.outputs[access.array]) + access.column;
   for (int column = 0; column < access.columns; column += kAtOnce) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 namespace jgather::programs {
 namespace {
@@ -11,6 +12,9 @@ constexpr int64_t kMaxEdges = INT32_MAX;
 constexpr int64_t kMaxParts = 1024;
 constexpr int64_t kMaxRegisters = 1 << 16;
 constexpr int64_t kMaxArrays = 1 << 12;
+constexpr int64_t kMaxRecordFloats = INT32_MAX;
+constexpr int64_t kMaxRowLength = 1 << 20;
+constexpr int64_t kFarBytes = 2 << 20;  // Of an array that a core's own cache is far from holding.
 constexpr int64_t kMaxBytes = int64_t{1} << 40;
 
 struct Description {
@@ -41,9 +45,15 @@ struct Instruction {
   int64_t result_count;
   const int64_t* operands;
   int64_t operand_count;
-  Access access;
+  const int64_t* details;  // The words that follow the registers.
 
   Form form() const { return kDescriptions[static_cast<int>(opcode)].form; }
+
+  // How many of its operands, from the first, are ids.
+  int64_t id_count() const {
+    if (opcode == Opcode::scatter_row) return operand_count / 2;
+    return (form() == Form::kScatter || form() == Form::kGather) && operand_count > 0;
+  }
 };
 
 class Decoder {
@@ -60,7 +70,7 @@ class Decoder {
     const int64_t inputs = take(0, kMaxArrays, "it has too many inputs");
     const int64_t outputs = take(0, kMaxArrays, "it has too many outputs");
     const int64_t uniforms = take(0, kMaxRegisters, "it has too many uniform registers");
-    const int64_t length = take(0, words, "it ends too soon");
+    const int64_t length = length_ = take(0, words, "it ends too soon");
     program_.lane_bytes = 4;
     for (int64_t i = 0; i < inputs; ++i) {
       program_.input_bytes.push_back(take(0, kMaxBytes, "an input's size is out of range"));
@@ -76,9 +86,17 @@ class Decoder {
     program_.register_bytes = offset_of(registers_);
     // Steps point into these, so they must never move.
     program_.steps.reserve(length);
-    program_.accesses.reserve(length);
+    const auto count_of = [&](auto is_counted) {
+      return std::count_if(code.begin(), code.end(), is_counted);
+    };
+    program_.accesses.reserve(count_of([](const Instruction& x) { return meets_array(x.form()); }));
     program_.register_lists.reserve(words);
+    program_.id_registers.reserve(words);
+    program_.row_loops.reserve(count_of([](const Instruction& x) { return x.form() == Form::kRowLoop; }));
+    program_.row_steps.reserve(program_.row_loops.capacity() ? length : 0);
     for (position_ = 0; position_ < length; ++position_) add_step(code[position_]);
+    position_ = -1;
+    place_terms();
   }
 
   int64_t position() const { return position_; }
@@ -107,6 +125,7 @@ class Decoder {
     output.width = take(0, kMaxBytes / 8 / std::max<int64_t>(output.rows, 1), "an output is too large");
     output.is_rounded = take(0, output.type == Type::kFloat64, "only float64 can be rounded");
     require(!is_stored || output.rows == program_.edges, "a stored output needs a row for each edge");
+    output.first_row = std::exchange(program_.rows, program_.rows + output.rows);
     return output;
   }
 
@@ -131,19 +150,23 @@ class Decoder {
     instruction.operand_count = take(0, kMaxRegisters, "it has too many operands");
     const Form form = instruction.form();
     instruction.results = take_registers(instruction.result_count, 0);
-    const int64_t may_be_uniform = form >= Form::kUnary
-                                       ? instruction.operand_count
-                                       : form == Form::kScatter && instruction.operand_count > 0;
+    const int64_t may_be_uniform = form >= Form::kUnary                   ? instruction.operand_count
+                                   : instruction.opcode == Opcode::gather ? 0
+                                                                          : instruction.id_count();
     instruction.operands = take_registers(may_be_uniform, -int64_t(program_.uniforms.size()));
     take_registers(instruction.operand_count - may_be_uniform, 0);
-    if (form != Form::kEdge && form < Form::kUnary) {
+    instruction.details = next_;
+    if (form == Form::kRowLoop) {
+      take(1, kMaxRowLength, "its rows' length is out of range");
+      take(1, kBlockEdges, "its pieces do not fit a register");
+      take(0, length_ - position_ - 1, "it ends inside a loop");
+    } else if (meets_array(form)) {
       const bool writes = form == Form::kStore || form == Form::kScatter || form == Form::kContract;
       const int64_t arrays = writes ? program_.outputs.size() : program_.input_bytes.size();
-      Access& access = instruction.access;
-      access.array = take(0, arrays - 1, "there is no such array");
-      access.width = take(1, kMaxBytes, "its width is out of range");
-      access.column = take(0, kMaxBytes, "its column is out of range");
-      access.factors = take(0, instruction.operand_count, "it has more factors than operands");
+      take(0, arrays - 1, "there is no such array");
+      take(1, kMaxBytes, "its width is out of range");
+      take(0, kMaxBytes, "its column is out of range");
+      take(0, instruction.operand_count, "it has more factors than operands");
     }
     return instruction;
   }
@@ -176,43 +199,94 @@ class Decoder {
     return lists.data() + lists.size() - count;
   }
 
+  template <typename Find>
+  auto for_this_machine(Find find) const {
+    return for_instruction_set(instructions_, find);
+  }
+
   void add_step(const Instruction& instruction) {
-    Step& step = program_.steps.emplace_back();
+    const Opcode opcode = instruction.opcode;
+    const Form form = instruction.form();
+    const bool is_in_loop = left_in_loop_ > 0;
+    left_in_loop_ -= is_in_loop;
+    require(form >= Form::kUnary || needs_row_loop(opcode) == is_in_loop,
+            is_in_loop ? "it cannot be in a loop along the rows" : "it must be in a loop along the rows");
+    Step& step = (is_in_loop ? program_.row_steps : program_.steps).emplace_back();
     int uniforms = 0;
     for (int64_t i = 0; i < std::min<int64_t>(instruction.operand_count, 4); ++i) {
       step.operands[i] = offset_of(instruction.operands[i]);
       step.advances[i] = instruction.operands[i] < 0 ? 0 : kUniformLanes;
       uniforms |= (instruction.operands[i] < 0) << i;
     }
-    const Form form = instruction.form();
-    if (form == Form::kEdge || form >= Form::kUnary) {
+    if (meets_array(form)) return add_access(instruction, step);
+    require(instruction.operand_count == operand_count(form), "it has the wrong number of operands");
+    if (form == Form::kRowLoop) {
+      require(instruction.result_count == 0, "it can have no result");
+      const Step* const begin = program_.row_steps.data() + program_.row_steps.size();
+      left_in_loop_ = instruction.details[2];
+      step.row_loop = &program_.row_loops.emplace_back(RowLoop{
+          begin, begin + left_in_loop_, int32_t(instruction.details[0]), int32_t(instruction.details[1])});
+    } else {
       require(instruction.result_count == 1, "it must have one result");
-      require(instruction.operand_count == operand_count(form), "it has the wrong number of operands");
       step.result = offset_of(instruction.results[0]);
-      step.loop = for_instruction_set(instructions_, [&](auto set) {
-        return find_arithmetic<decltype(set)>(instruction.opcode, instruction.type, uniforms);
-      });
-      return;
     }
-    Access& access = program_.accesses.emplace_back(instruction.access);
+    step.loop = for_this_machine([&](auto set) {
+      using Set = decltype(set);
+      return form == Form::kEdge || form >= Form::kUnary
+                 ? find_arithmetic<Set>(opcode, instruction.type, uniforms)
+                 : find_along_rows<Set>(opcode, reduction_of(opcode), instruction.type,
+                                        program_.row_loops.back().stride);
+    });
+  }
+
+  static Reduction reduction_of(Opcode opcode) {
+    if (opcode == Opcode::sum_row) return Reduction::kSum;
+    if (opcode == Opcode::max_row) return Reduction::kMax;
+    return opcode == Opcode::min_row ? Reduction::kMin : Reduction::kNone;
+  }
+
+  void add_access(const Instruction& instruction, Step& step) {
+    const Opcode opcode = instruction.opcode;
+    const Form form = instruction.form();
+    Access& access = program_.accesses.emplace_back();
+    access.array = instruction.details[0];
+    access.width = instruction.details[1];
+    access.column = instruction.details[2];
+    access.factors = instruction.details[3];
     step.access = &access;
     const bool is_product = form == Form::kMatmul || form == Form::kContract;
     require(is_product == (access.factors > 0), "only a product has factors, and it needs some");
     access.factor_registers = list_of(instruction.operands, access.factors);
+    access.targets = instruction.id_count();
+    access.id_registers = program_.id_registers.data() + program_.id_registers.size();
+    for (const int64_t* id = instruction.operands; id < instruction.operands + access.targets; ++id) {
+      program_.id_registers.push_back({offset_of(*id), *id < 0 ? 0 : UINT32_MAX});
+    }
     const bool reads = form == Form::kRead || form == Form::kGather || form == Form::kMatmul;
     const Reduction reduction =
         reads ? check_reading(instruction, access) : check_writing(instruction, access);
-    require(access.columns > 0 && access.columns <= kMaxColumns, "it must move 1 to 16 columns");
+    access.is_far = access.rows * access.width * bytes_of(instruction.type) > kFarBytes;
     require(access.factors <= access.rows, "it has more factors than its matrix has rows");
-    step.loop = for_instruction_set(instructions_, [&](auto set) {
+    step.loop = for_this_machine([&](auto set) {
       using Set = decltype(set);
-      if (is_product) return find_product<Set>(instruction.opcode, instruction.type);
-      return reads ? find_reading<Set>(instruction.opcode, instruction.type, access)
+      if (is_product) return find_product<Set>(opcode, instruction.type);
+      if (needs_row_loop(opcode))
+        return find_along_rows<Set>(opcode, reduction, instruction.type, program_.row_loops.back().stride);
+      return reads ? find_reading<Set>(opcode, instruction.type, access)
                    : find_writing<Set>(reduction, instruction.type, access);
     });
-    if (form == Form::kScatter && reduction == Reduction::kSum && instruction.type == Type::kFloat32) {
-      access.record = program_.record_floats;
-      program_.record_floats += 1 + access.columns;
+    if (reduction != Reduction::kNone) add_reduction(instruction, access);
+  }
+
+  void set_columns(const Instruction& instruction, Access& access, const int64_t* registers, int64_t count) {
+    access.column_registers = list_of(registers, count);
+    if (needs_row_loop(instruction.opcode)) {
+      require(count == (instruction.opcode == Opcode::scatter_row ? access.targets : 1),
+              "it needs one register for each row");
+      access.columns = program_.row_loops.back().length;
+    } else {
+      require(count > 0 && count <= kMaxColumns, "it must move 1 to 16 columns");
+      access.columns = count;
     }
   }
 
@@ -220,10 +294,9 @@ class Decoder {
     const Form form = instruction.form();
     require(instruction.operand_count == (form == Form::kGather ? 1 : access.factors),
             "it has the wrong number of operands");
-    access.columns = instruction.result_count;
+    set_columns(instruction, access, instruction.results, instruction.result_count);
     access.rows = rows_within(elements_of(access.array, instruction.type), access);
     require(access.rows >= (form == Form::kRead ? program_.edges : 1), "its input has too few rows");
-    access.column_registers = list_of(instruction.results, access.columns);
     return Reduction::kNone;
   }
 
@@ -239,14 +312,53 @@ class Decoder {
             "its output has another reduction");
     access.negates = instruction.opcode == Opcode::scatter_negated;
     require(!access.negates || output.reduction == Reduction::kSum, "only a sum can be negated");
-    const int64_t others = form == Form::kScatter ? 1 : access.factors;
+    const int64_t others = access.targets + access.factors;
     require(instruction.operand_count > others, "it has the wrong number of operands");
-    access.columns = instruction.operand_count - others;
+    set_columns(instruction, access, instruction.operands + others, instruction.operand_count - others);
     access.rows = rows_within(output.rows * output.width, access);
     const int64_t first = form == Form::kScatter ? access.column % access.width : access.column;
     require(first + access.columns <= access.width, "its columns are outside the row");
-    access.column_registers = list_of(instruction.operands + others, access.columns);
     return output.reduction;
+  }
+
+  void add_reduction(const Instruction& instruction, Access& access) {
+    const Output& output = program_.outputs[access.array];
+    program_.reductions.push_back(&access);
+    if (output.reduction == Reduction::kSum && output.type == Type::kFloat32) {
+      access.record = program_.record_floats;
+      program_.record_floats += int64_t{access.targets} * (1 + access.columns);
+      require(program_.record_floats < kMaxRecordFloats, "an edge has too many terms");
+    }
+    access.first_row = output.first_row + access.column / access.width;
+    const bool is_one_run = instruction.opcode != Opcode::scatter_row && instruction.operands[0] < 0;
+    access.most_terms = access.factors ? access.factors : is_one_run ? 1 : access.targets * kBlockEdges;
+    Access listed = access;
+    listed.width = access.columns;
+    const Type bits = bytes_of(output.type) == 8 ? Type::kUint64 : Type::kUint32;
+    for_this_machine([&](auto set) {
+      using Set = decltype(set);
+      access.list_terms = find_listing<Set>(instruction.opcode, output.reduction, output.type);
+      access.store = find_writing<Set>(Reduction::kNone, bits, listed);
+      return access.reduce_terms = find_term_reduction<Set>(output.reduction, output.type, access.columns);
+    });
+  }
+
+  // The heads come together, since an owner reads them all and few of the lists.
+  void place_terms() {
+    const auto place = [&](int64_t bytes) {
+      return std::exchange(program_.term_bytes,
+                           program_.term_bytes + ceil_div(bytes, kCacheLine) * kCacheLine);
+    };
+    place(program_.reductions.size() * sizeof(Terms::Head));
+    int64_t number = 0;
+    for (Access& access : program_.accesses) {
+      if (!access.reduce_terms) continue;
+      access.term_head = number++ * sizeof(Terms::Head);
+      access.term_ids = place(ceil_div(access.most_terms, kTermPadding) * kTermPadding * sizeof(uint32_t));
+      access.term_values =
+          place(access.most_terms * access.columns * bytes_of(program_.outputs[access.array].type));
+      require(program_.term_bytes <= kMaxBytes, "an edge has too many terms");
+    }
   }
 
   const int64_t* next_;
@@ -254,7 +366,9 @@ class Decoder {
   const InstructionSet instructions_;
   Program& program_;
   int64_t registers_ = 0;
-  int64_t position_ = -1;  // Of the instruction at hand.
+  int64_t length_ = 0;
+  int64_t left_in_loop_ = 0;  // Instructions.
+  int64_t position_ = -1;     // Of the instruction at hand.
 };
 
 }  // namespace

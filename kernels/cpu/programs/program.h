@@ -7,10 +7,11 @@
 //   output        reduction, type, rows, width, is_rounded
 //   uniform       type, input, element; or type, -1, bits
 //   instruction   opcode, type, how many results and operands, their registers; then, if it names an array:
-//                 array, width, column, factors
+//                 array, width, column, factors; or, for a loop along the rows: their length, the most
+//                 columns in a piece, and how many of the instructions that follow are in the loop
 //
-// Uniform register `u` is written `-1 - u`. It can be a scatter's id, or any operand of an instruction that
-// works lane by lane.
+// Uniform register `u` is written `-1 - u`. It can be any operand of an instruction that works lane by lane,
+// and any id but that of a `gather`.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +28,8 @@ struct Output {
   Reduction reduction;
   int64_t rows;
   int64_t width;
-  bool is_rounded;  // A float64 sum that the caller is given as float32.
+  bool is_rounded;    // A float64 sum that the caller is given as float32.
+  int64_t first_row;  // Among the rows of all the outputs.
 
   int64_t bytes() const { return rows * width * bytes_of(type); }
   int64_t given_bytes() const { return is_rounded ? bytes() / 2 : bytes(); }
@@ -52,8 +54,14 @@ struct Program {
   std::vector<Uniform> uniforms;
   std::vector<Step> steps;
   int64_t record_floats = 0;  // In one stretch's records. See set_aside.h.
+  int64_t rows = 0;           // Of all the outputs.
+  int64_t term_bytes = 0;     // Of one block. See rounds.h.
+  std::vector<const Access*> reductions;
 
   // What the steps point to.
+  std::vector<RowLoop> row_loops;
+  std::vector<Step> row_steps;
+  std::vector<IdRegister> id_registers;
   std::vector<Access> accesses;
   std::vector<uint32_t> register_lists;
 

@@ -6,9 +6,6 @@
 namespace jgather::programs {
 namespace {
 
-template <typename T>
-using InRegister = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-
 // The row of each lane, which is always inside the array.
 struct Rows {
   JGATHER_INLINE Rows(const Step& step, const Block& block, bool has_ids) {
@@ -75,8 +72,19 @@ void read_in_order(const Step& step, const Block& block) {
     for (int lane = 0; lane < kBlockEdges; lane += kLanes<T>)
       write(to + lane, read<Lanes<T, kLanes<T>>>(from + lane));
   }
-  // The processor sees no stream here, with so much work between the reads.
-  for (size_t at = 0; at < kBlockEdges * sizeof(T); at += kCacheLine) prefetch(from + kBlockEdges, at);
+  fetch_block<1>(from + kBlockEdges);
+}
+
+// Reads a whole block of rows that have no other columns. Two columns have no `third`.
+template <int kColumns>
+JGATHER_INLINE inline void deinterleave(const float* __restrict from, float* __restrict first,
+                                        float* __restrict second, float* __restrict third) {
+  for (int lane = 0; lane < kBlockEdges; ++lane) {
+    first[lane] = from[lane * kColumns];
+    second[lane] = from[lane * kColumns + 1];
+    if constexpr (kColumns == 3) third[lane] = from[lane * kColumns + 2];
+  }
+  fetch_block<kColumns>(from + kBlockEdges * kColumns);
 }
 
 // Spreads one row over the lanes of each run, if the runs are long enough for that to be quicker.
@@ -121,6 +129,8 @@ JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& blo
   char* const registers = block.registers;
   uint32_t offsets[kColumns];
   std::memcpy(offsets, access.column_registers, sizeof(offsets));
+  for (int lane = 0; kHasIds && access.is_far && lane < kBlockEdges; ++lane)
+    prefetch(table + starts.numbers[lane]);
   // The row's next columns will be wanted soon, or else the next block's rows.
   const bool has_more = kColumns == kMaxColumns && access.column + kColumns < width;
   const int64_t ahead = sizeof(float) * (kHasIds ? (has_more ? kColumns : 0) : kBlockEdges * width);
@@ -145,6 +155,14 @@ template <int kColumns, bool kHasIds>
 void read_tiles(const Step& step, const Block& block) {
   if (kHasIds && kColumns > 2 && spread_rows<kColumns>(step, block)) return;
   const Access& access = *step.access;
+  if constexpr (!kHasIds && (kColumns == 2 || kColumns == 3)) {
+    if (access.width == kColumns && block.count == kBlockEdges) {
+      const auto to = [&](int i)
+                          JGATHER_INLINE { return register_at<float>(block, access.column_registers[i]); };
+      return deinterleave<kColumns>(first_column<float>(access, block) + int64_t{block.first} * kColumns,
+                                    to(0), to(1), to(kColumns - 1));
+    }
+  }
   Rows rows(step, block, kHasIds);
   if constexpr (kColumns == 3) {
     // Four elements are quicker to read than three, and only the last row may lack a fourth.
@@ -159,7 +177,7 @@ Loop find(Type type, const Access& access) {
     using T = typename decltype(tag)::Type;
     if (!kHasIds && access.width == 1 && access.columns == 1) return read_in_order<T>;
     if (sizeof(T) != 4 || access.rows * access.width > UINT32_MAX) return read_elements<T, kHasIds>;
-    return for_columns(access.columns, read_elements<T, kHasIds>,
+    return for_columns(access.columns, Loop{read_elements<T, kHasIds>},
                        [](auto columns) -> Loop { return read_tiles<decltype(columns)::value, kHasIds>; });
   });
 }

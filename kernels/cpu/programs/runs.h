@@ -12,7 +12,6 @@ class Runs {
   JGATHER_INLINE Runs(const Step& step, const Block& block)
       : ids(register_at<uint32_t>(block, step.operands[0])) {
     if (step.advances[0] == 0) {
-      is_uniform_ = true;
       ends_[(block.count - 1) / 64] = uint64_t{1} << (block.count - 1) % 64;
       return;
     }
@@ -33,13 +32,14 @@ class Runs {
     ends_[kWords - 1] |= uint64_t{1} << 63;
   }
 
-  uint32_t id_at(int lane) const { return ids[is_uniform_ ? 0 : lane]; }
-
   int count() const {
     int count = 0;
     for (const uint64_t word : ends_) count += __builtin_popcountll(word);
     return count;
   }
+
+  // A long run is best reduced before it meets its row, where each lane would wait for the one before.
+  bool are_long() const { return count() <= kBlockEdges / 6; }
 
   template <typename Visit>
   JGATHER_INLINE void for_each(Visit visit) const {
@@ -58,7 +58,6 @@ class Runs {
  private:
   static constexpr int kWords = kBlockEdges / 64;
 
-  bool is_uniform_ = false;
   uint64_t ends_[kWords] = {};
   uint32_t padded_[kBlockEdges + 1];
 };

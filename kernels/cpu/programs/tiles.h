@@ -1,6 +1,7 @@
 // Turns rows into registers and back, four columns of 32 bits at a time.
 #pragma once
 
+#include "common/memory.h"
 #include "lanes.h"
 
 namespace jgather::programs {
@@ -68,9 +69,15 @@ JGATHER_INLINE inline Quad quad_of(const Strip (&strips)[4], int row) {
 #endif
 }
 
+// Of an array that is taken in order. The processor sees no stream there, with so much work between blocks.
+template <int kColumns, typename T>
+JGATHER_INLINE inline void fetch_block(const T* rows) {
+  for (size_t at = 0; at < kBlockEdges * kColumns * sizeof(T); at += kCacheLine) prefetch(rows, at);
+}
+
 // Gives the function for the number of columns, if the tiles have one. The compiler asks for no others.
-template <typename Find>
-Loop for_columns(int columns, Loop otherwise, Find find) {
+template <typename Function, typename Find>
+Function for_columns(int columns, Function otherwise, Find find) {
   switch (columns) {
     case 1:
       return find(std::integral_constant<int, 1>{});

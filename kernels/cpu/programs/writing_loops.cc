@@ -1,15 +1,11 @@
 // The instructions that store registers as rows, or reduce them into rows.
 #include "common/memory.h"
+#include "reductions.h"
 #include "runs.h"
 #include "tiles.h"
 
 namespace jgather::programs {
 namespace {
-
-template <Reduction kReduction, int N, typename T>
-JGATHER_INLINE inline void combine_at(T* to, Vector<T, N> term) {
-  store<N>(to, combine<kReduction>(load<N>(to), term));
-}
 
 template <Reduction kReduction, typename T>
 JGATHER_INLINE inline void combine_one(T* to, T term) {
@@ -20,22 +16,6 @@ JGATHER_INLINE inline void combine_one(T* to, T term) {
   } else {
     combine_at<kReduction, 1>(to, Vector<T, 1>{term});
   }
-}
-
-template <Reduction kReduction, typename T>
-constexpr T identity() {
-  using Limits = std::numeric_limits<T>;
-  if (kReduction == Reduction::kSum) return 0;
-  if (kReduction == Reduction::kMin) return Limits::has_infinity ? Limits::infinity() : Limits::max();
-  return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
-}
-
-template <Reduction kReduction, typename V>
-JGATHER_INLINE inline V negated_if(bool negates, V terms) {
-  if constexpr (kReduction == Reduction::kSum && std::is_same_v<Element<V>, float>) {
-    return (V)((Bits<V>)terms ^ uint32_t{negates} << 31);
-  }
-  return terms;
 }
 
 // Where some columns of a block come from, and the table that they go to.
@@ -64,7 +44,18 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
     const uint32_t id = id_of(lane);
     return id < columns.rows ? columns.table + id * columns.width : dropped;
   };
-  if constexpr (kColumns < 4 || !std::is_same_v<T, float>) {
+  if constexpr (kColumns == 2 && std::is_same_v<T, float>) {
+    float pairs[2 * kBlockEdges];
+    for (int lane = 0; lane < kBlockEdges; lane += kLanes<float>) {
+      const auto column = [&](int i) JGATHER_INLINE {
+        return negated_if<kReduction>(columns.negates, load<kLanes<float>>(columns.from[i] + lane));
+      };
+      store_interleaved(pairs + 2 * lane, column(0), column(1));
+    }
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kBlockEdges; ++lane)
+      combine_at<kReduction, 2>(row_of(lane), load<2>(pairs + 2 * lane));
+  } else if constexpr (kColumns < 4 || !std::is_same_v<T, float>) {
     const auto write_all = [&](auto negates) JGATHER_INLINE {
 #pragma GCC unroll 4
       for (int lane = 0; lane < kBlockEdges; ++lane) {
@@ -116,83 +107,25 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
   }
 }
 
-// Of a whole register. The halves are independent, where a run's partial results would wait for each other.
-template <Reduction kReduction, int kBytes, typename V>
-JGATHER_INLINE inline V reduce_halves(const char* from) {
-  if constexpr (kBytes == 32) {
-    return read<V>(from);
-  } else {
-    return combine<kReduction>(reduce_halves<kReduction, kBytes / 2, V>(from),
-                               reduce_halves<kReduction, kBytes / 2, V>(from + kBytes / 2));
-  }
-}
-
-// Reduces lanes [begin, end) of a few registers into `row`. Every instruction set keeps 32 bytes of partial
-// results for each, and folds them in the same order.
-template <Reduction kReduction, int kColumns, typename T>
-JGATHER_INLINE inline void reduce_run(const T* const* from, int begin, int end, bool negates, T* row) {
-  constexpr int kStride = 32 / sizeof(T), kPieces = kVectorBytes < 32 ? 2 : 1, kHalf = kStride / 2;
-  using V = Lanes<T, kStride / kPieces>;
-  using Half = Lanes<T, kHalf>;
-  V partial[kColumns][kPieces] = {};
-  if (kColumns == 1 && end - begin == kBlockEdges) {
-    for (int piece = 0; piece < kPieces; ++piece) {
-      partial[0][piece] = reduce_halves<kReduction, kBlockEdges * sizeof(T), V>(
-          reinterpret_cast<const char*>(from[0] + piece * kHalf));
-    }
-  } else {
-    const int last = begin + (end - begin - 1) / kStride * kStride;
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const auto is_inside = lane_numbers<SignedBits<V>>() < end - last - piece * kHalf;
-      for (int i = 0; i < kColumns; ++i) {
-        partial[i][piece] =
-            is_inside ? read<V>(from[i] + last + piece * kHalf) : splat<V>(identity<kReduction, T>());
-      }
-    }
-    for (int lane = begin; lane < last; lane += kStride) {
-      for (int i = 0; i < kColumns; ++i) {
-        for (int piece = 0; piece < kPieces; ++piece) {
-          partial[i][piece] = combine<kReduction>(partial[i][piece], read<V>(from[i] + lane + piece * kHalf));
-        }
-      }
-    }
-  }
-  const auto fold = [&](int i) JGATHER_INLINE {
-    Half halves[2];
-    std::memcpy(halves, partial[i], sizeof(halves));
-    return negated_if<kReduction>(negates, combine<kReduction>(halves[0], halves[1]));
-  };
-  if constexpr (kColumns % 4 == 0 && kHalf == 4) {
-    const auto fold_pairs = [](Half a, Half b) JGATHER_INLINE {
-      return combine<kReduction>(Half{a[0], a[1], b[0], b[1]}, Half{a[2], a[3], b[2], b[3]});
-    };
-    for (int i = 0; i < kColumns; i += 4) {
-      const Half a = fold_pairs(fold(i), fold(i + 1)), b = fold_pairs(fold(i + 2), fold(i + 3));
-      combine_at<kReduction, 4>(
-          row + i, combine<kReduction>(Half{a[0], a[2], b[0], b[2]}, Half{a[1], a[3], b[1], b[3]}));
-    }
-  } else {
-    for (int i = 0; i < kColumns; ++i) {
-      Half half = fold(i);
-      if constexpr (kHalf == 4) half = combine<kReduction>(half, Half{half[2], half[3], half[2], half[3]});
-      combine_at<kReduction, 1>(row + i, combine<kReduction>(half, Half{half[1]}));
-    }
-  }
-}
-
 template <Reduction kReduction, typename T, int kColumns>
 void scatter(const Step& step, const Block& block) {
+  if (block.terms) return step.access->list_terms(step, block);
   const Runs runs(step, block);
-  // A run is best reduced before it meets its row, where each lane would wait for the one before.
-  const bool are_long = runs.count() <= kBlockEdges / 6;
+  const bool are_long = runs.are_long(), has_row_per_run = step.access->has_row_per_run;
   for (int first = 0; step.access->rows > 0 && first < step.access->columns; first += kColumns) {
     const Columns<T, kColumns> columns(*step.access, block, first);
     if (!are_long) {
+      for (int lane = 0; step.access->is_far && lane < kBlockEdges; ++lane) {
+        prefetch(columns.table,
+                 uint64_t{runs.ids[lane] < columns.rows ? runs.ids[lane] : 0} * columns.width * sizeof(T));
+      }
       write_lanes<kReduction>(columns, [ids = runs.ids](int lane) JGATHER_INLINE { return ids[lane]; });
       continue;
     }
+    uint32_t run = 0;
     runs.for_each([&](uint32_t id, int begin, int end) JGATHER_INLINE {
       constexpr int kAtOnce = kColumns < kTileEdges ? kColumns : kTileEdges;
+      if (has_row_per_run) id = run++;
       if (id >= columns.rows) return;
       for (int i = 0; i < kColumns; i += kAtOnce) {
         reduce_run<kReduction, kAtOnce>(columns.from + i, begin, end, columns.negates,
@@ -200,16 +133,15 @@ void scatter(const Step& step, const Block& block) {
       }
     });
   }
-  if (step.access->record >= 0 && block.picked >= 0) set_aside(*step.access, block, runs.id_at(block.picked));
+  if (block.picked >= 0) pick_rows(*step.access, block);
 }
 
 template <typename T>
 void store_elements(const Step& step, const Block& block) {
-  using InRegister = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
   const Access access = *step.access;
   const int count = block.count;
   for (int column = 0; column < access.columns; ++column) {
-    const InRegister* __restrict const from = register_at<InRegister>(block, access.column_registers[column]);
+    const auto* __restrict const from = register_at<InRegister<T>>(block, access.column_registers[column]);
     T* __restrict const to = reinterpret_cast<T*>(block.outputs[access.array]) + block.first * access.width +
                              access.column + column;
     if (access.width == 1) {
@@ -220,8 +152,27 @@ void store_elements(const Step& step, const Block& block) {
   }
 }
 
+// Writes a whole block of rows that have no other columns. Two columns have no `third`.
+template <int kColumns>
+JGATHER_INLINE inline void interleave(float* __restrict to, const float* __restrict first,
+                                      const float* __restrict second, const float* __restrict third) {
+  for (int lane = 0; lane < kBlockEdges; ++lane) {
+    to[lane * kColumns] = first[lane];
+    to[lane * kColumns + 1] = second[lane];
+    if constexpr (kColumns == 3) to[lane * kColumns + 2] = third[lane];
+  }
+  fetch_block<kColumns>(to + kBlockEdges * kColumns);
+}
+
 template <int kColumns>
 void store_tiles(const Step& step, const Block& block) {
+  if constexpr (kColumns == 2 || kColumns == 3) {
+    if (step.access->width == kColumns && block.count == kBlockEdges) {
+      const Columns<float, kColumns> columns(*step.access, block, 0);
+      return interleave<kColumns>(columns.table + int64_t{block.first} * kColumns, columns.from[0],
+                                  columns.from[1], columns.from[kColumns - 1]);
+    }
+  }
   write_lanes<Reduction::kNone>(Columns<float, kColumns>(*step.access, block, 0),
                                 [first = uint32_t(block.first)](int lane)
                                     JGATHER_INLINE { return first + lane; });
@@ -234,20 +185,6 @@ void merge(char* into, const char* from, int64_t count) {
     combine_at<kReduction, N>(reinterpret_cast<T*>(into) + at,
                               load<N>(reinterpret_cast<const T*>(from) + at));
   });
-}
-
-// Gives `find(reduction, Tag<T>{})` with both as constants. Integers are summed without a sign, to wrap.
-template <typename Result, typename Find>
-Result for_reduction(Reduction reduction, Type type, Find find) {
-  const auto with = [&](auto constant) { return [=](auto tag) -> Result { return find(constant, tag); }; };
-  if (reduction == Reduction::kMax) {
-    return for_type<kNumbers, Result>(type, with(std::integral_constant<Reduction, Reduction::kMax>{}));
-  }
-  if (reduction == Reduction::kMin) {
-    return for_type<kNumbers, Result>(type, with(std::integral_constant<Reduction, Reduction::kMin>{}));
-  }
-  type = type == Type::kInt32 ? Type::kUint32 : type == Type::kInt64 ? Type::kUint64 : type;
-  return for_type<kWrapping, Result>(type, with(std::integral_constant<Reduction, Reduction::kSum>{}));
 }
 
 }  // namespace
@@ -265,7 +202,7 @@ Loop find_writing<ThisInstructionSet>(Reduction reduction, Type type, const Acce
     using T = typename decltype(tag)::Type;
     constexpr Reduction kReduction = decltype(constant)::value;
     if constexpr (std::is_same_v<T, float> && kReduction == Reduction::kSum) {
-      return for_columns(access.columns, scatter<kReduction, T, 1>, [](auto columns) -> Loop {
+      return for_columns(access.columns, Loop{scatter<kReduction, T, 1>}, [](auto columns) -> Loop {
         return scatter<Reduction::kSum, float, decltype(columns)::value>;
       });
     } else if constexpr (std::is_same_v<T, float> ||

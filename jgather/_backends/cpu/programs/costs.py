@@ -1,9 +1,11 @@
 """What a program costs, and into how many parts its edges are cut. The figures are for one core with AVX2."""
 
+import math
 from collections.abc import Sequence
 
-from jgather._backends.cpu.programs.graph import bits, is_float
+from jgather._backends.cpu.programs.graph import FOLDS, RowLoop, bits, is_float
 from jgather._backends.cpu.programs.instructions import SCATTERS, Instruction
+from jgather._backends.cpu.programs.row_loops import lanes_per_edge, with_loops
 from jgather._backends.cpu.programs.sinks import Output
 
 # Nanoseconds for one float32 of one edge.
@@ -27,16 +29,38 @@ _MOVES = {
     "store": (0.1, 0.25),
     "scatter": (0.5, 0.2),
 }  # A row, a column.
+_ROW_MOVES = {
+    "spread": (0.3, 0.03),
+    **dict.fromkeys(FOLDS, (3.0, 0.03)),
+    **dict.fromkeys(("read_row", "gather_row", "store_row"), (2.0, 0.13)),
+    "scatter_row": (2.0, 0.25),
+}  # A piece of a row, a column.
 _MULTIPLY_AND_ADD = 0.03
 
-_COPY_BYTE = 0.25  # Nanoseconds to map and clear a byte of a part's own output, and to merge it.
+# Nanoseconds to clear a byte of a part's own output and to merge it, and the same if it must first be mapped.
+_COPY_BYTE, _FRESH_COPY_BYTE = 0.08, 0.25
 _SMALLEST_PART = 30_000  # Nanoseconds. Less is not worth waking a thread for.
-_PARTS = (2, 4, 8, 16, 32, 64)
-_NEGLIGIBLE_BYTES = 2**20
+# For each number of parts, the share of the work that their copies may cost. Few machines gain from the most.
+_PARTS = {4: 0.1, 8: 0.1, 16: 0.14, 32: 0.05, 64: 0.04}
+_LARGEST_COPY = 2**21  # Bytes, for more than two parts.
+_COPIES_ON_TWO_CORES = 3
 
 
 def nanoseconds_per_edge(code: Sequence[Instruction]) -> float:
-    return sum(_nanoseconds(x) * (2 if bits(x.type) == 64 else 1) for x in code)
+    return sum(
+        (_along_rows(x, loop) if loop else _nanoseconds(x)) * (2 if bits(x.type) == 64 else 1)
+        for x, loop in with_loops(code)
+        if x.name != "along_rows"
+    )
+
+
+def _along_rows(instruction: Instruction, loop: RowLoop) -> float:
+    if instruction.name not in _ROW_MOVES:
+        return _nanoseconds(instruction) * lanes_per_edge(loop.length, loop.stride)
+    piece, column = _ROW_MOVES[instruction.name]
+    return max(instruction.id_count, 1) * (
+        piece * math.ceil(loop.length / loop.stride) + column * loop.length
+    )
 
 
 def _nanoseconds(instruction: Instruction) -> float:
@@ -53,20 +77,30 @@ def _nanoseconds(instruction: Instruction) -> float:
     return row + column * instruction.column_count
 
 
+def threads(count: int, code: Sequence[Instruction]) -> int:
+    """The most that are worth waking."""
+    return int(min(max(count * nanoseconds_per_edge(code) // _SMALLEST_PART, 1), max(_PARTS)))
+
+
 def parts(count: int, code: Sequence[Instruction], outputs: Sequence[Output]) -> int:
     """Into how many parts to cut the edges. Each has its own copy of every output that is reduced.
 
     The bits follow from the number of parts, so it must not depend on the machine.
     """
-    work, copy_bytes = count * nanoseconds_per_edge(code), sum(x.bytes for x in outputs if x.reducer)
-    term_bytes = 4 * count * sum(x.column_count for x in code if x.name in (*SCATTERS, "contract"))
+    work, copy_bytes = count * nanoseconds_per_edge(code), _copy_bytes(outputs)
 
     def is_affordable(parts: int) -> bool:
-        """Few machines have threads for many copies, so those must be cheap without them."""
-        spare_bytes = (parts - 1) * copy_bytes
         if parts == 2:
-            return _COPY_BYTE * spare_bytes < work
-        is_small = spare_bytes <= max(term_bytes / 6, _NEGLIGIBLE_BYTES)  # XLA would store the terms.
-        return is_small and _COPY_BYTE * spare_bytes <= work / (4 * parts**0.5)
+            return _FRESH_COPY_BYTE * copy_bytes < work
+        return copy_bytes <= _LARGEST_COPY and _COPY_BYTE * (parts - 1) * copy_bytes <= _PARTS[parts] * work
 
-    return max((n for n in _PARTS if n * _SMALLEST_PART <= work and is_affordable(n)), default=1)
+    return max((n for n in (2, *_PARTS) if n * _SMALLEST_PART <= work and is_affordable(n)), default=1)
+
+
+def scratch_bytes(parts: int, outputs: Sequence[Output]) -> int:
+    """Roughly, and on two cores, so that no choice depends on the machine."""
+    return min(parts - 1, _COPIES_ON_TWO_CORES) * _copy_bytes(outputs)
+
+
+def _copy_bytes(outputs: Sequence[Output]) -> int:
+    return sum(x.bytes for x in outputs if x.reducer)

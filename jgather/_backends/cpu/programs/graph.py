@@ -7,6 +7,12 @@ import numpy as np
 
 MAX_NODES = 50_000  # Compiling takes about a second for so many.
 
+SHARED = ("constant", "uniform")  # Nodes that are the same for every edge, and need no instruction.
+# Of a loop along wide rows: what brings a row in, what reduces one to a number, and what takes one out.
+ROW_SOURCES = ("spread", "read_row", "gather_row")
+FOLDS = ("sum_row", "max_row", "min_row")
+ROW_WRITES = ("store_row", "scatter_row")
+
 
 class Refusal(Exception):
     """Why a loop cannot be compiled."""
@@ -19,6 +25,14 @@ class Columns(NamedTuple):
     width: int
     first: int  # A gather or a scatter may reach past the width, into the rows that follow.
     factors: int = 0  # Of a product: how many of the operands, from the first, meet the matrix's rows.
+
+
+class RowLoop(NamedTuple):
+    """What `along_rows` has in the place of `Columns`."""
+
+    length: int
+    stride: int  # The most columns that a register holds of one edge.
+    instructions: int
 
 
 class Node(NamedTuple):

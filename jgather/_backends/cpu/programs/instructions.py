@@ -4,13 +4,22 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jgather._backends.cpu.programs.graph import Columns, Graph, Node, bits, is_float, unsigned
+from jgather._backends.cpu.programs.graph import (
+    FOLDS,
+    ROW_SOURCES,
+    SHARED,
+    Columns,
+    Graph,
+    Node,
+    bits,
+    is_float,
+    unsigned,
+)
 
 MAX_COLUMNS = 16  # As in kernels/cpu/programs/steps.h.
 _PIECE_LENGTHS = (MAX_COLUMNS, 8, 4, 3, 2, 1)  # Those that have loops of their own.
 
 SCATTERS = ("scatter", "scatter_negated")
-SHARED = ("constant", "uniform")  # Nodes that are the same for every edge, and need no instruction.
 
 
 class Instruction(NamedTuple):
@@ -23,13 +32,17 @@ class Instruction(NamedTuple):
     columns: Columns | None = None
 
     @property
-    def has_id(self) -> bool:
-        return self.name in ("gather", *SCATTERS)
+    def id_count(self) -> int:
+        """How many of its operands, from the first, are ids."""
+        if self.name == "scatter_row":
+            return len(self.operands) // 2
+        return int(self.name in ("gather", "gather_row", *SCATTERS))
 
     @property
     def column_count(self) -> int:
+        """How many registers it moves."""
         assert self.columns
-        return len(self.results) or len(self.operands) - self.columns.factors - self.has_id
+        return len(self.results) or len(self.operands) - self.columns.factors - self.id_count
 
 
 def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
@@ -47,6 +60,8 @@ def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
         if node.detail is None:
             name, operands = _with_squares(node)
             instructions.append(Instruction(name, node.type, (position,), operands))
+        elif node.name in ROW_SOURCES:
+            instructions.append(Instruction(node.name, node.type, (position,), node.operands, node.detail))
         else:
             rows[node._replace(detail=node.detail._replace(first=0))][node.detail.first] = position
     for (name, type, operands, columns), results in rows.items():
@@ -163,7 +178,7 @@ def _with_squares(node: Node) -> tuple[str, tuple[int, ...]]:
 
 
 def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruction]:
-    """An instruction that meets an array needs a copy of any uniform register but a scatter's id."""
+    """An instruction that meets an array or a row needs a copy of any uniform register but most ids."""
     copies: dict[int, Instruction] = {}
 
     def in_lanes(position: int) -> int:
@@ -175,8 +190,8 @@ def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruct
         return copy
 
     def with_copies(instruction: Instruction) -> Instruction:
-        operands, kept = instruction.operands, int(instruction.name in SCATTERS)
+        operands, kept = instruction.operands, 0 if instruction.name == "gather" else instruction.id_count
         return instruction._replace(operands=(*operands[:kept], *map(in_lanes, operands[kept:])))
 
-    changed = [with_copies(x) if x.columns else x for x in instructions]
+    changed = [with_copies(x) if x.columns or x.name in FOLDS else x for x in instructions]
     return [*copies.values(), *changed]

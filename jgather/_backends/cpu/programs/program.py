@@ -1,5 +1,6 @@
 """A compiled loop: how it is made, listed and run."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jgather._backends.cpu import calling
-from jgather._backends.cpu.programs import costs, instructions, scheduling, sinks
+from jgather._backends.cpu.programs import costs, instructions, listing, row_loops, rows, sinks
 from jgather._backends.cpu.programs.graph import Node, Refusal
 from jgather._backends.cpu.programs.instructions import Instruction
 from jgather._backends.cpu.programs.translating import Body, Input
@@ -41,39 +42,17 @@ class Program:
 
     @property
     def parts(self) -> int:
-        """The most threads that can share the edges."""
+        """Into how many parts the edges are cut."""
         return costs.parts(self.loop.count, self.code, self.outputs)
 
     @property
     def scratch_bytes(self) -> int:
-        """Roughly: the parts' own copies of the outputs that are reduced."""
-        return (self.parts - 1) * sum(output.bytes for output in self.outputs if output.reducer)
+        return costs.scratch_bytes(self.parts, self.outputs)
 
     def listing(self) -> str:
         """A line for the whole program, and one for each instruction."""
         heading = f"{self.loop.count} edges, {len(self.code)} instructions, {self.registers} registers"
-        return "\n".join([heading, *map(self._line, self.code)])
-
-    def _line(self, instruction: Instruction) -> str:
-        name, type, results, operands, columns = instruction
-        words = [
-            f"r{x}" if x >= 0 else self._uniform(x, "float64" if name == "scale" else type) for x in operands
-        ]
-        if columns:
-            row = words.pop(0) if instruction.has_id else ":" if columns.factors else "edge"
-            array = f"{'in' if results else 'out'}{columns.array}"
-            words.insert(0, f"{array}[{row}, {columns.first}:{columns.first + instruction.column_count}]")
-        if name == "scatter" and columns:
-            name = f"scatter_{self.outputs[columns.array].reducer}"
-        assigned = [*(f"r{x}" for x in results), "="] if results else []
-        return " ".join([*assigned, f"{name}.{type}", *words])
-
-    def _uniform(self, register: int, type: str) -> str:
-        node = self.uniforms[-1 - register]
-        if node.name == "uniform":
-            return f"in{node.detail.array}[{node.detail.first}]"
-        value = np.array(node.detail, node.type)
-        return str(value.view(type) if np.dtype(type).itemsize == value.itemsize else value)
+        return "\n".join([heading, *listing.lines(self.code, self.outputs, self.uniforms)])
 
 
 def compile_loop(loop: Loop) -> Program | str:
@@ -83,14 +62,20 @@ def compile_loop(loop: Loop) -> Program | str:
     if not 0 < loop.count <= MAX_COUNT:
         return "edge programs take from 1 to 2**31 - 1 edges"
     try:
-        body = Body(loop)
-        outputs, writes = sinks.translate(loop, body)
-        chosen = instructions.select(body.graph, writes)
+        if length := rows.common_length(loop.body, loop.streamed):
+            with contextlib.suppress(rows.UnevenError):
+                return _compiled(loop, length)
+        return _compiled(loop, None)
     except Refusal as refusal:
         return str(refusal)
+
+
+def _compiled(loop: Loop, row_length: int | None) -> Program:
+    body = Body(loop, row_length)
+    outputs, writes = sinks.translate(loop, body)
     if max(len(body.inputs), len(outputs)) > _MAX_ARRAYS:
-        return f"edge programs take at most {_MAX_ARRAYS} inputs and as many outputs"
-    code, registers, shared = scheduling.with_registers(scheduling.ordered(chosen))
+        raise Refusal(f"edge programs take at most {_MAX_ARRAYS} inputs and as many outputs")
+    code, registers, shared = row_loops.scheduled(instructions.select(body.graph, writes), row_length)
     uniforms = [body.graph.nodes[x] for x in shared]
     return Program(loop, body.shared_eqns, list(body.inputs), outputs, uniforms, code, registers)
 
@@ -109,11 +94,10 @@ def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
     """The form that kernels/cpu/programs/program.h describes."""
     opcodes = {name: number for number, name in enumerate(calling.field_names(calling.PROGRAMS))}
     lists = program.inputs, program.outputs, program.uniforms, program.code
-    parts = program.parts
     encoded = [
         program.loop.count,
-        parts,
-        calling.threads_for(parts),
+        program.parts,
+        calling.threads_for(costs.threads(program.loop.count, program.code)),
         program.registers,
         *map(len, lists),
         *input_bytes,
@@ -144,12 +128,7 @@ def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
 
 def _inputs(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
     values: dict[Var, Any] = dict(zip(program.loop.body.invars[1:], map(jnp.asarray, operands), strict=True))
-    needed, eqns = {x.var for x in program.inputs}, []
-    for eqn in reversed(program.shared_eqns):
-        if needed.intersection(eqn.outvars):
-            needed.update(x for x in eqn.invars if isinstance(x, Var))
-            eqns.append(eqn)
-    walking.run(reversed(eqns), values)
+    walking.run(walking.needed_for(program.shared_eqns, [x.var for x in program.inputs]), values)
     return [_as_read(x, jnp.asarray(values[x.var])) for x in program.inputs]
 
 

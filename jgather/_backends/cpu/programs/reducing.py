@@ -16,10 +16,10 @@ from jgather._base.dtypes import identity
 
 _LONGEST_CHAIN = 16  # Of additions, so that a long sum does not drift.
 
-_REDUCTIONS = {f"reduce_{name}": name for name in ("sum", "prod", "max", "min", "and", "or", "xor")}
+REDUCTIONS = {f"reduce_{name}": name for name in ("sum", "prod", "max", "min", "and", "or", "xor")}
 _RUNNING = {f"cum{name}": name for name in ("sum", "prod", "max", "min")}
 
-PRIMITIVES = frozenset((*_REDUCTIONS, *_RUNNING, "argmax", "argmin", "dot_general"))
+PRIMITIVES = frozenset((*REDUCTIONS, *_RUNNING, "argmax", "argmin", "dot_general"))
 
 
 def translate(graph: SimplifyingGraph, eqn: JaxprEqn, *operands: np.ndarray) -> np.ndarray:
@@ -41,8 +41,8 @@ def translate(graph: SimplifyingGraph, eqn: JaxprEqn, *operands: np.ndarray) -> 
         return np.moveaxis(np.array(running, np.int64).reshape(lines.shape)[..., order], -1, params["axis"])
     axes = params["axes"]
     rows = _lines(np.moveaxis(operands[0], axes, range(-len(axes), 0)), shape)
-    if name in _REDUCTIONS:
-        results = [reduce(_REDUCTIONS[name], target, row) for row in rows]
+    if name in REDUCTIONS:
+        results = [reduce(REDUCTIONS[name], target, row) for row in rows]
     else:
         results = [_first_extreme(name == "argmax", sources[0], target, row) for row in rows]
     return np.array(results, np.int64).reshape(shape)

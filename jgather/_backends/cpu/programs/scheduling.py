@@ -53,7 +53,7 @@ def ordered(instructions: Sequence[Instruction]) -> list[Instruction]:
         for number, x in enumerate(instructions)
         if x.columns and not x.results
     ]
-    for _, write in sorted(writes):
+    for write in [*(number for _, number in sorted(writes)), *range(len(instructions))]:
         pending = [write]
         while pending:
             number = pending.pop()
@@ -81,7 +81,8 @@ def with_registers(instructions: Sequence[Instruction]) -> tuple[list[Instructio
         if name not in _NEED_FRESH_REGISTERS and (name, bits(type)) != ("select", 64):
             free, freed = free + freed, []
         for x in results:
-            register[x] = free.pop() if free else count
+            if x not in register:  # A sum along a row has had its register since its loop began.
+                register[x] = free.pop() if free else count
             count = max(count, register[x] + 1)
         free += freed
         code.append(

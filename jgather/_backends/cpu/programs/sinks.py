@@ -10,6 +10,7 @@ from jgather._backends.cpu.programs import addressing, reducing
 from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
 from jgather._backends.cpu.programs.graph import Columns, Node, Refusal
 from jgather._backends.cpu.programs.instructions import MAX_COLUMNS, pieces
+from jgather._backends.cpu.programs.rows import Rows, has_rows, require_numbers
 from jgather._backends.cpu.programs.translating import Body, memory_type
 from jgather._base import loops
 from jgather._base.dtypes import accumulator
@@ -52,28 +53,44 @@ def translate(loop: loops.Loop, body: Body) -> tuple[list[Output], list[Node]]:
         else:
             on, values = body.numbers(taken[-1]), body.nodes(taken[-1])
             if isinstance(sink, loops.Total):
-                output, nodes = _total(on, array, sink.reducer, values)
+                output, nodes = _total(body, on, array, sink.reducer, values)
             else:
-                output, nodes = _scatter(on, array, sink, body.nodes(taken[0]), values)
+                output, nodes = _scatter(body, on, array, sink, body.nodes(taken[0]), values)
         outputs.append(output)
         writes += nodes
     return outputs, writes
 
 
+def _rows_of(body: Body, values: np.ndarray, width: int) -> Rows | None:
+    """If these values, so many to a row of the output, are to be written as rows."""
+    if body.rows and width % body.rows.length == 0 and body.rows.are_whole(values):
+        return body.rows
+    require_numbers(values)
+    return None
+
+
 def _store(body: Body, array: int, count: int, atom: Any) -> tuple[Output, list[Node]]:
     on, values = body.numbers(atom), body.nodes(atom)
     output = Output(memory_type(on.dtype), None, count, values.size, (count, *values.shape), on.dtype)
+    if rows := _rows_of(body, values, values.size):
+        places = (Columns(array, values.size, first) for first in range(0, values.size, rows.length))
+        pairs = zip(rows.nodes(values, on), places, strict=True)
+        return output, [Node("store_row", output.type, (on.to_memory(row),), place) for row, place in pairs]
     row = each(on.to_memory, values).ravel().tolist()
     return output, list(_writes("store", output.type, Columns(array, len(row), 0), (), row, range(len(row))))
 
 
-def _total(on: Numbers, array: int, reducer: loops.Reducer, values: np.ndarray) -> tuple[Output, list[Node]]:
-    output, writes = _scatter(on, array, loops.Scatter(1, reducer), np.array(on.graph.false), values.ravel())
+def _total(
+    body: Body, on: Numbers, array: int, reducer: loops.Reducer, values: np.ndarray
+) -> tuple[Output, list[Node]]:
+    output, writes = _scatter(
+        body, on, array, loops.Scatter(1, reducer), np.array(on.graph.false), values.ravel()
+    )
     return output._replace(shape=values.shape), writes
 
 
 def _scatter(
-    on: Numbers, array: int, sink: loops.Scatter, ids: np.ndarray, values: np.ndarray
+    body: Body, on: Numbers, array: int, sink: loops.Scatter, ids: np.ndarray, values: np.ndarray
 ) -> tuple[Output, list[Node]]:
     if sink.row_count > MAX_COUNT:
         raise Refusal("a scatter would need ids past 2**31")
@@ -82,12 +99,26 @@ def _scatter(
     reducer = "max" if on.is_bool and sink.reducer == "sum" else sink.reducer
     dtype = accumulator(on.dtype) if on.is_float and reducer == "sum" else on.dtype
     output = Output(on.type, reducer, sink.row_count, width, (sink.row_count, width), dtype)
-    rows_of: dict[int, list[list[int]]] = {}
-    for id, row in zip(ids.ravel().tolist(), values.reshape(ids.size, width).tolist(), strict=True):
-        rows_of.setdefault(id, []).append(row)
+    require_numbers(ids)
+    if rows := _rows_of(body, values, width):
+        values = np.array(rows.nodes(values, on))
+    terms_of: dict[int, list[list[int]]] = {}
+    for id, row in zip(
+        ids.ravel().tolist(), values.reshape(ids.size, -1 if rows else width).tolist(), strict=True
+    ):
+        terms_of.setdefault(id, []).append(row)
+    reduced = {
+        id: [reducing.reduce(reducer, on, terms) for terms in zip(*own, strict=True)]
+        for id, own in terms_of.items()
+    }
+    if rows:
+        # One instruction takes all the terms for some columns, which fixes their order.
+        return output, [
+            Node("scatter_row", on.type, (*reduced, *terms), Columns(array, width, n * rows.length))
+            for n, terms in enumerate(zip(*reduced.values(), strict=True))
+        ]
     writes: list[Node] = []
-    for id, rows in rows_of.items():
-        row = [reducing.reduce(reducer, on, terms) for terms in zip(*rows, strict=True)]
+    for id, row in reduced.items():
         columns = [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
         base, offset = addressing.for_scatter(graph, id, sink.row_count)
         name, positives = "scatter", [graph.negated(x, "float32") for x in row]
@@ -99,10 +130,14 @@ def _scatter(
 
 def _contraction(body: Body, array: int, *atoms: Any) -> tuple[Output, list[Node]]:
     on = Numbers(body.graph, accumulator(*(x.aval.dtype for x in atoms)))
+    if body.rows and has_rows(*map(body.nodes, atoms)):
+        left, right = (body.rows.cast(body.nodes(x), body.numbers(x), on) for x in atoms)
+        products = body.rows.products(on, left.T[None], right.T[None], max(left.size, right.size))[0]
+        return _total(body, on, array, "sum", products)
     left, right = (cast(body.nodes(x), body.numbers(x), on) for x in atoms)
     shape = left.shape[1], right.shape[1]
     if not on.is_float or min(shape) < _SMALLEST_CONTRACTION[0] or max(shape) < _SMALLEST_CONTRACTION[1]:
-        return _total(on, array, "sum", reducing.products(on, left.T[None], right.T[None])[0])
+        return _total(body, on, array, "sum", reducing.products(on, left.T[None], right.T[None])[0])
     # The kernel's vectors run along the output's rows.
     is_transposed = (
         math.ceil(shape[0] / MAX_COLUMNS) * shape[1] < math.ceil(shape[1] / MAX_COLUMNS) * shape[0]

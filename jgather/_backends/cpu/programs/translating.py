@@ -3,7 +3,9 @@
 An equation that does not depend on the edge is left to XLA, which runs it once, before the kernel.
 """
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,16 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jgather._backends.cpu.programs import addressing, elementwise, indexing, rearranging, reducing
 from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
-from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, aval_of, lane_type, require_room
+from jgather._backends.cpu.programs.graph import (
+    SHARED,
+    Columns,
+    Node,
+    Refusal,
+    aval_of,
+    lane_type,
+    require_room,
+)
+from jgather._backends.cpu.programs.rows import Rows, UnevenError, has_rows, require_numbers
 from jgather._backends.cpu.programs.simplifying import SimplifyingGraph
 from jgather._base.dtypes import is_half
 from jgather._base.limits import MAX_COUNT
@@ -59,8 +70,9 @@ class Input(NamedTuple):
 
 
 class Body:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, row_length: int | None) -> None:
         self.graph = SimplifyingGraph()
+        self.rows = Rows(self.graph, row_length) if row_length else None
         self.inputs: dict[Input, int] = {}
         self.shared_eqns: list[JaxprEqn] = []  # Those that do not depend on the edge.
         edge, *operands = loop.body.invars
@@ -88,9 +100,9 @@ class Body:
             return np.array([on.constant(x) for x in values.ravel()], np.int64).reshape(values.shape)
         if atom not in self._nodes:
             shape = aval_of(atom).shape
-            require_room(math.prod(shape))
+            self._require_room(shape)
             nodes = (
-                self._row(atom, math.prod(shape), self._edge)
+                self._row(atom, math.prod(shape), self._edge, self._is_wide(shape))
                 if atom in self._streamed
                 else self._uniforms(atom)
             )
@@ -102,11 +114,18 @@ class Body:
             raise Refusal(f"edge programs cannot hold {dtype}")
         return Numbers(self.graph, dtype)
 
+    def _is_wide(self, shape: Sequence[int]) -> bool:
+        return self.rows is not None and self.rows.suit(shape)
+
+    def _require_room(self, shape: Sequence[int]) -> None:
+        require_room(math.prod(shape) // (self.rows.length if self.rows and self._is_wide(shape) else 1))
+
     def _translated(self, eqn: JaxprEqn) -> list[np.ndarray]:
         if reason := why_unsupported(eqn):
             raise Refusal(reason)
         name, avals = eqn.primitive.name, [aval_of(x) for x in eqn.outvars]
-        require_room(max((x.size for x in avals), default=0))
+        for aval in avals:
+            self._require_room(aval.shape)
         if not any(x.size for x in avals):
             return [np.zeros(x.shape, np.int64) for x in avals]
         if name == "iota":
@@ -114,6 +133,11 @@ class Body:
             return [np.vectorize(self.numbers(eqn.outvars[0]).constant, [np.int64])(numbers)]
         if name in indexing.READS and self._is_array(eqn.invars[0]) and eqn.outvars[0] not in self._constants:
             return [self._looked_up(eqn)]
+        if self.rows and name not in rearranging.PRIMITIVES:
+            is_wide = name in (*elementwise.PRIMITIVES, "dot_general") and self._is_wide(avals[0].shape)
+            if is_wide or has_rows(*(self.nodes(x) for x in eqn.invars if not self._is_matrix(eqn, x))):
+                is_shared = list(map(self._is_array, eqn.invars))
+                return [self.rows.translate(eqn, list(map(self.nodes, eqn.invars)), is_shared)]
         if name == "dot_general" and (product := self._matrix_product(eqn)) is not None:
             return [product]
         results = _RULES[name](self.graph, eqn, *map(self.nodes, eqn.invars))
@@ -123,44 +147,62 @@ class Body:
         """Whether the kernel can be given a value whole."""
         return isinstance(atom, Var) and atom in self._shared and aval_of(atom).size > 0
 
+    def _is_matrix(self, eqn: JaxprEqn, atom: Any) -> bool:
+        """Whether a product can leave this operand in memory."""
+        is_large = eqn.primitive.name == "dot_general" and aval_of(atom).size >= _SMALLEST_MATRIX
+        return is_large and self._is_array(atom) and self.numbers(eqn.outvars[0]).is_float
+
     def _input(self, var: Var, dtype: Any, axes: tuple[int, ...] | None = None) -> int:
         return self.inputs.setdefault(Input(var, np.dtype(dtype), axes), len(self.inputs))
 
     def _uniforms(self, var: Var) -> Any:
         """Constants and broadcasts stay in sight, since they make many numbers one node."""
-        eqn = self._shared[var]
-        is_followed = eqn and (var in self._constants or eqn.primitive.name in rearranging.PRIMITIVES)
+        eqn, is_wide = self._shared[var], self._is_wide(aval_of(var).shape)
+        is_followed = eqn and (
+            eqn.primitive.name in rearranging.PRIMITIVES or (var in self._constants and not is_wide)
+        )
         if (
             eqn
             and is_followed
             and not why_unsupported(eqn)
             and all(aval_of(x).size <= _LARGEST_MOVED for x in eqn.invars)
         ):
-            nodes = self._translated(eqn)[eqn.outvars.index(var)]
-            if all(self.graph.nodes[x].name in ("constant", "uniform") for x in nodes.flat):
-                return nodes
+            with contextlib.suppress(UnevenError):
+                nodes = self._translated(eqn)[eqn.outvars.index(var)]
+                if self.rows and is_wide:
+                    if self.rows.are_whole(nodes):
+                        return nodes
+                elif all(x >= 0 and self.graph.nodes[x].name in SHARED for x in nodes.flat):
+                    return nodes
         on, size = self.numbers(var), aval_of(var).size
+        if is_wide:
+            return self._row(var, size, self.graph.false, is_wide)
         array = self._input(var, on.type)
         return [self.graph.add(Node("uniform", on.type, (), Columns(array, size, i))) for i in range(size)]
 
-    def _row(self, var: Var, width: int, id: int) -> list[int]:
+    def _row(self, var: Var, width: int, id: int, is_wide: bool = False) -> Any:
         on = self.numbers(var)
         array, type = self._input(var, on.dtype), memory_type(on.dtype)
         rows = self._count if var in self._streamed else aval_of(var).size // max(width, 1)
         id, offset = addressing.for_gather(self.graph, id, rows)
         is_own_row = id == self._edge and offset + self._count <= rows
         name, operands = ("read", ()) if is_own_row else ("gather", (id,))
-        columns = (
-            Node(name, type, operands, Columns(array, width, offset * width + i)) for i in range(width)
-        )
-        return [on.from_memory(self.graph.add(node)) for node in columns]
+
+        def columns(name: str, step: int) -> list[int]:
+            places = (Columns(array, width, offset * width + i) for i in range(0, width, step))
+            return [on.from_memory(self.graph.add(Node(name, type, operands, place))) for place in places]
+
+        if self.rows and is_wide:
+            return self.rows.of(columns(f"{name}_row", self.rows.length))
+        return columns(name, 1)
 
     def _looked_up(self, eqn: JaxprEqn) -> np.ndarray:
         table: Any = eqn.invars[0]
         indices, shape = [self.nodes(x) for x in eqn.invars[1:]], aval_of(table).shape
+        require_numbers(*indices)
         if _takes_rows(eqn) and shape[0] <= MAX_COUNT:
             ids = indices[0].ravel().tolist()
-            return np.array([self._row(table, shape[1], id) for id in ids]).reshape(
+            return np.array([self._row(table, shape[1], id, self._is_wide(shape[1:])) for id in ids]).reshape(
                 aval_of(eqn.outvars[0]).shape
             )
         if math.prod(shape) > MAX_COUNT:
@@ -177,7 +219,7 @@ class Body:
         on = self.numbers(eqn.outvars[0])
         side = int(self._is_array(eqn.invars[1]))
         matrix: Any = eqn.invars[side]
-        if not (on.is_float and self._is_array(matrix) and aval_of(matrix).size >= _SMALLEST_MATRIX):
+        if not self._is_matrix(eqn, matrix):
             return None
         batch, free, contracted = reducing.product_axes(eqn, side)
         other = eqn.invars[1 - side]

@@ -1,0 +1,202 @@
+#include "parts.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "common/drift.h"
+#include "set_aside.h"
+
+namespace jgather::programs {
+namespace {
+
+template <typename T>
+void fill_with_extreme(char* table, int64_t count, bool is_lowest) {
+  using Limits = std::numeric_limits<T>;
+  const T highest = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  const T lowest = Limits::has_infinity ? -highest : Limits::lowest();
+  std::fill_n(reinterpret_cast<T*>(table), count, is_lowest ? lowest : highest);
+}
+
+void fill_with_identity(const Output& output, char* table, Range elements) {
+  if (elements.size() == 0) return;
+  table += elements.begin * bytes_of(output.type);
+  if (output.reduction == Reduction::kSum) {
+    std::memset(table, 0, elements.size() * bytes_of(output.type));
+    return;
+  }
+  constexpr void (*kFills[])(char*, int64_t, bool) = {
+      fill_with_extreme<float>,    fill_with_extreme<double>,  fill_with_extreme<int32_t>,
+      fill_with_extreme<uint32_t>, fill_with_extreme<int64_t>, fill_with_extreme<uint64_t>};
+  kFills[static_cast<int>(output.type)](table, elements.size(), output.reduction == Reduction::kMax);
+}
+
+void fill_uniforms(const Program& program, const void* const* inputs, char* registers) {
+  for (const Uniform& uniform : program.uniforms) {
+    const auto fill = [&](auto value) {
+      if (uniform.input >= 0)
+        value = static_cast<const decltype(value)*>(inputs[uniform.input])[uniform.element_or_bits];
+      std::fill_n(reinterpret_cast<decltype(value)*>(registers), kUniformLanes, value);
+    };
+    if (uniform.type == Type::kUint64) {
+      fill(static_cast<uint64_t>(uniform.element_or_bits));
+    } else {
+      fill(static_cast<uint32_t>(uniform.element_or_bits));
+    }
+    registers += kUniformLanes * program.lane_bytes;
+  }
+}
+
+// A copy for every part spares the threads from waiting for each other.
+int64_t copies_for(const Program& program, int64_t parts, int64_t threads) {
+  constexpr int64_t kNegligibleBytes = 256 << 10;
+  int64_t bytes = 0;
+  for (const Output& output : program.outputs) {
+    if (output.reduction != Reduction::kNone) bytes += output.bytes();
+  }
+  return parts <= 2 * threads || bytes <= kNegligibleBytes / parts ? parts - 1 : threads + 1;
+}
+
+}  // namespace
+
+void flush_subnormals() {
+#if defined(__x86_64__)
+  constexpr unsigned kFlushResultsAndOperands = 0x8040;
+  _mm_setcsr(_mm_getcsr() | kFlushResultsAndOperands);
+#elif defined(__aarch64__)
+  constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t control;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+  __asm__ volatile("msr fpcr, %0" : : "r"(control | kFlushToZero));
+#endif
+}
+
+Parts::Parts(const Program& program, const void* const* inputs, char* const* outputs, int64_t threads,
+             Scratch& scratch)
+    : program_(program),
+      inputs_(inputs),
+      outputs_(outputs),
+      blocks_(ceil_div(program.edges, kBlockEdges)),
+      count_(count_for(program)),
+      copies_(copies_for(program, count_, threads)),
+      has_registers_(threads) {
+  const int64_t most_edges = most_blocks() * kBlockEdges;
+  stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
+  registers_ = scratch.take_slots(threads, program.register_bytes);
+  records_ = scratch.take_slots(count_, most_edges / stretch_ * program.record_floats * 4);
+  for (int64_t part = 0; part <= copies_; ++part) {
+    for (size_t i = 0; i < program.outputs.size(); ++i) {
+      const Output& output = program.outputs[i];
+      const bool is_copy = output.reduction != Reduction::kNone && (part > 0 || output.is_rounded);
+      char* const copy = scratch.take<char>(is_copy ? output.bytes() : 0);
+      if (!scratch.measuring()) tables_.push_back(is_copy ? copy : outputs[i]);
+    }
+  }
+}
+
+int64_t Parts::count_for(const Program& program) {
+  return std::min(program.parts, ceil_div(program.edges, kBlockEdges));
+}
+
+Range Parts::edges_of(int64_t part) const {
+  const Range edges = blocks_of(part) * kBlockEdges;
+  return {edges.begin, std::min(edges.end, program_.edges)};
+}
+
+Block Parts::block(int64_t part, int64_t number) const {
+  const Range edges = edges_of(part);
+  Block block{};
+  block.inputs = inputs_;
+  block.outputs = tables_of(part);
+  block.first = edges.begin + number * kBlockEdges;
+  block.count = std::min<int64_t>(kBlockEdges, edges.end - block.first);
+  block.picked = -1;
+  if (const int64_t stretch = number * kBlockEdges / stretch_; stretch < edges.size() / stretch_) {
+    const int64_t begin = edges.begin + stretch * stretch_;
+    const int64_t lane = pick_in({begin, begin + stretch_}, edges) - block.first;
+    if (0 <= lane && lane < kBlockEdges) block.picked = lane;
+    block.records = reinterpret_cast<float*>(records_[part]) + stretch * program_.record_floats;
+  }
+  return block;
+}
+
+void Parts::clear(int64_t part, int64_t piece, int64_t pieces) const {
+  for (size_t i = 0; i < program_.outputs.size(); ++i) {
+    const Output& output = program_.outputs[i];
+    if (output.reduction == Reduction::kNone) continue;
+    fill_with_identity(output, tables_of(part)[i], Range{0, output.rows * output.width}.part(piece, pieces));
+  }
+}
+
+std::vector<Memory> Parts::copies_in_memory() const {
+  std::vector<Memory> all;
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    const Output& output = program_.outputs[i % program_.outputs.size()];
+    if (output.reduction != Reduction::kNone) all.push_back({tables_[i], output.bytes()});
+  }
+  return all;
+}
+
+void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
+  char* const registers = registers_[thread];
+  if (!has_registers_[thread]) {
+    has_registers_[thread] = true;
+    std::memset(registers, 0, program_.register_bytes);
+    fill_uniforms(program_, inputs_, registers);
+  }
+  for (int64_t number = blocks.begin; number < blocks.end; ++number) {
+    Block own = block(part, number);
+    own.registers = registers;
+    own.terms = terms ? terms + (number - blocks.begin) * program_.term_bytes : nullptr;
+    for (const Step& step : program_.steps) step.loop(step, own);
+  }
+}
+
+void Parts::run_whole(int64_t part, int64_t thread) {
+  flush_subnormals();
+  clear(part, 0, 1);
+  run(part, {0, blocks_in(part)}, thread);
+  add_back(part, {0, program_.rows});
+}
+
+void Parts::add_back(int64_t part, Range rows) const {
+  programs::add_back(program_, reinterpret_cast<float*>(records_[part]), edges_of(part).size() / stretch_,
+                     rows, tables_of(part));
+}
+
+void Parts::merge(Range parts, const Machine& machine) const {
+  constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
+  struct Span {
+    size_t output;
+    int64_t offset;
+  };
+  std::vector<Span> spans;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < program_.outputs.size(); ++i) {
+    const Output& output = program_.outputs[i];
+    if (output.reduction == Reduction::kNone || (parts.size() == 0 && !output.is_rounded)) continue;
+    for (int64_t offset = 0; offset < output.bytes(); offset += kSpanBytes) spans.push_back({i, offset});
+    bytes += output.bytes() * (parts.size() + 1);
+  }
+  machine.threads.for_bytes(bytes).for_each(spans.size(), [&](int64_t task, int64_t) {
+    const auto [index, offset] = spans[task];
+    const Output& output = program_.outputs[index];
+    const Merge combine = for_instruction_set(machine.instructions, [&](auto set) {
+      return find_merge<decltype(set)>(output.reduction, output.type);
+    });
+    const int64_t count = std::min(kSpanBytes, output.bytes() - offset) / bytes_of(output.type);
+    char* const merged = tables_of(0)[index] + offset;
+    for (int64_t part = parts.begin; part < parts.end; ++part)
+      combine(merged, tables_of(part)[index] + offset, count);
+    if (output.is_rounded && parts.end == count_) {
+      std::copy_n(reinterpret_cast<double*>(merged), count,
+                  reinterpret_cast<float*>(outputs_[index] + offset / 2));
+    }
+  });
+}
+
+}  // namespace jgather::programs

@@ -1,0 +1,70 @@
+// A program's edges, cut into parts. Each part reduces its edges, in order, into its own copy of the outputs.
+#pragma once
+
+#include <vector>
+
+#include "program.h"
+
+namespace jgather::programs {
+
+// As XLA does. `Threads::for_each` puts the mode back.
+void flush_subnormals();
+
+struct Memory {
+  char* data;
+  int64_t bytes;
+};
+
+class Parts {
+ public:
+  Parts(const Program& program, const void* const* inputs, char* const* outputs, int64_t threads,
+        Scratch& scratch);
+
+  static int64_t count_for(const Program& program);
+
+  int64_t count() const { return count_; }
+  int64_t copies() const { return copies_; }  // Beside the first part's. Later parts take them in rotation.
+  int64_t blocks_in(int64_t part) const { return blocks_of(part).size(); }
+  int64_t most_blocks() const { return ceil_div(blocks_, count_); }
+
+  // A part's block, without registers or terms.
+  Block block(int64_t part, int64_t number) const;
+
+  // Fills one of `pieces` pieces of each of the part's copies with its reduction's identity.
+  void clear(int64_t part, int64_t piece, int64_t pieces) const;
+
+  std::vector<Memory> copies_in_memory() const;
+
+  // With `terms`, which has room for each block's, the copies are left alone.
+  void run(int64_t part, Range blocks, int64_t thread, char* terms = nullptr);
+
+  // Clears its copies, runs its blocks, and adds back.
+  void run_whole(int64_t part, int64_t thread);
+
+  // Those of the program's `rows` that were set aside.
+  void add_back(int64_t part, Range rows) const;
+
+  // Combines some later parts' copies, in order, into the first part's. The last part completes the outputs.
+  void merge(Range parts, const Machine& machine) const;
+
+ private:
+  Range blocks_of(int64_t part) const { return Range{0, blocks_}.part(part, count_); }
+  Range edges_of(int64_t part) const;
+  char* const* tables_of(int64_t part) const {
+    return tables_.data() + (part == 0 ? 0 : 1 + (part - 1) % copies_) * program_.outputs.size();
+  }
+
+  const Program& program_;
+  const void* const* const inputs_;
+  char* const* const outputs_;
+  const int64_t blocks_;
+  const int64_t count_;
+  const int64_t copies_;
+  int64_t stretch_;
+  Slots registers_;                  // For each thread.
+  std::vector<char> has_registers_;  // Whether each thread has filled its own.
+  Slots records_;                    // For each part.
+  std::vector<char*> tables_;        // For each copy and output. The first part's is the output, if it fits.
+};
+
+}  // namespace jgather::programs
