@@ -158,7 +158,7 @@ void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
 
 void Parts::run_whole(int64_t part, int64_t thread) {
   flush_subnormals();
-  clear(part, 0, 1);
+  if (part <= copies_) clear(part, 0, 1);  // `merge` has cleared the others.
   run(part, {0, blocks_in(part)}, thread);
   add_back(part, {0, program_.rows});
 }
@@ -190,8 +190,15 @@ void Parts::merge(Range parts, const Machine& machine) const {
     });
     const int64_t count = std::min(kSpanBytes, output.bytes() - offset) / bytes_of(output.type);
     char* const merged = tables_of(0)[index] + offset;
-    for (int64_t part = parts.begin; part < parts.end; ++part)
-      combine(merged, tables_of(part)[index] + offset, count);
+    for (int64_t part = parts.begin; part < parts.end; ++part) {
+      char* const copy = tables_of(part)[index] + offset;
+      // Where edges come in the order of their rows, a part leaves most of its copy as it was.
+      static const char kZeros[kSpanBytes] = {};
+      if (output.reduction == Reduction::kSum && !std::memcmp(copy, kZeros, count * bytes_of(output.type)))
+        continue;
+      combine(merged, copy, count);
+      if (part + copies_ < count_) fill_with_identity(output, copy, {0, count});
+    }
     if (output.is_rounded && parts.end == count_) {
       std::copy_n(reinterpret_cast<double*>(merged), count,
                   reinterpret_cast<float*>(outputs_[index] + offset / 2));

@@ -38,7 +38,7 @@ class Parts {
   // With `terms`, which has room for each block's, the copies are left alone.
   void run(int64_t part, Range blocks, int64_t thread, char* terms = nullptr);
 
-  // Clears its copies, runs its blocks, and adds back.
+  // From clear copies: runs its blocks, and adds back.
   void run_whole(int64_t part, int64_t thread);
 
   // Those of the program's `rows` that were set aside.
