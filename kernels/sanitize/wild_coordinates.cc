@@ -31,6 +31,12 @@ Bytes wild_coordinates(std::mt19937_64& random, const GridProblem& problem) {
     const double size = problem.size(i % problem.depth), near = (size + 4) * (random() % 4096) / 4096 - 2;
     // An interior pass needs runs of points that mostly touch no boundary, and runs that do.
     const bool is_calm = has_calm_runs && i / problem.depth % 1000 < 700 && random() % 8;
+    // A deposit leaves points where they are if their first coordinates rise.
+    if (repays_sorting(problem) && problem.points % 2 && i % problem.depth == 0) {
+      const double margin = problem.boundary == Boundary::kWrap ? 3 : -3;
+      coords[i] = margin + (size - 2 * margin) * std::pow(double(i) / coords.size(), 3);
+      continue;
+    }
     coords[i] = is_calm              ? (size - 1) * (random() % 4096) / 4096
                 : random() % 40 == 0 ? wild[random() % std::size(wild)]
                 : random() % 3       ? near

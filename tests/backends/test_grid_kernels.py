@@ -143,15 +143,16 @@ def test_points_that_are_sorted_by_slabs(boundary, sizes, width, method):
     case.coords[12_000:25_000, 0] = case.coords[12_000:25_000, 0] % 3 + 17
     case.coords[5:45:8, 0] = np.nan, np.inf, 3e9, -7 * sizes[0] - 0.5, sizes[0] - 1
     call = partial(deposit, boundary=boundary, method=method)
-    results = [
-        jax.jit(partial(call, backend=name))(case.grid, case.coords, case.values)
-        for name in ("native", "xla")
-    ]
-    assert (
-        temporary_bytes(partial(call, backend="native"), case.grid, case.coords, case.values)
-        > case.coords.nbytes
+    ours, plain = (jax.jit(partial(call, backend=name)) for name in ("native", "xla"))
+    operands = case.grid, case.coords, case.values
+    assert temporary_bytes(partial(call, backend="native"), *operands) > case.coords.nbytes
+    assert_close(ours(*operands), plain(*operands))
+    # Points that come in order stay where they are, unless they wrap around.
+    case.coords[:, 0] = np.sort(
+        case.coords[:, 0].clip(*(2, sizes[0] - 4) if boundary == "wrap" else (-9, 999))
     )
-    assert_close(*results)
+    case.coords[-1, 0] = case.coords[-2, 0]
+    assert_close(ours(*operands), plain(*operands))
 
 
 @pytest.mark.parametrize("cells", [4, 99, 2**22], ids=["private grids", "interior points", "one grid"])

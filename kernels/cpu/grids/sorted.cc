@@ -3,8 +3,12 @@
 // A point touches one slab or two neighbours, and its bucket is the sum of its lowest and highest slab. So
 // all the points that touch a slab lie together. Those that wrap from the last slab to the first, the seam,
 // come last. A crowded slab's points are cut into chunks with private slabs, merged in a fixed order.
+//
+// Points that come nearly in order, as those of a warped image do, are not moved. A slab then visits the span
+// from the first point that touches it to the last.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "accumulator.h"
 #include "common/counting_sort.h"
@@ -28,6 +32,9 @@ static_assert(4 * kSlabs < 256, "a bucket's number must fit a byte");
 
 // Clearing and merging this much of a private slab takes half as long as adding a point.
 constexpr int64_t kSlabBytesPerPoint = 64;
+
+// Moving the points into order costs as much as this share of their visits.
+constexpr double kMovingCost = 0.3;
 
 int64_t coord_bytes(const GridProblem& problem) { return problem.depth * bytes_of(problem.coords_dtype); }
 int64_t value_bytes(const GridProblem& problem) { return problem.width * bytes_of(problem.values_dtype); }
@@ -138,12 +145,13 @@ class SortedDeposit {
         values_(scratch.take<char>(problem_.points * value_bytes(problem_))),
         chunks_(scratch.take<Chunk>(slabs_ + most_private_)),
         private_slabs_(scratch.take_slots(most_private_, slab_bytes_)),
-        sorted_buffers_(sorted_buffers()),
-        sorted_job_(problem_, sorted_buffers_, job.machine, scratch, slab_bytes_),
-        accumulator_(sorted_job_, scratch, slabs_ + most_private_,
+        spans_(scratch.take<Range>(slabs_)),
+        visited_(job.buffers),
+        slab_job_(problem_, visited_, job.machine, scratch, slab_bytes_),
+        accumulator_(slab_job_, scratch, slabs_ + most_private_,
                      std::min(problem_.points, 2 * chunk_size(2 * problem_.points))) {}
 
-  void run() const {
+  void run() {
     const Threads threads = job_.threads.for_bytes(problem_.points * job_.point_bytes() / 2);
     sort_points(threads);
     const int64_t chunks = list_chunks();
@@ -172,13 +180,7 @@ class SortedDeposit {
     return std::max(least_chunk_, ceil_div(visits, std::min(kSlabs, slabs_)));
   }
 
-  Buffers sorted_buffers() const {
-    Buffers buffers = job_.buffers;
-    buffers.inputs[kCoords] = coords_, buffers.inputs[kPointValues] = values_;
-    return buffers;
-  }
-
-  void sort_points(const Threads& threads) const {
+  void sort_points(const Threads& threads) {
     const auto entries_of = [buckets = buckets_](Range points, Entry* block) {
       for (uint32_t i = 0, count = points.size(), first = points.begin; i < count; ++i)
         block[i] = {buckets[points.begin + i], first + i};
@@ -192,6 +194,9 @@ class SortedDeposit {
     };
     const auto bucket_of = [](Entry entry) { return entry.row; };
     sorter_.count_buckets(threads, problem_.points, new_entries_of, bucket_of);
+    if (find_spans_in_place()) return;
+    for (int64_t slab = 0; slab < slabs_; ++slab) spans_[slab] = sorted_span(slab);
+    visited_.inputs[kCoords] = coords_, visited_.inputs[kPointValues] = values_;
     sorter_.place(threads, problem_.points, entries_of, bucket_of,
                   [&](Entries entries, const uint32_t* places) {
                     const auto copy = [&](GridInput input, int64_t bytes, char* to) {
@@ -204,15 +209,42 @@ class SortedDeposit {
                   });
   }
 
-  // For the first slab, this leaves out the seam.
-  Range points_of(int64_t slab) const {
+  Range seam() const { return sorter_.bucket(2 * slabs_ - 1); }
+
+  Range sorted_span(int64_t slab) const {
     return {sorter_.bucket(std::max<int64_t>(2 * slab - 1, 0)).begin, sorter_.bucket(2 * slab + 1).end};
   }
 
+  // Returns false, and soon, if sorting is quicker.
+  bool find_spans_in_place() const {
+    if (seam().size() > 0) return false;
+    int64_t sorted_visits = 0, visits = 0;
+    for (int64_t slab = 0; slab < slabs_; ++slab) sorted_visits += sorted_span(slab).size();
+    const int64_t most_visits = std::min<int64_t>((1 + kMovingCost) * sorted_visits, 2 * problem_.points);
+    const uint8_t outside = 2 * slabs_;
+    std::fill_n(spans_, slabs_, Range{0, 0});
+    for (int64_t at = 0; at < problem_.points && visits <= most_visits; at += kBlock) {
+      const int64_t end = std::min(at + kBlock, problem_.points);
+      // Counted from the bucket of points outside, modulo 256, those are the lowest. A test would stop
+      // vectors.
+      uint8_t lowest = outside, from_outside = 0;
+      for (const uint8_t *bucket = buckets_ + at, *last = buckets_ + end; bucket < last; ++bucket) {
+        lowest = std::min(lowest, *bucket);
+        from_outside = std::max<uint8_t>(from_outside, *bucket - outside);
+      }
+      if (lowest == outside) continue;
+      const uint8_t highest = from_outside + outside;
+      for (int64_t slab = lowest / 2; slab <= (highest + 1) / 2; ++slab) {
+        if (spans_[slab].size() == 0) spans_[slab] = {at, at};
+        visits += end - std::exchange(spans_[slab].end, end);
+      }
+    }
+    return visits <= most_visits;
+  }
+
   int64_t list_chunks() const {
-    const Range seam = sorter_.bucket(2 * slabs_ - 1);
-    int64_t visits = seam.size(), listed = 0, private_count = 0;
-    for (int64_t slab = 0; slab < slabs_; ++slab) visits += points_of(slab).size();
+    int64_t visits = seam().size(), listed = 0, private_count = 0;
+    for (int64_t slab = 0; slab < slabs_; ++slab) visits += spans_[slab].size();
     const auto list = [&](int64_t slab, Range points, bool has_first) {
       const int64_t count = std::max<int64_t>(points.size() / chunk_size(visits), 1);
       for (int64_t index = 0; index < count; ++index) {
@@ -220,8 +252,8 @@ class SortedDeposit {
         chunks_[listed++] = {slab, points.part(index, count), private_slab};
       }
     };
-    if (seam.size() > 0) list(0, seam, false);
-    for (int64_t slab = 0; slab < slabs_; ++slab) list(slab, points_of(slab), true);
+    if (seam().size() > 0) list(0, seam(), false);
+    for (int64_t slab = 0; slab < slabs_; ++slab) list(slab, spans_[slab], true);
     return listed;
   }
 
@@ -229,7 +261,7 @@ class SortedDeposit {
     char* const cells = chunk.private_slab ? chunk.private_slab : home_of(chunk.slab);
     if (chunk.private_slab || problem_.start == Start::kEmpty)
       std::memset(cells, 0, bytes_of_slab(chunk.slab).size());
-    Window window = sorted_job_.window(job_.buffers.output, 0, cells_of(chunk.slab), thread);
+    Window window = slab_job_.window(job_.buffers.output, 0, cells_of(chunk.slab), thread);
     window.address = reinterpret_cast<uintptr_t>(cells);
     accumulator_.add(window, 0, chunk.points, true, thread);
   }
@@ -254,8 +286,9 @@ class SortedDeposit {
   char* const values_;
   Chunk* const chunks_;
   const Slots private_slabs_;
-  const Buffers sorted_buffers_;
-  const GridJob sorted_job_;
+  Range* const spans_;  // For each slab, the points that it visits. The first one's leave out the seam.
+  Buffers visited_;     // Where those lie.
+  const GridJob slab_job_;
   const PointAccumulator accumulator_;
 };
 
@@ -270,7 +303,7 @@ bool repays_sorting(const GridProblem& problem) {
 }
 
 void deposit_sorted(const GridJob& job, Scratch& scratch) {
-  const SortedDeposit method(job, scratch);
+  SortedDeposit method(job, scratch);
   if (!scratch.measuring()) method.run();
 }
 
