@@ -72,8 +72,15 @@ def scatter_with_xla(
         or not problem
     ):
         return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)
-    hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), values)
+    hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), _as_xla_stores(values, layout))
     cold_ids = jnp.where(hot.is_hot.reshape(*flat.spread_ids_shape(layout), 1), padding_mark(ids.dtype), ids)
     table = scatters.scatter(table, cold_ids, values, plan, combine, onto_zeros, site)
     # XLA folds a sum with the result into both scatters, so that they work in place.
     return flat.add_at_places(table, layout, hot.places, hot.sums)
+
+
+def _as_xla_stores(values: jax.Array, layout: Layout) -> jax.Array:
+    """XLA gives a scatter's values this shape. In any other, it would compute and store them twice."""
+    if layout.axis or layout.batch_axes:
+        return values
+    return values.reshape(-1, *[1] * layout.depth, *layout.table_shape[layout.depth :])

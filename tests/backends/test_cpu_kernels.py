@@ -32,6 +32,7 @@ SHAPES = {
     "crowded large table": {"rows": 1100, "lookups": 8000, "width": 520},  # Buckets with private tiles.
     "very wide rows": {"rows": 33, "lookups": 150, "width": 17_000},  # Strips.
     "few lookups": {"batch": 2, "outer": 3, "rows": 20_000, "lookups": 1500, "width": 7},  # In place.
+    "very few lookups": {"batch": 2, "outer": 2, "rows": 3000, "lookups": 40, "width": 11},  # No sort.
     "fewer lookups than rows": {"rows": 30_000, "lookups": 25_000, "width": 20},  # In place, but every row.
     "per column": {"batch": 2, "rows": 30, "lookups": 2000, "width": 37, "per_column": True},
     "per wide column": {"rows": 9, "lookups": 20, "width": 700, "per_column": True},

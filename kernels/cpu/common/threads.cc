@@ -9,6 +9,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "recording.h"
 
 namespace jgather {
@@ -17,6 +21,15 @@ namespace {
 // XLA's threads flush subnormals and other threads do not, so the bits would depend on who ran a task.
 class DefaultFloatingPoint {
  public:
+#ifdef __x86_64__
+  // <cfenv> also saves and loads the x87 unit, which no loop uses. That takes longer than a small call's
+  // work.
+  DefaultFloatingPoint() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatingPoint() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#else
   DefaultFloatingPoint() {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
@@ -25,6 +38,7 @@ class DefaultFloatingPoint {
 
  private:
   std::fenv_t saved_;
+#endif
 };
 
 // One thread's tasks. It takes them from the front and idle threads take them from the back, so that

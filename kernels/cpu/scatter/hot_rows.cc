@@ -18,20 +18,17 @@ HotRows::HotRows(const Job& job, Scratch& scratch, int64_t window, int64_t least
 
 // Most samples are the only one in their row. This drops them without a branch, which a map cannot do.
 int64_t HotRows::sample_repeats() const {
-  const uint32_t columns = ids_.columns, lookups = ids_.lookups, rows = ids_.rows, bound = ids_.bound;
-  const uint32_t wrap = ids_.wrap, window = window_, end = samples_ * window_;
-  const int32_t* const ids = ids_.data;
+  const Ids ids = ids_;
+  const uint32_t window = window_, end = samples_ * window_;
   const int bits = seen_bits_;
   uint8_t* const seen = seen_;
   Entry* next = repeats_;
   std::fill_n(seen, int64_t{1} << bits, 0);
   for (uint32_t at = 0; at < end; at += window) {
     const uint32_t lookup = at + (hash_of_position(at) & (window - 1));
-    const uint32_t id = count_from_start(ids[lookup], wrap);
-    uint32_t row = columns == 1 ? id : id * columns + lookup % columns;
-    if (lookup >= lookups) row += lookup / lookups * rows;
+    const uint32_t id = count_from_start(ids.data[lookup], ids.wrap), row = row_hit_by(ids, lookup, id);
     *next = {row, lookup};
-    next += std::exchange(seen[hash_of_row(row, bits)], 1) & (id < bound);
+    next += std::exchange(seen[hash_of_row(row, bits)], 1) & (id < ids.bound);
   }
   return next - repeats_;
 }

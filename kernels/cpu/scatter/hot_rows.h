@@ -12,6 +12,13 @@ namespace jgather {
 
 inline uint32_t hash_of_row(uint32_t row, int bits) { return row * 0x9e3779b1u >> (32 - bits); }
 
+// The row that a lookup with this id hits, both numbered as for `Job::batch_ids()`. The id must be in range.
+inline uint32_t row_hit_by(const Ids& ids, uint32_t lookup, uint32_t id) {
+  const uint32_t columns = ids.columns, lookups = ids.lookups;
+  const uint32_t row = columns == 1 ? id : id * columns + lookup % columns;
+  return lookup < lookups ? row : row + lookup / lookups * static_cast<uint32_t>(ids.rows);
+}
+
 // A number for each of some rows, by open addressing.
 class RowMap {
  public:

@@ -14,8 +14,11 @@ namespace {
 constexpr int64_t kSampleWindow = 128;
 constexpr int64_t kHotSamples = 20;
 
-// The map of hot rows is read for every lookup, and this much room spares nearly all of them a second probe.
+// This much room in the map of hot rows spares nearly every lookup a second probe.
 constexpr int64_t kMapRoom = 32;
+
+// Ids are first looked up, by so many bits of their hash, in a table that rules out most of the cold ones.
+constexpr int kFilterBits = 13;
 
 // A row's lookups take turns among this many sums, so that an addition need not wait for the one before.
 constexpr int64_t kSumsPerRow = 4;
@@ -35,6 +38,7 @@ class HotSums {
                                     std::min(lookups_, kMaxChunks / 2))),
         hot_rows_(job, scratch, kSampleWindow, kHotSamples),
         places_(scratch, kMapRoom * slots_),
+        may_be_hot_(scratch.take<uint8_t>(1 << kFilterBits)),
         tiles_(scratch.take_slots(chunks_, kSumsPerRow * slots_ * lookup_bytes())),
         accumulator_(job, scratch, chunks_, ceil_div(lookups_, chunks_), job.problem.outer * job.width) {}
 
@@ -42,11 +46,11 @@ class HotSums {
     int32_t* const is_hot = reinterpret_cast<int32_t*>(job_.output);
     int32_t* const rows = is_hot + lookups_;
     char* sums = reinterpret_cast<char*>(rows + slots_);
-    std::fill_n(is_hot, lookups_, 0);
     std::fill_n(rows, slots_, -1);
     std::memset(sums, 0, slots_ * lookup_bytes());
     const Entries hot = hot_rows_.find();
-    if (hot.count == 0) return;
+    if (hot.count == 0) return void(std::fill_n(is_hot, lookups_, 0));
+    fill_filter(hot);
     places_.reset(kMapRoom * hot.count);
     for (int64_t i = 0; i < hot.count; ++i) places_[rows[i] = hot.data[i].row] = i + 1;
 
@@ -72,17 +76,40 @@ class HotSums {
  private:
   int64_t lookup_bytes() const { return job_.problem.outer * job_.row_bytes(); }
 
+  void fill_filter(Entries hot) const {
+    std::fill_n(may_be_hot_, 1 << kFilterBits, 0);
+    for (int64_t i = 0; i < hot.count; ++i) {
+      const uint32_t wrap = job_.ids.wrap, id = count_from_start(job_.ids.data[hot.data[i].lookup], wrap);
+      may_be_hot_[hash_of_row(id, kFilterBits)] = may_be_hot_[hash_of_row(id - wrap, kFilterBits)] = 1;
+    }
+  }
+
+  // A bit for each of at most 64 ids.
+  uint64_t candidates_among(const int32_t* ids, int64_t count) const {
+    const uint8_t* const filter = may_be_hot_;
+    uint64_t bits = 0;
+#pragma GCC unroll 8
+    for (int64_t i = count - 1; i >= 0; --i) bits = 2 * bits + filter[hash_of_row(ids[i], kFilterBits)];
+    return bits;
+  }
+
   // Marks the lookups that hit a hot row, and gives each a place in a tile.
   Entries hot_entries(Range lookups, Entry* block, int32_t* is_hot) const {
-    Entry decoded[kBlock];
-    const Entries all =
-        job_.loops.decode(job_.batch_ids(), lookups, {0, job_.problem.batch * job_.rows}, decoded);
-    const RowMap places = places_;  // A copy stays in registers.
+    // Copies stay in registers.
+    const Ids ids = job_.batch_ids();
+    const RowMap places = places_;
+    std::fill_n(is_hot + lookups.begin, lookups.size(), 0);
     int64_t count = 0;
-    for (int64_t i = 0; i < all.count; ++i) {
-      const uint32_t place = places.number_of(decoded[i].row), lookup = decoded[i].lookup;
-      block[count] = {static_cast<uint32_t>((place - 1) * kSumsPerRow + lookup % kSumsPerRow), lookup};
-      count += is_hot[lookup] = place != 0;
+    for (int64_t first = lookups.begin; first < lookups.end; first += 64) {
+      uint64_t bits = candidates_among(ids.data + first, std::min<int64_t>(lookups.end - first, 64));
+      for (; bits; bits &= bits - 1) {
+        const uint32_t lookup = first + __builtin_ctzll(bits),
+                       id = count_from_start(ids.data[lookup], ids.wrap);
+        const uint32_t place = id < ids.bound ? places.number_of(row_hit_by(ids, lookup, id)) : 0;
+        if (place == 0) continue;
+        block[count++] = {static_cast<uint32_t>((place - 1) * kSumsPerRow + lookup % kSumsPerRow), lookup};
+        is_hot[lookup] = 1;
+      }
     }
     if (job_.problem.batch > 1) {
       for (int64_t i = 0; i < count; ++i) block[i].lookup = job_.with_outer_slices(block[i]).lookup;
@@ -96,6 +123,7 @@ class HotSums {
   const int64_t chunks_;
   HotRows hot_rows_;
   RowMap places_;  // From 1.
+  uint8_t* const may_be_hot_;
   const Slots tiles_;
   const Accumulator accumulator_;
 };

@@ -20,6 +20,7 @@ constexpr int64_t kDenseLookupsPerRow = 2;
 // Sorting a lookup and fetching its row costs as much as a pass over this many rows, or elements.
 constexpr int64_t kRowsPerSparseLookup = 2;
 constexpr int64_t kElementsPerSparseLookup = 32;
+constexpr int64_t kFreshRowsPerRow = 4;  // A pass that reads no table is so much quicker.
 
 }  // namespace
 
@@ -42,14 +43,18 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
   values = static_cast<const char*>(operands.values);
   output = static_cast<char*>(operands.output);
   adds_table_last = may_lose_terms() && (start == Start::kTable || lookups > kDenseLookupsPerRow * rows);
-  combine = [scatter = loops.scatter, first = values, bytes = loops.value_bytes](
-                char* tile, int64_t first_value, Entries entries, const Strides& strides) {
+  const bool is_cached = slices * (rows + lookups) * row_bytes() <= kCachedTableBytes;
+  combine = [scatter = is_cached ? loops.scatter_cached : loops.scatter, first = values,
+             bytes = loops.value_bytes](char* tile, int64_t first_value, Entries entries,
+                                        const Strides& strides) {
     scatter(tile, first + first_value * bytes, entries, strides);
   };
 }
 
 Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
+  const int64_t sparse_elements =
+      job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup);
   if (job.start == Start::kInPlace) {
     if (job.direct()) return job.may_lose_terms() ? Method::kInPlace : Method::kStreamed;
     // These values are computed and cheap, so for wide rows a sort repays itself much sooner.
@@ -57,13 +62,14 @@ Method choose_method(const Job& job) {
         job.lookups <= kDenseLookupsPerRow * job.rows) {
       return Method::kSparse;
     }
-    if (job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup) <=
-        job.rows * job.width) {
-      return Method::kSparse;
-    }
+    if (sparse_elements <= job.rows * job.width) return Method::kSparse;
   }
   const int64_t row_bytes = job.row_bytes();
-  if (job.rows * row_bytes <= kCachedTableBytes) return Method::kStreamed;
+  if (job.rows * row_bytes <= kCachedTableBytes) {
+    const bool rounds_zeros = job.start == Start::kEmpty && !job.direct();
+    const bool is_sparse = kFreshRowsPerRow * sparse_elements <= job.rows * job.width;
+    return rounds_zeros && is_sparse ? Method::kSparse : Method::kStreamed;
+  }
   if (job.values_in_order && job.rows * row_bytes <= kSharedCacheTableBytes && job.affords_two_tables()) {
     return Method::kStreamed;
   }

@@ -14,27 +14,42 @@ constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kPrefetchRows = 64;
 
 // For rows of at least half a cache line, in any order. A `kWidth` of 0 stands for any width.
-template <typename Op, typename T, int kWidth>
+template <typename Op, typename T, int kWidth, bool kPrefetches>
 void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
   const int64_t width = kWidth ? kWidth : strides.width,
                 values_width = kWidth ? kWidth : strides.values_width;
   const int64_t rows_in_window = kPrefetchBytes / (width * sizeof(T)) + 1;
   const int64_t ahead = rows_in_window < kPrefetchRows ? rows_in_window : kPrefetchRows;
-  for (int64_t i = 0; i < entries.count; ++i) {
-    const Entry entry = entries.data[i], next = entries.data[i + ahead < entries.count ? i + ahead : i];
-    for_each_vector<T>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      prefetch(values + next.lookup * values_width + at);
-      prefetch(tile + next.row * width + at);
-      combine_into<Op, lanes()>(tile + entry.row * width + at,
-                                load<lanes()>(values + entry.lookup * values_width + at));
-    });
+  if (entries.count == 0) return;
+  const Entry *entry = entries.data, *const last = entry + entries.count - 1;
+  Wide<T>* to = tile + entry->row * width;
+  for (; entry <= last; ++entry) {
+    // Many processors keep loads behind stores of unknown address, so each row is located a step early.
+    Wide<T>* const next = tile + entry[entry < last].row * width;
+    const Entry coming = last - entry > ahead ? entry[ahead] : *last;
+    const T *from = values + entry->lookup * values_width,
+            *coming_from = values + coming.lookup * values_width;
+    const Wide<T>* coming_to = tile + coming.row * width;
+    const auto combine = [=](auto lanes, int64_t at) JGATHER_INLINE {
+      if (kPrefetches) prefetch(coming_from + at), prefetch(coming_to + at);
+      combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
+    };
+    if (std::is_same_v<Op, Overwrite> && width >= kLanes<T>) {
+      // A copy may end with a vector that overlaps the one before it.
+      constexpr std::integral_constant<int, kLanes<T>> kWhole;
+      for (int64_t at = 0; at < width - kWhole; at += kWhole) combine(kWhole, at);
+      combine(kWhole, width - kWhole);
+    } else {
+      for_each_vector<T>(width, combine);
+    }
+    to = next;
   }
 }
 
 // For rows that share cache lines, and are nearly in order.
 template <typename Op, typename T, int kWidth, int kSlices = 1>
 void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
-  constexpr int64_t kStep = kWidth * sizeof(T) <= 8 ? 8 : 2;
+  constexpr int64_t kStep = kWidth * sizeof(T) > 8 ? 2 : kSlices > kInterleavedSlices ? 4 : 8;
   const int64_t tile_step = strides.rows * kWidth, values_step = strides.lookups * kWidth;
   const bool far_tile = strides.far_tile;
   const auto add = [=](Entry entry) JGATHER_INLINE {
@@ -55,14 +70,17 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
       for (int64_t k = 0; k < kStep; ++k)
         prefetch(tile + int64_t{entries.data[i + kPrefetchRows + k].row} * kWidth);
     }
-    for (int64_t k = 0; k < kStep; ++k) add(entries.data[i + k]);
+    // Read ahead of the stores, for the reason above.
+    uint32_t rows[kStep];
+    for (int64_t k = 0; k < kStep; ++k) rows[k] = entries.data[i + k].row;
+    for (int64_t k = 0; k < kStep; ++k) add({rows[k], entries.data[i + k].lookup});
   }
 #pragma GCC unroll 1
   for (; i < entries.count; ++i) add(entries.data[i]);
 }
 
 // Common small widths get loops of their own. Copies count bytes, so for them these are larger numbers.
-template <typename Op, typename T>
+template <typename Op, typename T, bool kPrefetches>
 auto loop_for_width(int64_t width) {
   if constexpr (std::is_same_v<Op, Overwrite>) {
     if (width == 8) return scatter_narrow<Op, T, 8>;
@@ -70,8 +88,8 @@ auto loop_for_width(int64_t width) {
     if (width == 16) return scatter_narrow<Op, T, 16>;
   } else {
     if (width == 3) return scatter_narrow<Op, T, 3>;
-    if (width == 8) return scatter_wide<Op, T, 8>;
-    if (width == 16) return scatter_wide<Op, T, 16>;
+    if (width == 8) return scatter_wide<Op, T, 8, kPrefetches>;
+    if (width == 16) return scatter_wide<Op, T, 16, kPrefetches>;
   }
   if constexpr (std::is_same_v<T, float>) {
     if (width == 5) return scatter_narrow<Op, T, 5>;
@@ -81,10 +99,18 @@ auto loop_for_width(int64_t width) {
   if (width == 1) return scatter_narrow<Op, T, 1>;
   if (width == 2) return scatter_narrow<Op, T, 2>;
   if (width == 4) return scatter_narrow<Op, T, 4>;
-  return scatter_wide<Op, T, 0>;
+  return scatter_wide<Op, T, 0, kPrefetches>;
 }
 
-template <typename Op, typename T>
+template <typename T, int kSlices = 2 * kInterleavedSlices - 1>
+auto interleaved_loop(int64_t slices) {
+  if constexpr (kSlices > 2) {
+    if (slices < kSlices) return interleaved_loop<T, kSlices - 1>(slices);
+  }
+  return scatter_narrow<Sum, T, 1, kSlices>;
+}
+
+template <typename Op, typename T, bool kPrefetches = true>
 void scatter(void* any_tile, const void* any_values, Entries entries, const Strides& strides) {
   const auto apply = [&](auto loop, int64_t slice) {
     loop(static_cast<Wide<T>*>(any_tile) + slice * strides.rows * strides.width,
@@ -93,13 +119,28 @@ void scatter(void* any_tile, const void* any_values, Entries entries, const Stri
   };
   int64_t slice = 0;
   if constexpr (std::is_same_v<Op, Sum>) {
-    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices;
-         slice += kInterleavedSlices) {
-      apply(scatter_narrow<Op, T, 1, kInterleavedSlices>, slice);
+    while (strides.values_width == 1 && slice + 1 < strides.slices) {
+      const int64_t left = strides.slices - slice,
+                    count = left < 2 * kInterleavedSlices ? left : kInterleavedSlices;
+      apply(interleaved_loop<T>(count), slice);
+      slice += count;
     }
   }
-  const auto loop = loop_for_width<Op, T>(strides.width == strides.values_width ? strides.width : 0);
+  const auto loop =
+      loop_for_width<Op, T, kPrefetches>(strides.width == strides.values_width ? strides.width : 0);
   for (; slice < strides.slices; ++slice) apply(loop, slice);
+}
+
+template <typename Op, typename T>
+void scatter_rounding(void* table, const void* values, Entries entries, const Strides& strides) {
+  const int64_t width = strides.width;
+  for (int64_t i = 0; i < entries.count; ++i) {
+    T* to = static_cast<T*>(table) + entries.data[i].row * width;
+    const T* from = static_cast<const T*>(values) + entries.data[i].lookup * width;
+    for_each_vector<T>(width, [=](auto lanes, int64_t at) JGATHER_INLINE {
+      store<lanes()>(to + at, Op::combine(load<lanes()>(to + at), Op::admit(load<lanes()>(from + at))));
+    });
+  }
 }
 
 template <typename Op, typename T>
@@ -128,6 +169,8 @@ Loops typed_loops() {
     loops.merge = scatter<Op, Tile>;
     loops.fill_identity = fill_identity<Op, Tile>;
   }
+  loops.scatter_cached = scatter<Op, Value, false>;
+  if constexpr (kIsHalf<Table>) loops.scatter_rounding = scatter_rounding<Op, Table>;
   return loops;
 }
 

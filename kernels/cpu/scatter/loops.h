@@ -20,8 +20,8 @@ struct Strides {
   bool far_tile = false;  // Too large for a core's own cache, so that even narrow rows are worth prefetching.
 };
 
-// Slices with one column are summed this many at a time. While one waits for the last addition to a
-// popular row, the others go ahead.
+// Slices with one column are summed this many at a time, or together with the few that would be left over.
+// While one waits for the last addition to a popular row, the others go ahead.
 constexpr int kInterleavedSlices = 4;
 
 // Combines rows of `values` into rows of `tile`, in the order of the entries.
@@ -39,6 +39,9 @@ struct Loops {
   int64_t table_bytes;
   int64_t value_bytes;
   int64_t tile_bytes;
+  // For a half-precision table, and null for others: combines values straight into it, rounding each time.
+  Scatter scatter_rounding = nullptr;
+  Scatter scatter_cached = nullptr;  // For operands that are in the cache already.
 };
 
 template <typename Instructions>

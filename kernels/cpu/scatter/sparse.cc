@@ -1,13 +1,13 @@
-// Updates a few rows of a table in place, in time and memory that follow the lookups.
+// Updates a few rows of a table in place, or of a table of zeros, in time and memory that follow the lookups.
 //
 // Repeats must meet each other, in at least float32, before a row is rounded. So the lookups are sorted by
 // row, the distinct rows are dealt into tiles, and a task opens a tile's rows, combines their lookups and
-// rounds them back.
+// rounds them back. A few hundred lookups need no sort, and those that are alone in their row no tile.
 #include <algorithm>
 
 #include "accumulator.h"
 #include "common/radix_sort.h"
-#include "job.h"
+#include "hot_rows.h"
 
 namespace jgather {
 namespace {
@@ -28,9 +28,15 @@ class Sparse {
         tiles_(
             scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
         accumulator_(job, scratch, max_tasks(), std::min(lookups_, tile_rows_ * job.problem.lookups),
-                     job.width) {}
+                     job.width),
+        hits_(scratch, map_room()) {}
 
   void run() {
+    job_.skip({0, job_.slices * job_.rows * job_.width});
+    const bool are_few = lookups_ <= std::min(kBlock, tile_rows_) && job_.threads.count() == 1;
+    if (are_few && job_.values && job_.loops.scatter_rounding) {
+      return job_.threads.for_each(1, [this](int64_t, int64_t) { update_few(); });
+    }
     sort_by_row();
     const int64_t distinct = deal_into_tiles(), tiles = ceil_div(distinct, tile_rows_);
     job_.threads.for_each(tiles * job_.problem.outer, [&](int64_t task, int64_t thread) {
@@ -41,6 +47,37 @@ class Sparse {
 
  private:
   int64_t max_tasks() const { return max_tiles_ * job_.problem.outer; }
+  int64_t map_room() const { return std::min(2 * lookups_, kBlock); }
+
+  // Gives the same bits as the sort would.
+  void update_few() {
+    constexpr uint32_t kFirstSlot = kBlock + 1;  // More than any number of hits.
+    Entry block[kBlock], repeats[kBlock];
+    const int64_t count =
+        job_.loops.decode(job_.batch_ids(), {0, lookups_}, {0, job_.problem.batch * job_.rows}, block).count;
+    hits_.reset(map_room());
+    bool has_repeats = false;
+    for (int64_t i = 0; i < count; ++i) has_repeats |= hits_[block[i].row]++ != 0;
+    uint32_t singles = 0, repeated = 0, distinct = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const Entry entry = job_.with_outer_slices(block[i]);
+      if (!has_repeats || hits_.number_of(block[i].row) == 1) {
+        block[singles++] = entry;
+        continue;
+      }
+      uint32_t& number = hits_[block[i].row];
+      if (number < kFirstSlot) number = kFirstSlot + distinct, distinct_rows_[distinct++] = entry.row;
+      repeats[repeated++] = {number - kFirstSlot, entry.lookup};
+    }
+    entries_ = repeats, tile_starts_[0] = 0, tile_starts_[1] = repeated;
+    const int64_t bytes = job_.width * job_.loops.table_bytes;
+    for (int64_t outer = 0; outer < job_.problem.outer; ++outer) {
+      job_.loops.scatter_rounding(job_.output + outer * job_.rows * bytes,
+                                  job_.values + outer * job_.lookups * bytes, {block, singles},
+                                  {job_.width, job_.width});
+      if (distinct) update(0, distinct, outer, 0);
+    }
+  }
 
   void sort_by_row() {
     const Ids ids = job_.batch_ids();
@@ -75,7 +112,7 @@ class Sparse {
     char* tile = tiles_[thread];
     for (int64_t slot = 0; slot < row_count; ++slot) {
       const Range bytes = elements_of(slot) * job_.loops.table_bytes;
-      for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(job_.table + at);
+      for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(job_.output + at);
     }
     for (int64_t slot = 0; slot < row_count; ++slot)
       job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
@@ -95,6 +132,7 @@ class Sparse {
   uint32_t* const tile_starts_;
   const Slots tiles_;
   const Accumulator accumulator_;
+  RowMap hits_;
 };
 
 }  // namespace

@@ -25,10 +25,10 @@ class Groups {
  public:
   explicit Groups(const Job& job) {
     const int64_t fitting = kTileBytes / (job.touched_rows() * job.row_bytes());
-    share_ids_ = job.problem.outer >= kInterleavedSlices && job.row_bytes() <= kNarrowRowBytes &&
+    share_ids_ = job.problem.outer > 1 && job.row_bytes() <= kNarrowRowBytes &&
                  job.rows * job.row_bytes() <= kTileBytes && job.problem.outer * job.lookups >= kBlock;
     run_ = share_ids_ ? job.problem.outer : job.slices;
-    const int64_t multiple = share_ids_ ? kInterleavedSlices : 1;
+    const int64_t multiple = !share_ids_ ? 1 : run_ < 2 * kInterleavedSlices ? run_ : kInterleavedSlices;
     size_ = std::clamp(fitting / multiple * multiple, multiple, run_);
     per_run_ = ceil_div(run_, size_);
     count_ = job.slices / run_ * per_run_;
