@@ -54,7 +54,17 @@ def test_bags_and_rows_with_thousands_of_lookups(grouping, reduce):
     assert_matches_reference(case, backend="native")
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_narrow_rows_in_no_order(width):
+    case = make_bags(
+        np.random.default_rng(0), "segment_ids", "sum", width != 3, bags=9, size=70, width=(width,)
+    )
+    case.policy = {"mode": "fill", "padding_index": 0}
+    assert_matches_reference(case, backend="native")
+
+
 HEADS = [
+    ((6, 8), (6,)),
     ((4, 16), (4,)),
     ((3, 5), (3, 1)),
     ((3, 7), (3, 7)),

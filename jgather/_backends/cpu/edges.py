@@ -25,7 +25,7 @@ _SOURCES = {
 
 _TINY = (1024, 2**14)  # Edges and work.
 _ROWS_PER_RARE_EDGE = 3
-_MOST_PLAIN_PRODUCTS = 2**20  # For more, XLA's form is a loop on one core.
+_NARROW_WIDTH = 8
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
 
@@ -54,8 +54,8 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         return None  # XLA would round the start once for each term.
     if call.packing:
         return None  # XLA decodes element by element, which loses from a few rows on.
-    if call.operation == "dot" and math.prod(call.row_shape) == 1 and edges <= _MOST_PLAIN_PRODUCTS:
-        return "a dot of single numbers is a product, which XLA fuses with its neighbours"
+    if _is_a_product(call):
+        return "with nothing to add up, this is a product of lookups, which XLA fuses with its neighbours"
     if call.operation in ("max", "min"):
         return None  # XLA needs a second pass to find a NaN.
     # XLA needs extra passes for half precision.
@@ -91,6 +91,16 @@ def is_sparse_scatter(call: EdgeCall) -> bool:
         and call.result.dtype in (np.float16, np.float32, np.float64)  # XLA widens a whole bfloat16 table.
         and math.prod(call.edges.shape) * _ROWS_PER_RARE_EDGE <= call.all_rows_of("target")
     )
+
+
+def _is_a_product(call: EdgeCall) -> bool:
+    """Whether each element of the result is a single term, in a narrow row."""
+    if math.prod(call.row_shape) > _NARROW_WIDTH or call.edges.mask is not None:
+        return False
+    if call.operation == "dot":
+        return call.heads_shape == call.row_shape
+    has_own_rows = not call.edges.target.has_index and len(call.edges.target.axes) == len(call.edges.shape)
+    return call.operation == "sum" and has_own_rows and not is_half(call.source.dtype)
 
 
 def _narrow_end_first(call: EdgeCall) -> EdgeCall:

@@ -17,6 +17,7 @@ from jgather._base.splines import SPLINES
 
 _MAX_DIRECTIONS = 4
 _TINY = 32  # Elements at all the corners. XLA compiles a loop over so few into one function.
+_WIDE_CHANNELS = 64
 _CORNERS_TO_REPAY_A_CELL = 0.5  # A fresh cell is cleared, written, and read again for the sum.
 _CONVERSIONS_PER_CORNER = 4  # Converting so many elements takes as long as a kernel saves on a corner.
 
@@ -56,6 +57,8 @@ def why_prefer_xla(problem: GridProblem, site: Site) -> str | None:
     # XLA needs a pass over the whole grid to add in half precision.
     if elements <= _TINY and (call.operation != "deposit" or call.result.dtype == call.wide):
         return "a point or two cost less than the fusion that a kernel would prevent"
+    if call.operation == "interpolate" and _blends_two_wide_rows(call):
+        return "XLA blends two wide rows as quickly, and fuses that with its neighbours"
     if call.operation != "deposit":
         converted = problem.rows * math.prod(call.channels_shape)
         are_few = problem.corners < min(problem.rows, converted / _CONVERSIONS_PER_CORNER)
@@ -103,6 +106,11 @@ def run(problem: GridProblem) -> jax.Array:
     dtypes = {"grid": stored, "values": values_dtype, "coords": call.coords.dtype}
     like = jax.ShapeDtypeStruct(call.result.shape, dtypes[call.result_role])
     return calling.call(calling.GRIDS, fields, operands, like, in_place).astype(call.result.dtype)
+
+
+def _blends_two_wide_rows(call: GridCall) -> bool:
+    is_wide = math.prod(call.channels_shape) >= _WIDE_CHANNELS and call.grid.dtype == call.wide
+    return call.corners == 2 and is_wide and not call.plan.stands_alone
 
 
 def _stored_dtype(call: GridCall) -> np.dtype:

@@ -48,7 +48,7 @@ End End::without_offsets(const Threads& threads, Scratch& scratch) const {
 }
 
 Entries End::decode(Decode decode_ids, Range edges, Entry* entries) const {
-  if (has_ids()) return decode_ids({index_, rows_, wrap_, 1, edges_, rows_, 1}, edges, {0, rows_}, entries);
+  if (has_ids()) return decode_ids(as_slice(), edges, {0, rows_}, entries);
   for (uint32_t edge = edges.begin; edge < edges.end; ++edge) {
     entries[edge - edges.begin] = {by_run_.divide(edge), edge};
   }

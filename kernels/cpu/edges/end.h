@@ -13,6 +13,7 @@ class End {
   int64_t rows() const { return rows_; }
   bool has_ids() const { return indexing_ == Indexing::kIds; }
   const int32_t* ids() const { return index_; }
+  Ids as_slice() const { return {index_, rows_, wrap_, 1, edges_, rows_, 1}; }
 
   // The same end with ids in place of offsets, so that `row` works.
   End without_offsets(const Threads& threads, Scratch& scratch) const;

@@ -87,6 +87,10 @@ void pair_ends(const EdgeJob& job, Scratch& scratch) {
 
 // Stands in for a scatter's values: each entry is a row of the tile and an edge.
 void combine_entries(const EdgeJob& job, const Job& scatter, char* tile, Range columns, Entries entries) {
+  if (job.loops.add_narrow && job.source.has_ids()) {
+    if (job.loops.add_narrow(job.terms, job.source.as_slice(), entries, tile)) job.note_missing_source();
+    return;
+  }
   const int64_t weight_bytes = job.terms.weights_step * bytes_of(job.problem.weights_dtype);
   for (int64_t at = 0; at < entries.count; at += kBlock) {
     const Entry *first = entries.data + at, *end = entries.data + std::min(at + kBlock, entries.count);

@@ -63,6 +63,10 @@ struct SourceLoops {
   void (*dot)(const Terms& terms, Links links, void* result);  // Null if the dot takes steps.
   // For a quantised source: writes a block of its rows, which `read` and `dot` then take as their source.
   Step decode = nullptr;
+  // Does the work of `add` for rows of a few elements, where making links would take as long again. Each
+  // entry is a row of the tile and an edge. Returns whether any edge lacked a source row. Null for other
+  // kinds.
+  bool (*add_narrow)(const Terms& terms, const Ids& sources, Entries entries, void* tile) = nullptr;
 };
 
 // The steps that follow `read`.

@@ -457,6 +457,7 @@ template <int kBits>
 SourceLoops typed_loops(const EdgeProblem& problem, SourceLoops loops) {
   loops.decode = decode<kBits>;
   loops.add = nullptr;
+  loops.add_narrow = nullptr;
   loops.reduce = nullptr;
   // A unit takes one weight.
   if (problem.has_mask || (problem.heads > 1 && problem.head_width % problem.record_width)) return loops;

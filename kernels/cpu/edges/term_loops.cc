@@ -42,6 +42,26 @@ void read_narrow(const Terms& terms, Links links, Range, void* block) {
   }
 }
 
+// Takes whole rows, whose heads are too narrow to repay a loop of any length.
+template <typename T, int kHeadWidth>
+void read_heads(const Terms& given, Links links, Range, void* block) {
+  using W = Wide<T>;
+  const Terms terms = given;
+  const int64_t ahead = lookahead(terms.width * sizeof(W));
+  W* to = static_cast<W*>(block);
+  for (int64_t i = 0; i < links.count; ++i) {
+    const T* from = static_cast<const T*>(terms.source) + links.data[i].source * terms.width;
+    const W* weights = static_cast<const W*>(terms.weights) + links.data[i].edge * terms.weights_step;
+    prefetch_row(terms.source, links.data[i + ahead].source, terms.width * sizeof(T),
+                 terms.width * sizeof(T));
+    for (int64_t head = 0; head < terms.heads; ++head, from += kHeadWidth, to += kHeadWidth) {
+      for_each_vector<T>(kHeadWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
+        store<lanes()>(to + at, load<lanes()>(from + at) * weights[head]);
+      });
+    }
+  }
+}
+
 // A `kWidth` of 0 stands for any columns. Any other is a whole row.
 template <typename T, typename Weighting, bool kMasked = false, int kWidth = 0>
 void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
@@ -72,6 +92,52 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
     }
   }
   for (; i < links.count; ++i) add_link(links.data[i], links.data[i + ahead]);
+}
+
+// Nothing is prefetched, so this is for a source and a tile that the cache holds.
+template <typename T, int kWidth>
+bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* tile) {
+  using W = Wide<T>;
+  static constexpr int kStep = 4;
+  static constexpr T kZeros[kWidth] = {};
+  static constexpr W kMinusOne = -1;  // Makes the zeros -0, which changes no sum.
+  const T* const source = static_cast<const T*>(terms.source);
+  const W* const weights = static_cast<const W*>(terms.weights);
+  const int32_t* const ids = sources.data;
+  const uint32_t bound = sources.bound, wrap = sources.wrap, edge_mask = terms.weights_step ? UINT32_MAX : 0;
+  bool misses_a_source = false;
+  const auto add_some = [&](auto count, const Entry* own) JGATHER_INLINE {
+    uint32_t targets[kStep], rows[kStep];
+    bool keeps_all = true;
+    for (int k = 0; k < count(); ++k) {
+      targets[k] = own[k].row;
+      keeps_all &= (rows[k] = ids[own[k].lookup]) < bound;
+    }
+    const auto add_term = [&](int k, const T* row, W weight) JGATHER_INLINE {
+      W* to = static_cast<W*>(tile) + int64_t{targets[k]} * kWidth;
+      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
+        combine_into<Sum, lanes()>(to + at, load<lanes()>(row + at) * weight);
+      });
+    };
+    const auto weight_of = [&](int k) JGATHER_INLINE { return weights + (own[k].lookup & edge_mask); };
+    if (keeps_all) {
+      for (int k = 0; k < count(); ++k) add_term(k, source + int64_t{rows[k]} * kWidth, *weight_of(k));
+      return;
+    }
+    // No branch, since padding comes at random.
+    for (int k = 0; k < count(); ++k) {
+      const uint32_t row = count_from_start(rows[k], wrap), is_kept = row < bound;
+      const T* const rows_to_read[] = {kZeros, source + int64_t{row & -is_kept} * kWidth};
+      const W* const weights_to_read[] = {&kMinusOne, weight_of(k)};
+      misses_a_source |= !is_kept;
+      add_term(k, rows_to_read[is_kept], *weights_to_read[is_kept]);
+    }
+  };
+  int64_t i = 0;
+  for (; i + kStep <= entries.count; i += kStep)
+    add_some(std::integral_constant<int, kStep>{}, entries.data + i);
+  for (; i < entries.count; ++i) add_some(std::integral_constant<int, 1>{}, entries.data + i);
+  return misses_a_source;
 }
 
 // Short lists would otherwise wait for the lines that they write.
@@ -211,6 +277,12 @@ Step find_read(const EdgeProblem& problem) {
         return by_column ? read_narrow<T, piece(), true> : read_narrow<T, piece(), false>;
     });
   }
+  const bool fits_a_block = problem.width() * int64_t{sizeof(Wide<T>)} <= kBlockOfTermsBytes;
+  if (!narrow && problem.heads > 1 && problem.repeats == 1 && fits_a_block) {
+    if (problem.head_width == 4) return read_heads<T, 4>;
+    if (problem.head_width == 8) return read_heads<T, 8>;
+    if (problem.head_width == 16) return read_heads<T, 16>;
+  }
   return narrow ? narrow
                 : for_weighting<T>(problem, [](auto weighting) { return &read<T, decltype(weighting)>; });
 }
@@ -233,10 +305,23 @@ Step find_add(const EdgeProblem& problem) {
 }
 
 template <typename T>
+decltype(SourceLoops::add_narrow) find_add_narrow(const EdgeProblem& problem) {
+  constexpr int64_t kCachedBytes = 1 << 20;
+  const int64_t bytes =
+      (problem.source_rows * sizeof(T) + problem.target_rows * sizeof(Wide<T>)) * problem.width();
+  if (problem.heads > 1 || problem.has_mask || bytes > kCachedBytes) return nullptr;
+  if (problem.width() == 1) return add_narrow<T, 1>;
+  if (problem.width() == 2) return add_narrow<T, 2>;
+  if (problem.width() == 3) return add_narrow<T, 3>;
+  return problem.width() == 4 ? add_narrow<T, 4> : nullptr;
+}
+
+template <typename T>
 SourceLoops typed_loops(const EdgeProblem& problem) {
   SourceLoops loops{find_read<T>(problem), nullptr, nullptr, nullptr};
   if (problem.operation == Operation::kSum) {
     loops.add = find_add<T>(problem);
+    if constexpr (!kIsAsFloat<T>) loops.add_narrow = find_add_narrow<T>(problem);
     loops.reduce = find_reduce<Sum, T>(problem);
   }
   if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
