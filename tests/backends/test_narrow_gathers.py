@@ -33,6 +33,15 @@ def test_bad_ids_read_a_spare_row(dtype, wrap_negative):
     assert_array_equal(by_axis, np.where(is_good[0, :, :1], data[:, :, rows[0]], fill))
 
 
+@pytest.mark.parametrize("rows", [5, 9000])
+def test_bfloat16_under_a_mask_with_a_row_to_fill_with(rows):
+    data, ids = np.random.default_rng(0).normal(size=(rows, 8)).astype("bfloat16"), WILD[:, None]
+    fill = np.arange(8).astype("bfloat16")
+    read = lambda x, i: jgather.gather(x, i, mode="fill", fill_value=fill, backend="xla")
+    expected = np.where((ids >= -rows) & (ids < rows), data[WILD % rows], fill)
+    assert_array_equal(np.float32(jax.jit(read)(data, WILD)), np.float32(expected))
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "mode", "uses_kernel"),
     [

@@ -16,7 +16,7 @@ from jgather._base.limits import MAX_ROWS
 _LOOKUPS_PER_COPIED_ROW = 4
 _NARROW_WIDTH = 32
 _SMALL_TABLE = 2**16
-_FEW_LOOKUPS = 4096
+_FEW_LOOKUPS, _FEW_BFLOAT16_LOOKUPS = 4096, 256
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: Site) -> jax.Array:
@@ -26,6 +26,8 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: 
         problem = flat.describe(table, ids, fill, plan, None)
         if mask_is_slow(problem) and affords_spare_row(problem):
             return _with_spare_row(table, ids, fill, layout, plan, problem.rows)
+        if table.dtype == jnp.bfloat16 and not plan.in_bounds:
+            return _masked_as_bits(table, ids, fill, layout, plan)
     values = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis)
     return values if plan.in_bounds else jnp.where(in_range(ids, layout.sizes, plan), values, fill)
 
@@ -33,7 +35,8 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: 
 def mask_is_slow(problem: Problem) -> bool:
     """On a CPU, masking narrow rows keeps XLA from moving each as one vector: up to five times slower."""
     is_narrow = problem.width <= _NARROW_WIDTH and not problem.per_column
-    return problem.reads_scalar_fill and is_narrow and problem.lookups > _FEW_LOOKUPS
+    few = _FEW_BFLOAT16_LOOKUPS if problem.table_dtype == jnp.bfloat16 else _FEW_LOOKUPS
+    return problem.reads_scalar_fill and is_narrow and problem.outer * problem.lookups > few
 
 
 def affords_spare_row(problem: Problem) -> bool:
@@ -42,6 +45,16 @@ def affords_spare_row(problem: Problem) -> bool:
     gains_little = problem.width < min(problem.table_dtype.itemsize, 4)
     most_elements = _SMALL_TABLE if gains_little else MAX_ROWS // 2
     return problem.rows * _LOOKUPS_PER_COPIED_ROW <= problem.lookups and elements <= most_elements
+
+
+def _masked_as_bits(
+    table: jax.Array, ids: jax.Array, fill: jax.Array, layout: Layout, plan: Plan
+) -> jax.Array:
+    """XLA selects bfloat16 in float32, and rounds each element back."""
+    # Before a loop, it would make a copy of the table's bits.
+    table = table.view(jnp.uint16) if table.size <= _SMALL_TABLE else table
+    bits = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis).view(jnp.uint16)
+    return jnp.where(in_range(ids, layout.sizes, plan), bits, fill.view(jnp.uint16)).view(jnp.bfloat16)
 
 
 def _with_spare_row(
