@@ -29,8 +29,8 @@ def reduce_into(
     layout = Layout(table.shape, ids.shape, plan.axis)
     if layout.is_empty or reduce == "set":
         return pair.scatter(table, ids, values, plan, "set")
-    if reduce == "mean" and _NamedRows.pay(table, ids, plan):
-        named = _NamedRows(table, ids, plan)
+    if reduce == "mean" and NamedRows.pay(table, ids, plan):
+        named = NamedRows(table, ids, plan)
         means = _mean(named.read(table), named.ids, named.in_one_axis(values), named.plan, include_self)
         return named.write(table, means)
     if reduce == "mean":
@@ -58,11 +58,11 @@ def combine_into(
     return _extreme(table, ids, values, takes_part, plan, reduce)
 
 
-def has_few_lookups(layout: Layout, overhead: int = 0) -> bool:
-    """Whether more passes over the updates, and `overhead` elements for each, beat one over the table."""
+def has_few_lookups(layout: Layout, overhead: int = 0, passes: int = _ROWS_PER_RARE_LOOKUP) -> bool:
+    """Whether more `passes` over the updates, and `overhead` elements for each, beat one over the table."""
     lookups, rows = math.prod(layout.lookups_shape), math.prod(layout.sizes)
     width = math.prod(layout.table_shape[axis] for axis, _ in layout.window_axes)
-    return layout.is_static and lookups * (_ROWS_PER_RARE_LOOKUP * width + overhead) <= rows * width
+    return layout.is_static and lookups * (passes * width + overhead) <= rows * width
 
 
 def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
@@ -75,8 +75,8 @@ def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
 
 def repeats(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     """For each lookup, how many name its place, itself included. A bad id has 0."""
-    if _NamedRows.pay(table, ids, plan):
-        named = _NamedRows(table, ids, plan)
+    if NamedRows.pay(table, ids, plan):
+        named = NamedRows(table, ids, plan)
         hits = counts(named.read(table), named.ids, named.plan)
         return pair.gather(hits, named.ids, named.plan).reshape(ids.shape[:-1])
     return pair.gather(counts(table, ids, plan), ids, plan)
@@ -108,7 +108,7 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
     return sharding.select(hits == 0, table, means.astype(table.dtype))
 
 
-class _NamedRows:
+class NamedRows:
     """A small table with a row for each lookup, in which time and memory follow the updates.
 
     Lookups that name one place meet in the row of the last, which is the one that `write` keeps.
@@ -146,9 +146,9 @@ def _extreme(
 def _extreme_jvp(plan: Plan, reduce: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (table, ids, values, takes_part), (table_dot, _, values_dot, _) = primals, tangents
     result = _extreme(table, ids, values, takes_part, plan, reduce)
-    if not _NamedRows.pay(table, ids, plan):
+    if not NamedRows.pay(table, ids, plan):
         return result, _mean_of_ties(result, (table, table_dot), (values, values_dot), ids, takes_part, plan)
-    named = _NamedRows(table, ids, plan)
+    named = NamedRows(table, ids, plan)
     rows, updates = map(named.read, (table, table_dot)), map(named.in_one_axis, (values, values_dot))
     takes_part = jnp.asarray(False) if takes_part.ndim else takes_part  # A mask excludes the named rows.
     rows_dot = _mean_of_ties(named.read(result), rows, updates, named.ids, takes_part, named.plan)

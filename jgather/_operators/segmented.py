@@ -15,6 +15,8 @@ from jgather._primitives import pair
 
 # Each bucket takes a result's memory. With so many rows in it, all take a fraction of the data's.
 _BUCKET_ROWS_PER_SEGMENT = 8
+# Renumbering the segments pays if there are so many for each row, and so many elements more.
+_SEGMENTS_PER_RARE_ROW, _ELEMENTS_TO_NUMBER_A_ROW = 3, 32
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +61,7 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
     dtype, is_inexact = values.dtype, jnp.issubdtype(values.dtype, jnp.inexact)
     if kind in ("softmax", "logsumexp"):
         dtype = dtype if is_inexact else jnp.result_type(float)
-        function = _softmax if kind == "softmax" else _logsumexp
-        return function(values.astype(accumulator(dtype)), segments).astype(dtype)
+        return _of_scores(kind, values.astype(accumulator(dtype)), segments, dtype)
     if kind == "sum":
         return segments.sum(values, dtype)
     if kind == "mean" and is_inexact:
@@ -72,6 +73,20 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
         return reductions.reduce_into(zeros, segments.ids, values, segments.plan, kind, include_self=False)
     start = segments.table(values, identity(kind, dtype), dtype)
     return reductions.combine_into(start, segments.ids, values, jnp.asarray(False), segments.plan, kind)
+
+
+def _of_scores(kind: str, scores: jax.Array, segments: Segments, dtype: Any) -> jax.Array:
+    """A softmax or a logsumexp. If most segments are empty, only the others get a peak and a sum."""
+    function = _softmax if kind == "softmax" else _logsumexp
+    layout = Layout(segments.shape, segments.ids.shape, 0)
+    is_sparse = reductions.has_few_lookups(layout, _ELEMENTS_TO_NUMBER_A_ROW, _SEGMENTS_PER_RARE_ROW)
+    if not is_sparse or layout.is_empty or sharding.mesh_of(scores, segments.ids).explicit_axes:
+        return function(scores, segments).astype(dtype)
+    empty = segments.table(scores, -jnp.inf, dtype)
+    named = reductions.NamedRows(empty, segments.ids, segments.plan)
+    scores = named.in_one_axis(scores)
+    result = function(scores, Segments(named.ids, scores.shape, named.plan, None)).astype(dtype)
+    return result if kind == "softmax" else named.write(empty, result)
 
 
 def _exponentials(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:

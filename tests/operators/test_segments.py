@@ -82,6 +82,30 @@ def test_values_and_two_orders_of_derivatives(kind, backend):
         assert_allclose(second, (ahead - behind) / 2e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("count", [200, 20_000])
+@pytest.mark.parametrize("kind", ["logsumexp", "softmax"])
+def test_scores_in_mostly_empty_segments(kind, count, backend):
+    ids = np.stack([IDS, IDS[::-1]])
+    spread = ids * (count // COUNT)
+
+    def loss(x, ids):
+        result = operator(kind)(x, ids, count, backend=backend)
+        return score(result), result
+
+    gradients, results = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0)))(DATA, spread)
+    assert_allclose(gradients, [gradient_by_loops(kind, ids=i) for i in ids], atol=1e-5)
+    expected = np.stack([by_loops(kind, DATA, i) for i in ids])
+    if kind == "logsumexp":
+        named, expected = expected, np.full((2, count, 2), -np.inf)
+        expected[:, :: count // COUNT] = named
+    assert_allclose(results, expected, rtol=1e-5)
+
+
+def test_a_softmax_holds_nothing_for_its_empty_segments():
+    softmax = lambda x, ids: jgather.segment_softmax(x, ids, 10_000)
+    assert temporary_bytes(softmax, np.ones((100, 64), "float32"), np.arange(100)) < 200_000
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_mapping_over_data_or_ids(kind):
     data, ids = np.stack([DATA, DIRECTION]), np.stack([IDS, IDS[::-1]])
