@@ -1,6 +1,5 @@
 """`Rows`, the sparse gradient of a table, and all that the package does to one."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,8 +23,6 @@ from jgather._operators.indices.resolving import resolve
 from jgather._operators.shape_rules import length
 from jgather._primitives import rows as on_slots
 from jgather.sparse._addends import addends_of, concatenate, merge
-
-_SAMPLED_ELEMENTS = 1024  # Of a table, for a seed.
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -272,9 +269,9 @@ def add_update(table: jax.Array, rows: Rows, seed: jax.Array | None) -> jax.Arra
     if seed is None or not is_half(table.dtype):
         return add_into(table, rows)
     slots = slots_of(rows)
-    count = max(_SAMPLED_ELEMENTS // max(math.prod(slots.table.row_shape), 1), 1)
-    sample = on_slots.read(jnp.asarray(table), replace(slots, ids=slots.ids[:count]))
-    return add_into(table, rows, jnp.where(seed == 0, seed, seed_from(seed, slots.ids, sample)))
+    # If any row that moved were left out, it could meet the same noise again, and move in every step.
+    squares = on_slots.squares_by_slot(on_slots.stored_in(jax.lax.stop_gradient(jnp.asarray(table)), slots))
+    return add_into(table, rows, jnp.where(seed == 0, seed, seed_from(seed, slots.ids, squares)))
 
 
 def read_from(table: jax.Array, rows: Rows) -> jax.Array:

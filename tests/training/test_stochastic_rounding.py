@@ -110,6 +110,20 @@ def test_a_single_number_moves_by_the_step_count_or_by_the_bits_of_its_updates(n
     assert abs(float(table[1]) - 0.5) < 0.15
 
 
+def test_an_update_that_never_changes_gets_new_noise_while_any_of_its_rows_moves(backend):
+    slopes, sgd = np.float32([0] * 6 + [1] * 2)[:, None], optim.sgd(1e-3)
+
+    def step(_, table):
+        loss = lambda t: (gather(t, np.arange(8), backend=backend) * slopes).sum()
+        return optax.apply_updates(
+            table, sgd.update(sparse.grad(loss, sparse=True)(table), sgd.init(table))[0]
+        )
+
+    table = np.float32(jax.lax.fori_loop(0, 500, step, jnp.ones((9, 256), "bfloat16")))
+    assert_allclose(table.mean(1), [1] * 6 + [0.5, 0.5, 1], atol=0.01)
+    assert table[6:8].std() < 0.05
+
+
 @needs_nnx
 def test_nnx_moves_a_float16_row_and_keeps_the_recipe():
     model = nnx.Embed(

@@ -10,6 +10,7 @@ from jgather._primitives.rows.operations import (
     scaled,
     settled,
     squares_by_slot,
+    stored_in,
     sum_by_row,
 )
 from jgather._primitives.rows.plain import each_row_once, picks_of, read, sum_terms, without_spares, write
@@ -27,6 +28,7 @@ __all__ = [
     "scaled",
     "settled",
     "squares_by_slot",
+    "stored_in",
     "sum_by_row",
     "sum_terms",
     "without_spares",

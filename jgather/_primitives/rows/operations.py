@@ -13,7 +13,7 @@ from jgather._base.canonical import Plan
 from jgather._base.dtypes import accumulator
 from jgather._base.rows import Grouping, Operation, Recipe, RowCall, Slots, TableShape, Terms
 from jgather._base.rules import Decay, Direction
-from jgather._base.sharding import varying_axes
+from jgather._base.sharding import mesh_of, varying_axes
 from jgather._primitives.rows import plain, primitives
 
 
@@ -72,6 +72,15 @@ def directed(slots: Slots, direction: Direction) -> Slots:
     recipe = slots.recipe if slots.recipe and not slots.recipe.direction else _as_written(slots)
     slots = replace(slots, recipe=replace(recipe, direction=direction))
     return _with_values(slots, _run("directed", slots))
+
+
+def stored_in(table: jax.Array, slots: Slots) -> Slots:
+    """The same slots, with their rows of `table` for values."""
+    stored = replace(slots, values=plain.read(table, slots), recipe=None)
+    if not slots.ids.size or not table.size or mesh_of(table, slots.ids).explicit_axes:
+        return stored
+    rows = table.reshape(slots.table.rows, *slots.table.row_shape)
+    return replace(stored, recipe=Recipe(slots.ids, Terms(rows, picks=slots.ids)))
 
 
 def squares_by_slot(slots: Slots) -> jax.Array:
