@@ -3,12 +3,11 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike, DTypeLike
 
 from jgather._base import arguments, sharding
@@ -22,33 +21,14 @@ from jgather._operators.indices.policy import Policy
 from jgather._operators.indices.resolving import resolve
 from jgather._operators.shape_rules import length
 from jgather._primitives import rows as on_slots
+from jgather.sparse import _opaque
 from jgather.sparse._addends import addends_of, concatenate, merge
-
-
-def _refuse(*_: Any) -> NoReturn:
-    raise TypeError("the ids of a jgather.sparse.Rows are not a random key.")
-
-
-# JAX raises the errors of code that does not know `Rows`. They show either the ids' dtype or the class.
-_ADVICE = "wrap optax in optim.lazy; use optim.global_norm, sparse.add or sparse.psum"
-
-# A random key is the one opaque dtype that JAX lets a library define. Arithmetic on it raises, so code that
-# maps over a gradient's leaves cannot scale, clip or add the ids. Beside each id lies the seed, which so
-# reaches the table through any tree and any `jit`, while gradients and updates keep one structure.
-_OPAQUE = define_prng_impl(
-    key_shape=(2,),
-    seed=_refuse,
-    split=_refuse,
-    random_bits=_refuse,
-    fold_in=_refuse,
-    name="jgather_row_ids",
-    tag=f"jgather.sparse.Rows: {_ADVICE}",
-)
 
 
 class _NamedWithAdvice(type):
     def __repr__(cls) -> str:
-        return f"<class 'jgather.sparse.Rows' ({_ADVICE}; outside lazy, give masks and labels as trees)>"
+        advice = f"{_opaque.ADVICE}; outside lazy, give masks and labels as trees"
+        return f"<class 'jgather.sparse.Rows' ({advice})>"
 
 
 class Rows(metaclass=_NamedWithAdvice):
@@ -110,7 +90,7 @@ class Rows(metaclass=_NamedWithAdvice):
     @property
     def ids(self) -> jax.Array:
         """The row of each slot, as int32."""
-        return self._table.rows - jax.random.key_data(self._opaque_ids)[..., 0].astype(jnp.int32)
+        return _opaque.ids_in(self._opaque_ids, self._table.rows)
 
     @property
     def values(self) -> jax.Array:
@@ -157,8 +137,8 @@ class Rows(metaclass=_NamedWithAdvice):
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> "Rows":
-        divisor, wide = _as_scalar("/", divisor), _product_dtype(self.values.dtype, 1.0)
-        return scaled(self, jnp.reciprocal(divisor.astype(_product_dtype(wide, divisor))))
+        divisor, wide = _as_scalar("/", divisor), product_dtype(self.values.dtype, 1.0)
+        return scaled(self, jnp.reciprocal(divisor.astype(product_dtype(wide, divisor))))
 
     def __repr__(self) -> str:
         ids = self.ids if isinstance(self._opaque_ids, jax.Array) else self._opaque_ids
@@ -239,7 +219,7 @@ def seed_of(rows: Rows) -> jax.Array | None:
     """`None` or 0, unless `rows` is an update in half precision."""
     if rows._exact or not is_half(rows.values.dtype):
         return rows._seed
-    return jax.random.key_data(rows._opaque_ids)[..., 1].max(initial=0)
+    return _opaque.seed_in(rows._opaque_ids)
 
 
 def fingerprint(rows: Rows) -> tuple[jax.Array, jax.Array]:
@@ -318,34 +298,15 @@ def _with_capacity(slots: Slots, capacity: int) -> Slots:
 
 
 def scaled(rows: Rows, factor: ArrayLike) -> Rows:
-    """`rows` times a scalar, as in `scaled_array`. Spare slots stay zero, whatever the factor."""
-    own, wide = rows.values.dtype, _product_dtype(rows.values.dtype, factor)
+    """`rows` times a scalar, in at least float32. Spare slots stay zero, whatever the factor."""
+    own, wide = rows.values.dtype, product_dtype(rows.values.dtype, factor)
     slots = on_slots.scaled(slots_of(rows), jnp.asarray(factor, wide))
     return of_slots(slots, own if wide == accumulator(own) else wide, seed_of(rows))
-
-
-def scaled_array(x: jax.Array, factor: ArrayLike) -> jax.Array:
-    """The product is taken in at least float32, and rounded once. Floats keep their dtype."""
-    dtype = _product_dtype(x.dtype, factor)
-    product = x.astype(dtype) * jnp.asarray(factor, dtype)
-    return product.astype(x.dtype) if dtype == accumulator(x.dtype) else product
 
 
 def only_if(rows: Rows, flag: jax.Array) -> Rows:
     """`rows` if the scalar `flag` is true, and otherwise as many spare slots."""
     return of_slots(on_slots.only_if(slots_of(rows), flag), rows.values.dtype, seed_of(rows))
-
-
-def sum_of_squares(rows: Rows) -> jax.Array:
-    if not jnp.issubdtype(rows.values.dtype, jnp.inexact):
-        return sum_of_squares_of_array(rows.values)
-    return on_slots.squares_by_slot(slots_of(rows)).sum()
-
-
-def sum_of_squares_of_array(x: jax.Array) -> jax.Array:
-    """In at least float32."""
-    x = x.astype(_product_dtype(x.dtype, 1.0))
-    return (x * x.conj()).real.sum()
 
 
 def is_finite(rows: Rows) -> jax.Array:
@@ -378,13 +339,10 @@ def _of_distinct(
 ) -> Rows:
     """Pickles name this function."""
     table = TableShape(shape, row_axes)
-    # Counted from the end, so that zero bits are a spare slot and `zeros_like` keeps its meaning.
-    from_end = (table.rows - ids).astype(jnp.uint32)
-    bits = jnp.stack([from_end, jnp.zeros_like(from_end) + (0 if seed is None else seed)], -1)
-    return _unflatten(_Structure(table), (jax.random.wrap_key_data(bits, impl=_OPAQUE), values))
+    return _unflatten(_Structure(table), (_opaque.wrap(ids, table.rows, seed), values))
 
 
-def _product_dtype(dtype: DTypeLike, factor: ArrayLike) -> Any:
+def product_dtype(dtype: DTypeLike, factor: ArrayLike) -> Any:
     """Only the factor's kind counts, as with a Python number, so that a float32 rate widens no table."""
     kind = jnp.result_type(factor)
     number = 1j if kind.kind == "c" else 1.0 if jnp.issubdtype(kind, jnp.floating) else 1
