@@ -58,8 +58,8 @@ def test_a_native_sparse_step():
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_sparse_step_sums_in_a_fixed_order_if_a_lookup_asks(deterministic):
     text = jax.jit(partial(sparse_step, deterministic=deterministic)).lower(*step_arguments()).as_text()
-    # One sort finds the distinct ids. A second puts the rows in order.
-    # One finds the distinct rows, and XLA drops another, whose order only CPU kernels read.
+    # One sort finds the distinct rows, and XLA drops another, whose order only CPU kernels read.
+    # A third fixes the order of the sum.
     assert text.count('"stablehlo.sort"') == 2 + deterministic
 
 
