@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,7 @@ from tests.selection import dependent_on_jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.pop("JGATHER_CHECK_INDICES", None)
+gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them took 5% of the time.
 
 pytest.register_assert_rewrite("tests.reference", "tests.lowering")
 

@@ -118,7 +118,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     # It becomes more exact. An update around it need not join in, unless that gains.
     is_alone = not match.starts or is_half(result)
-    is_needed |= is_plain and is_alone and any(is_half(values_of(eqn)) for eqn in lookups)
+    is_needed |= (
+        is_plain and is_alone and first.combine == "sum" and any(is_half(values_of(eqn)) for eqn in lookups)
+    )
     return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
 
 
