@@ -1,1 +1,1 @@
-"""The ways to run the linear pair: plain XLA, CPU kernels and CUDA kernels."""
+"""The ways to run the primitives: plain XLA, CPU kernels and CUDA kernels."""

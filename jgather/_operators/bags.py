@@ -45,8 +45,8 @@ def gather_reduce(
     """Reduces rows of `data` by bag: for a sum, `out[b] = sum(weights[i] * data[indices[i]] for i in bag b)`.
 
     The last axis of `indices` is the bag, and the result's shape is `indices.shape[:-1] + data.shape[1:]`.
-    With `offsets` or `segment_ids`, `indices` has one axis and the result has one row for each bag. Neither
-    the result nor its gradients ever hold all the rows that were looked up.
+    With `offsets` or `segment_ids`, `indices` has one axis and the result has one row for each bag. It avoids
+    storing the looked-up rows, in the gradients too.
 
     >>> table = jnp.array([[0.0, 0.5], [1.0, 1.5], [2.0, 2.5]])
     >>> jgather.gather_reduce(table, [[1, 2], [2, -1]], padding_index=-1, reduce="mean").tolist()

@@ -41,8 +41,8 @@ def gather_dot(
     """Multiplies looked-up rows: `out = (a[a_indices] * b[b_indices]).sum(-1)`.
 
     The two index arrays broadcast against each other. A row's axes before its last are kept, as heads, so the
-    result's shape is the indices' and then `a.shape[1:-1]`. Neither the result nor its gradients ever hold
-    the rows that were looked up.
+    result's shape is the indices' and then `a.shape[1:-1]`. It avoids storing the looked-up rows, in the
+    gradients too.
 
     >>> words = jnp.array([[1.0, 0.0], [1.0, 2.0], [0.0, 4.0]])
     >>> jgather.gather_dot(words, [[1], [2]], words, [[0, 2], [2, -1]], padding_index=-1).tolist()

@@ -1,4 +1,4 @@
-// What jgather/_backends/cuda.py calls: the FFI handler, the size of its scratch, and facts about this
+// What jgather/_backends/cuda/ calls: the FFI handler, the size of its scratch, and facts about this
 // machine.
 #include <algorithm>
 #include <string_view>

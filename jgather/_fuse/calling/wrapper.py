@@ -35,10 +35,10 @@ def fuse(f: Callable[P, R], *, memory: int | None = None) -> Callable[P, R]:
     side.
 
     Args:
-        f: Any function that `jax.jit` could trace, with arguments of any type. Arrays and Python floats are
-            traced, and other arguments are static. It is traced again when an object that it reads has
-            changed, and compiled again only if the trace differs. Its changes to flax nnx objects among its
-            arguments reach the caller.
+        f: Any function that `jax.jit` could trace, with arguments of any type. Arrays are traced, and so are
+            Python floats in a call from plain Python. Other arguments are static. It is traced again when an
+            object that it reads has changed, and compiled again only if the trace differs. Its changes to
+            flax nnx objects among its arguments reach the caller.
         memory: A number of bytes that the arrays along one set of edges should stay under. `fuse` then works
             through the edges a tile at a time, which it otherwise does only on a CPU, where that is faster.
             A bound that cannot be met is no error: `explain` says what is still stored.
