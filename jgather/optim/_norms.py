@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jgather.sparse import _trees as trees
+from jgather.optim import _trees as trees
 
 
 def global_norm(grads: Any) -> jax.Array:

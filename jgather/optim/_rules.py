@@ -14,8 +14,8 @@ from jgather._base.dtypes import accumulator
 from jgather._base.rows import Slots, TableShape
 from jgather._base.rules import Decay, Direction
 from jgather._primitives import rows as on_slots
+from jgather.optim import _trees as trees
 from jgather.optim._half_precision import finished, step_counts
-from jgather.sparse import _trees as trees
 from jgather.sparse._rows import Rows, assert_fits, is_rows, of_slots, slots_of, with_values
 
 
