@@ -51,6 +51,9 @@ def scatter(
         return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
     if combine == "sum":
         choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
+    if onto_zeros and not site.partitioned:
+        # A differentiated scan moves the zeros out of its loop, where XLA would no longer recognise them.
+        table = jnp.zeros_like(table)
     return scatter_with_xla(table, ids, values, plan, combine, onto_zeros, site)
 
 

@@ -38,7 +38,7 @@ def reduce_into(
     takes_part = jnp.asarray(True)
     if not include_self:
         takes_part, neutral = counts(table, ids, plan) == 0, identity(reduce, table.dtype)
-        if has_few_lookups(layout):
+        if has_few_lookups(layout, passes=2):
             table = pair.scatter(table, ids, sharding.full_like(values, neutral, table.dtype), plan, "set")
         else:
             table = sharding.select(takes_part, table, neutral)

@@ -126,6 +126,17 @@ def test_few_edges_in_a_loop_add_to_their_gradient_in_place(edges):
     assert_allclose(program(table), jax.jit(jax.grad(partial(loss, backend="xla")))(table), atol=1e-3)
 
 
+def test_a_differentiated_loop_of_segment_sums_adds_no_table_of_zeros():
+    def loss(data, ids):
+        add = lambda totals, part: (totals + jgather.segment_sum(data, part, len(totals)), None)
+        return (jax.lax.scan(add, jnp.zeros((4000, 32)), ids)[0] ** 2).sum()
+
+    operands = np.ones((50, 32), "float32"), np.zeros((3, 50), np.int32)
+    program = compiled(jax.grad(loss), *operands)
+    assert "f32[4000,32]{1,0} add(" not in program.as_text()
+    assert_array_equal(program(*operands), np.full((50, 32), 900))
+
+
 def test_a_bad_id_shows_in_its_segment_among_many_empty_ones():
     table, ids, segments = jnp.ones((5, 16)), np.arange(600) % 5, np.arange(600) // 2 * 50
     ids[3] = 5
