@@ -25,6 +25,7 @@ NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has 
 WIDE_ROW = 8  # From here on the edge kernels beat an edge program.
 LARGEST_EDGE_VALUE = 4096  # Elements of one value on one edge. Past this, registers leave the cache.
 LONGEST_INNER_AXIS = 16  # An axis of lookups this short may be unrolled within an edge.
+MOST_PICKED_AMONG = 9  # Numbers of one edge that a computed index may choose from, by selects.
 LARGEST_EDGE_PRODUCT = 1024  # Multiply-adds on one edge. XLA's matrix products are faster on more.
 DENSE_PER_LOOKED_UP = 8  # Elements of a loop's largest array, for each that it looks up.
 FEWEST_EDGES = 256  # For a loop over them.

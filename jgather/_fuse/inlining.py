@@ -8,8 +8,9 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import transpose_p
 from jax.sharding import PartitionSpec
 
-from jgather._fuse import constants
+from jgather._fuse import constants, small_matrices
 from jgather._fuse.analysis.primitives import doubt_on_types
+from jgather._fuse.graph import closed
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import REGION, Atom, callee, opened, rename
 
@@ -53,7 +54,22 @@ class Inliner:
     def _body(self, eqn: JaxprEqn) -> Any | None:
         if eqn.primitive.name == "custom_jvp_call" and not self._keeps_derivatives:
             return eqn.params["call_jaxpr"]
-        return callee(eqn) if _is_only_a_call(eqn) else None
+        if _is_only_a_call(eqn):
+            return callee(eqn)
+        return _usual_branch(eqn) or small_matrices.spelling(eqn)
+
+
+def _usual_branch(eqn: Any) -> Any | None:
+    """Of a choice by platform that sets only Pallas's TPU kernels apart, as `jnp.diagonal` makes."""
+    if (
+        eqn.primitive.name != "cond"
+        or eqn.effects
+        or eqn.params.get("branches_platforms") != (("mosaic",), None)
+    ):
+        return None
+    branch, consts = opened(eqn.params["branches"][1])
+    inputs = [Var(eqn.invars[0].aval), *branch.invars]
+    return closed(branch, dict(zip(branch.constvars, consts, strict=True)), inputs, branch.eqns)
 
 
 def is_own_call(eqn: JaxprEqn, name: str = "") -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from jgather._fuse import cost
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.axes import Axes, Axis, Dims, among, flat, size
 from jgather._fuse.analysis.cuts import is_exact
@@ -56,7 +57,15 @@ class EdgeRegion:
 
     def looks_up(self, eqn: JaxprEqn) -> bool:
         """Whether it is a gather or scatter whose indices run along the edges, and not one within an edge."""
-        return is_indexing(eqn) and any(self.dims[eqn][1])
+        return is_indexing(eqn) and any(self.dims[eqn][1]) and not self.picks_among_few(eqn)
+
+    def picks_among_few(self, eqn: Any) -> bool:
+        """Whether each edge indexes a few numbers of its own, as when it permutes a small matrix's rows."""
+        if not is_indexing(eqn) or not self.is_full(self.dims[eqn][0]):
+            return False
+        # Whether a 64-bit id is cut to 32 bits before it is tested depends on the release of JAX.
+        is_clear = eqn.invars[1].aval.dtype.itemsize <= 4 and windows_of(eqn).clamps is not None
+        return is_clear and eqn.invars[0].aval.size <= cost.MOST_PICKED_AMONG * self.count
 
     def is_sink(self, eqn: JaxprEqn) -> bool:
         """Whether it reduces over edges."""

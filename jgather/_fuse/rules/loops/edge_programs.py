@@ -79,8 +79,8 @@ def _fits_a_program(region: EdgeRegion, eqn: Any) -> bool:
 def suits_a_program(region: EdgeRegion, eqn: Any) -> bool:
     if kind_of(eqn) == Kind.PRODUCT and cost.multiply_adds(eqn) > cost.LARGEST_EDGE_PRODUCT * region.count:
         return False
-    # Within an edge, values are registers, so the places that are read must be known.
-    is_within = is_indexing(eqn) and not region.looks_up(eqn)
+    # Within an edge, values are registers, so the places that are read must be known, or few.
+    is_within = is_indexing(eqn) and not region.looks_up(eqn) and not region.picks_among_few(eqn)
     first = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(eqn.primitive.name, len(eqn.invars))
     places = eqn.invars[1:2] if is_within else eqn.invars[first:]
     return all(is_constant(region.graph, atom) for atom in places) and not programs.why_unsupported(eqn)
