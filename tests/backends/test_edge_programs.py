@@ -611,7 +611,9 @@ def test_the_bits_do_not_depend_on_the_threads(parts, monkeypatch):
 def on_imagined_threads(threads, run):
     """0 stands for the machine's own."""
     results = []
-    recording.record(lambda: results.extend(map(np.asarray, run())), threads)
+    calls = recording.record(lambda: results.extend(map(np.asarray, run())), threads)
+    assert max((phase.threads for call in calls for phase in call), default=0) == threads
+    assert all(len(phase.seconds) for call in calls for phase in call)
     return results
 
 

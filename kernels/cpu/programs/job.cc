@@ -28,7 +28,7 @@ void run(const Program& program, const void* const* inputs, char* const* outputs
     machine.threads.for_each(parts.count(),
                              [&](int64_t part, int64_t thread) { parts.run_whole(part, thread); });
   }
-  parts.merge({1, parts.count()}, machine);
+  parts.merge_all(machine);
 }
 
 }  // namespace jgather::programs

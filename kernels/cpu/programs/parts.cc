@@ -14,6 +14,8 @@
 namespace jgather::programs {
 namespace {
 
+constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
+
 template <typename T>
 void fill_with_extreme(char* table, int64_t count, bool is_lowest) {
   using Limits = std::numeric_limits<T>;
@@ -168,42 +170,48 @@ void Parts::add_back(int64_t part, Range rows) const {
                      rows, tables_of(part));
 }
 
-void Parts::merge(Range parts, const Machine& machine) const {
-  constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
-  struct Span {
-    size_t output;
-    int64_t offset;
-  };
+void Parts::merge_all(const Machine& machine) const {
+  const std::vector<Span> spans = spans_to_merge();
+  machine.threads.for_bytes(spans.size() * kSpanBytes * count_)
+      .for_each(spans.size(), [&](int64_t task, int64_t) {
+        flush_subnormals();
+        merge(spans[task], {1, count_}, machine.instructions);
+      });
+}
+
+void Parts::merge_one(int64_t part, InstructionSet instructions) const {
+  for (const Span span : spans_to_merge()) merge(span, {part, part + 1}, instructions);
+}
+
+std::vector<Parts::Span> Parts::spans_to_merge() const {
   std::vector<Span> spans;
-  int64_t bytes = 0;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const Output& output = program_.outputs[i];
-    if (output.reduction == Reduction::kNone || (parts.size() == 0 && !output.is_rounded)) continue;
+    if (output.reduction == Reduction::kNone || (count_ == 1 && !output.is_rounded)) continue;
     for (int64_t offset = 0; offset < output.bytes(); offset += kSpanBytes) spans.push_back({i, offset});
-    bytes += output.bytes() * (parts.size() + 1);
   }
-  machine.threads.for_bytes(bytes).for_each(spans.size(), [&](int64_t task, int64_t) {
-    const auto [index, offset] = spans[task];
-    const Output& output = program_.outputs[index];
-    const Merge combine = for_instruction_set(machine.instructions, [&](auto set) {
-      return find_merge<decltype(set)>(output.reduction, output.type);
-    });
-    const int64_t count = std::min(kSpanBytes, output.bytes() - offset) / bytes_of(output.type);
-    char* const merged = tables_of(0)[index] + offset;
-    for (int64_t part = parts.begin; part < parts.end; ++part) {
-      char* const copy = tables_of(part)[index] + offset;
-      // Where edges come in the order of their rows, a part leaves most of its copy as it was.
-      static const char kZeros[kSpanBytes] = {};
-      if (output.reduction == Reduction::kSum && !std::memcmp(copy, kZeros, count * bytes_of(output.type)))
-        continue;
-      combine(merged, copy, count);
-      if (part + copies_ < count_) fill_with_identity(output, copy, {0, count});
-    }
-    if (output.is_rounded && parts.end == count_) {
-      std::copy_n(reinterpret_cast<double*>(merged), count,
-                  reinterpret_cast<float*>(outputs_[index] + offset / 2));
-    }
-  });
+  return spans;
+}
+
+void Parts::merge(Span span, Range parts, InstructionSet instructions) const {
+  static const char kZeros[kSpanBytes] = {};
+  const Output& output = program_.outputs[span.output];
+  const Merge combine = for_instruction_set(
+      instructions, [&](auto set) { return find_merge<decltype(set)>(output.reduction, output.type); });
+  const int64_t bytes = std::min(kSpanBytes, output.bytes() - span.offset),
+                count = bytes / bytes_of(output.type);
+  char* const merged = tables_of(0)[span.output] + span.offset;
+  for (int64_t part = parts.begin; part < parts.end; ++part) {
+    char* const copy = tables_of(part)[span.output] + span.offset;
+    // Where edges come in the order of their rows, a part leaves most of its copy as it was.
+    if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, bytes) == 0) continue;
+    combine(merged, copy, count);
+    if (part + copies_ < count_) fill_with_identity(output, copy, {0, count});
+  }
+  if (output.is_rounded && parts.end == count_) {
+    std::copy_n(reinterpret_cast<double*>(merged), count,
+                reinterpret_cast<float*>(outputs_[span.output] + span.offset / 2));
+  }
 }
 
 }  // namespace jgather::programs

@@ -44,10 +44,20 @@ class Parts {
   // Those of the program's `rows` that were set aside.
   void add_back(int64_t part, Range rows) const;
 
-  // Combines some later parts' copies, in order, into the first part's. The last part completes the outputs.
-  void merge(Range parts, const Machine& machine) const;
+  // Combines the later parts' copies, in order, into the first part's, which completes the outputs.
+  void merge_all(const Machine& machine) const;
+
+  // One step of that, on a thread that has run a part.
+  void merge_one(int64_t part, InstructionSet instructions) const;
 
  private:
+  struct Span {
+    size_t output;
+    int64_t offset;
+  };
+
+  std::vector<Span> spans_to_merge() const;
+  void merge(Span span, Range parts, InstructionSet instructions) const;
   Range blocks_of(int64_t part) const { return Range{0, blocks_}.part(part, count_); }
   Range edges_of(int64_t part) const;
   char* const* tables_of(int64_t part) const {

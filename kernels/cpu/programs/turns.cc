@@ -20,7 +20,7 @@ void run_in_turns(Parts& parts, const Machine& machine) {
     for (int64_t next = merged; is_waiting[next]; merged = ++next) {
       is_waiting[next] = false;
       lock.unlock();
-      if (next > 0) parts.merge({next, next + 1}, {Threads(), machine.instructions});
+      if (next > 0) parts.merge_one(next, machine.instructions);
       lock.lock();
     }
   });
