@@ -16,12 +16,12 @@ constexpr int64_t kRowCost = 8;    // Of finding a term's row, in columns.
 
 // The first write to a huge page takes as long as several rounds, so no thread should meet many of them.
 void map_huge_pages(const std::vector<Memory>& all, const Threads& threads) {
-  constexpr uintptr_t kHugePage = 2 << 20;
+  constexpr int64_t kHugePage = 2 << 20;
   std::vector<char*> pages;
   for (const auto& [data, bytes] : all) {
-    for (int64_t at = 0; at < bytes; at += kHugePage - reinterpret_cast<uintptr_t>(data + at) % kHugePage) {
-      if (bytes >= int64_t{kHugePage}) pages.push_back(data + at);
-    }
+    if (bytes < kHugePage) continue;
+    for (int64_t at = 0; at < bytes - 1; at += kHugePage) pages.push_back(data + at);
+    pages.push_back(data + bytes - 1);
   }
   threads.for_each(pages.size(), [&](int64_t page, int64_t) { *pages[page] = 0; });
 }
