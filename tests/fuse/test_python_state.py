@@ -4,6 +4,7 @@ import array
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import gc
 import random
@@ -116,6 +117,11 @@ def test_state_in_rarer_places_is_read(monkeypatch):
 
         return x * test_python_state.SCALE
 
+    def imports_nearby(x):
+        from .test_python_state import SCALE
+
+        return x * SCALE
+
     helper.scale, settings, values, numbers = 2, Settings(), {"a": 2}, array.array("f", [2])
     variable, ordered = contextvars.ContextVar("scale", default=2), collections.OrderedDict(a=2, b=3)
     view, proxy, weak, identity = (
@@ -127,6 +133,7 @@ def test_state_in_rarer_places_is_read(monkeypatch):
     for f, change in [
         (helper, lambda: setattr(helper, "scale", 3)),
         (imports, lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)),
+        (imports_nearby, lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 4)),
         (lambda x: identity(x), lambda: setattr(identity, "__code__", (lambda x: -x).__code__)),
         (lambda x: settings.apply(x), lambda: monkeypatch.setattr(Settings, "scaled", lambda _, x: -x)),
         (lambda x: x * weak().scale, lambda: setattr(settings, "scale", 3)),
@@ -139,6 +146,23 @@ def test_state_in_rarer_places_is_read(monkeypatch):
         before = jgather.fuse(f)(X).tolist()
         change()
         assert jgather.fuse(f)(X).tolist() == f(X).tolist() != before
+
+
+def test_the_methods_of_an_argument_are_watched(monkeypatch):
+    class Tree(collections.namedtuple("Tree", "shift")):
+        def apply(self, x):
+            return x * SCALE
+
+    class Choice(enum.IntEnum):
+        FIRST = 1
+
+        def apply(self, x):
+            return x * SCALE
+
+    fused = jgather.fuse(lambda own, x: own.apply(x))
+    for scale in (2, 3):
+        monkeypatch.setattr(sys.modules[__name__], "SCALE", scale)
+        assert [fused(own, X)[0] for own in (Tree(X), Choice.FIRST)] == [scale, scale]
 
 
 def test_settings_that_are_equal_but_differ_are_told_apart():

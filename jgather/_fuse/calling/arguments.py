@@ -109,11 +109,11 @@ class Call:
 
     @functools.cached_property
     def static_fields(self) -> list[Any]:
-        """What the nodes of the trees hold beside their children."""
+        """The classes of the trees' nodes, and what the nodes hold beside their children."""
         fields: list[Any] = []
         waiting = [self.outline.structure, *filter(None, [self.object_structure])]
         while waiting:
             node = waiting.pop()
             waiting += node.children()
-            fields += (node.node_data() or ())[1:]
+            fields += node.node_data() or ()
         return fields

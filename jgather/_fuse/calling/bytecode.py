@@ -27,8 +27,18 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(4096)
-def imported_names(code: CodeType) -> tuple[str, ...]:
-    return tuple(step.argval for step in _instructions(code) if step.opname == "IMPORT_NAME")
+def imported_names(code: CodeType, package: str | None) -> tuple[str, ...]:
+    steps = list(_instructions(code))
+    # The number of leading dots is loaded two instructions before an import.
+    pairs = (
+        (dots.argval, step.argval)
+        for dots, step in zip(steps, steps[2:], strict=False)
+        if step.opname == "IMPORT_NAME"
+    )
+    parts = (package or "").split(".")
+    return tuple(
+        ".".join([*parts[: len(parts) + 1 - dots], name]).strip(".") if dots else name for dots, name in pairs
+    )
 
 
 @functools.lru_cache(4096)

@@ -52,7 +52,6 @@ _VALUES = (
     range,
     np.generic,
     np.dtype,
-    enum.Enum,
     jax.Ref,
     types.CodeType,
 )
@@ -129,13 +128,15 @@ class Snapshot:
 
     def _visit(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
         """Records the places in `x`, or only those that its `uses` reach."""
-        if isinstance(x, _VALUES) or (id(x), uses) in self._visited:
+        if _is_a_value(x) or (id(x), uses) in self._visited:
             return
         self._visited[id(x), uses] = x
         if isinstance(x, jax.core.Tracer):
             self.tracers.append((name, x))
         elif isinstance(x, (jax.Array, Unwatched, *_OUTLETS)):
             return
+        elif isinstance(x, enum.Enum):
+            self._follow([type(x), x.value], name)
         elif isinstance(x, np.ndarray):
             self._digest(name, is_public, functools.partial(_sample, x))
         elif isinstance(x, (array.array, bytearray, memoryview)):
@@ -176,7 +177,10 @@ class Snapshot:
             self._slot(function, _CODE, function.__name__, False, WHOLE)
             for name in list(vars(function)):
                 self._item(vars(function), name, False, WHOLE)
-            self._follow(map(sys.modules.get, imported_names(code)), function.__name__)
+            self._follow(
+                map(sys.modules.get, imported_names(code, function.__globals__.get("__package__"))),
+                function.__name__,
+            )
             for name in global_names(code):
                 self._item(function.__globals__, name, False, uses_of(code, name))
 
@@ -279,12 +283,16 @@ class Snapshot:
         self._digests.append(Place(name, is_public, read, read(), restore))
 
     def _follow(self, values: Iterable[Any], name: str, is_public: bool = False) -> None:
-        self._waiting += [(x, name, is_public, WHOLE) for x in values if not isinstance(x, _VALUES)]
+        self._waiting += [(x, name, is_public, WHOLE) for x in values if not _is_a_value(x)]
 
 
 def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]) -> Place:
     saved = dict(x) if isinstance(x, dict) else list(x)
     return Place(name, is_public, read, tuple(read()), functools.partial(_refill, x, saved))
+
+
+def _is_a_value(x: Any) -> bool:
+    return isinstance(x, _VALUES) and not isinstance(x, enum.Enum)  # An enum may have the user's methods.
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
