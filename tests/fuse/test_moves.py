@@ -141,3 +141,10 @@ def test_tiles_keep_the_precision_of_a_weights_gradient(without_kernels):
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert "while" in text
     assert all("HIGHEST" in line for line in products)
+
+
+def test_an_infinite_term_where_tiles_overlap_stays_infinite(without_kernels):
+    f = lambda x, ids: jnp.where(ids[:, None] > 9, jnp.tanh(x[ids]), -jnp.inf).sum(0)
+    x, _, ids, _ = graph(edges=41)
+    assert fates(f, x, ids) == ["tiles"]
+    assert (jgather.fuse(f)(x, ids) == -np.inf).all()

@@ -196,3 +196,15 @@ def test_every_half_precision_maximum_finds_its_winners(dtype, by_segment, any_s
     shift = np.zeros((40, 3), dtype)
     for gradient in (jgather.fuse(jax.grad(loss)), jax.grad(jgather.fuse(loss))):
         assert np.asarray(gradient(shift), np.float32).sum() == pytest.approx(15, abs=0.1)
+
+
+@pytest.mark.optimized
+def test_a_maximum_finds_its_winners_where_tiles_overlap():
+    def loss(factors, x, first, second, ids):
+        scores = jnp.tanh((x[ids] * factors) @ first) @ second
+        return jax.ops.segment_max(scores, np.arange(len(ids)) // 2, len(ids) // 2 + 1).sum()
+
+    rng, shapes = np.random.default_rng(0), [(50_021, 64), (1000, 64), (64, 128), (128, 1)]
+    args = *(rng.standard_normal(shape, np.float32) / 4 for shape in shapes), rng.integers(0, 1000, 50_021)
+    assert "tiles" in fates(jax.grad(loss), *args)
+    assert jgather.fuse(jax.grad(loss))(*args).any(1).sum() == 25_011

@@ -31,9 +31,11 @@ def run(loop: Loop, operands: Sequence[jax.Array], turns: int, has_kernels: bool
         first = jnp.minimum(number * length, loop.count - length).astype(np.uint32)
         edges = first.astype(np.int32) + lax.iota(np.int32, length)
         outputs = body(edges, [lax.dynamic_slice_in_dim(x, first, length) for x in streamed])
-        is_new = edges >= number * length if turns * length > loop.count else None
+        # The tiles may round those edges in two ways, and the stores keep the last tile's. So do the sums.
+        is_counted = (edges < loop.count - length) | (number == turns - 1)
+        counted = is_counted if turns * length > loop.count else None
         pairs = zip(loop.sinks, results, by_sink(loop, outputs), strict=True)
-        return [_added(sink, result, own, first, is_new) for sink, result, own in pairs]
+        return [_added(sink, result, own, first, counted) for sink, result, own in pairs]
 
     starts = _starts(loop, operands, has_kernels)
     return lax.fori_loop(np.int32(0), np.int32(turns), turn, starts)
@@ -75,22 +77,17 @@ def _start(sink: Any, *types: Any) -> jax.Array:
     return jnp.full(shape, identity(sink.reducer, dtype))
 
 
-def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, is_new: Any) -> Any:
-    def only_new(x: jax.Array, otherwise: Any) -> jax.Array:
-        return x if is_new is None else jnp.where(jnp.expand_dims(is_new, range(1, x.ndim)), x, otherwise)
+def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, counted: Any) -> Any:
+    def only_counted(x: jax.Array, otherwise: Any) -> jax.Array:
+        return x if counted is None else jnp.where(jnp.expand_dims(counted, range(1, x.ndim)), x, otherwise)
 
     if isinstance(sink, loops.Store):
         return lax.dynamic_update_slice_in_dim(result, outputs[0], first, 0)
     if isinstance(sink, loops.Scatter):
-        ids, rows = only_new(outputs[0], np.int32(-1)).ravel(), widened(outputs[1])
+        ids, rows = only_counted(outputs[0], np.int32(-1)).ravel(), widened(outputs[1])
         return pair.scatter(result, ids[:, None, None], rows.reshape(len(ids), -1), PLAN, sink.reducer)
     if isinstance(sink, loops.Contraction):
-        # One mask is enough: an old edge that is not finite has spoilt the same sums already.
-        left, right = (x.reshape(-1, x.shape[-1]) for x in (only_new(outputs[0], 0), outputs[1]))
+        left, right = (only_counted(x, 0).reshape(-1, x.shape[-1]) for x in outputs)
         return result + jnp.matmul(left.T, right, precision=sink.precision)
-    if is_new is not None and sink.reducer == "sum" and result.size > 1 and result.dtype.kind == "f":
-        return result + jnp.tensordot(
-            is_new.astype(result.dtype), widened(outputs[0]), 1, precision="highest"
-        )
-    terms = only_new(widened(outputs[0]), identity(sink.reducer, result.dtype))
+    terms = only_counted(widened(outputs[0]), identity(sink.reducer, result.dtype))
     return COMBINE[sink.reducer](result, REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))
