@@ -47,6 +47,7 @@ CACHED_BYTE = 0.02
 SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memory counts too.
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
+PROGRAM_CALLS = 3  # In the time of which an edge program is decoded, and its threads are woken.
 MULTIPLY_ADD = 0.02
 WIDE_UPDATE = 32  # Elements of a row.
 NARROW_UPDATE = 20  # For each lookup of an update with narrow rows, whose terms are sorted by row.
@@ -64,6 +65,7 @@ _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
 _NARROW_SUM = 2.0  # For each such row that it sums.
+_NEAR_TABLE, _NEAR_SAVING = 2**19, 0.6
 _FUSABLE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY, Kind.GATHER)
 
 
@@ -226,6 +228,13 @@ def _time_on_xla(eqn: Any) -> float:
     if eqn.primitive.name == "reduce_sum" and widest.ndim > 1 and widest.shape[-1] < _NARROW_AXIS:
         narrow += _NARROW_SUM * widest.size / widest.shape[-1]
     return work(eqn) + narrow
+
+
+def spared_by_the_cache(eqns: Iterable[Any]) -> float:
+    """How much sooner than `on_xla` says XLA copies wide rows, to and from tables in a core's own cache."""
+    near = [eqn for eqn in eqns if kind_of(eqn) in _LOOKUP and nbytes(eqn.invars[0]) <= _NEAR_TABLE]
+    wide = [x for x in near if values_of(x).aval.size >= WIDE_UPDATE * math.prod(x.invars[1].aval.shape[:-1])]
+    return _NEAR_SAVING * sum(map(_time_on_xla, wide))
 
 
 def forcing(graph: Graph, atoms: Iterable[Atom]) -> Cost:

@@ -132,7 +132,9 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Plan:
     tables = cost.writing(
         sum(cost.nbytes(x.outvars[0]) for x in firsts if constant(graph, x.invars[0]) is not None)
     )
-    before = cost.on_xla(graph, schedule.replaced) + tables
+    before = (
+        cost.on_xla(graph, schedule.replaced) + tables + Cost(-cost.spared_by_the_cache(schedule.replaced))
+    )
     return Plan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
 
 

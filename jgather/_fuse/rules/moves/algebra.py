@@ -170,7 +170,8 @@ class Segments:
         edges = self.batches + self.edges
         width = size(without(axes, edges))
         time = cost.lookups(cost.Kind.SCATTER, size(edges), size(edges) * width)
-        return Cost(time) + cost.writing(size(self.leading) * width * itemsize)
+        # The sums are written twice: with the rows for bad ids, and without.
+        return Cost(time) + cost.writing(2 * size(self.leading) * width * itemsize)
 
 
 def one(dtype: np.dtype) -> Named:
