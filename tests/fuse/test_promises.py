@@ -208,3 +208,20 @@ def test_a_maximum_finds_its_winners_where_tiles_overlap():
     args = *(rng.standard_normal(shape, np.float32) / 4 for shape in shapes), rng.integers(0, 1000, 50_021)
     assert "tiles" in fates(jax.grad(loss), *args)
     assert jgather.fuse(jax.grad(loss))(*args).any(1).sum() == 25_011
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("width", [3, 40])
+def test_a_state_that_moves_on_by_a_step_is_written_in_place(width, any_size):
+    def step(state, field):
+        x, v = state
+        v = v + field[(x[:, 0] * 7).astype(int) % 9] * v[:, ::-1]
+        return x + 0.1 * v, v
+
+    rng = np.random.default_rng(0)
+    x, v, field = (jnp.asarray(rng.random((rows, width), np.float32)) for rows in (50_001, 50_001, 9))
+    for state in ((x, v), (x, x)):
+        for f in (step, lambda state, field: step((state[0], state[0]), field)):
+            assert_same(jgather.fuse(f)(state, field), f(state, field))
+    if width < 16:  # Of a wider row, some columns are written before others are read.
+        assert temporary_bytes(jgather.fuse(step), (x, v), field, donate_argnums=0) < x.nbytes / 2

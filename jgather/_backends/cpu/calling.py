@@ -103,12 +103,18 @@ def threads_for(tasks: int) -> int:
     return tasks if exporting.part.value == "kernels" else min(tasks, usable_cores())
 
 
-def call_program(words: np.ndarray, operands: Sequence[jax.Array], results: Sequence[Any]) -> list[jax.Array]:
+def call_program(
+    words: np.ndarray,
+    operands: Sequence[jax.Array],
+    results: Sequence[Any],
+    aliases: dict[int, int] | None = None,
+) -> list[jax.Array]:
     """Runs an edge program, which names its own arrays. The handler says what is wrong with a bad one."""
     measure = getattr(_loaded(), f"{PROGRAMS}_scratch_bytes")
     measure.restype = ctypes.c_int64
     scratch = jax.ShapeDtypeStruct((max(measure(words.ctypes, ctypes.c_int64(len(words))), 1),), np.uint8)
-    return list(jax.ffi.ffi_call(PROGRAMS, (*results, scratch))(*operands, program=words))[:-1]
+    function = jax.ffi.ffi_call(PROGRAMS, (*results, scratch), input_output_aliases=aliases)
+    return list(function(*operands, program=words))[:-1]
 
 
 def blanks(types: Sequence[Any], awaited: Sequence[jax.Array]) -> Sequence[jax.Array]:

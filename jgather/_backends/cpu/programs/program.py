@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jgather._backends.cpu import calling
 from jgather._backends.cpu.programs import costs, instructions, listing, row_loops, rows, sinks
-from jgather._backends.cpu.programs.graph import Node, Refusal
+from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, RowLoop
 from jgather._backends.cpu.programs.instructions import Instruction
 from jgather._backends.cpu.programs.translating import Body, Input
 from jgather._base.limits import MAX_COUNT
@@ -80,14 +80,30 @@ def _compiled(loop: Loop, row_length: int | None) -> Program:
     return Program(loop, body.shared_eqns, list(body.inputs), outputs, uniforms, code, registers)
 
 
-def run(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
-    """Gives a result for each of the loop's sinks."""
+def run(
+    program: Program, operands: Sequence[Any], overwritten: dict[int, int] | None = None
+) -> list[jax.Array]:
+    """Gives a result for each of the loop's sinks. Some stores may take the memory of a streamed operand."""
     inputs = _inputs(program, operands)
     results = [_as_written(x) for x in program.outputs]
-    written = calling.call_program(
-        words(program, [x.size * x.dtype.itemsize for x in inputs]), inputs, results
-    )
+    aliases = {}
+    for output, operand in (overwritten or {}).items():
+        if (input := _read_before(program, operand, output)) is not None:
+            aliases[input], results[output] = output, results[output].update(shape=inputs[input].shape)
+    encoded = words(program, [x.size * x.dtype.itemsize for x in inputs])
+    written = calling.call_program(encoded, inputs, results, aliases)
     return [_finished(*pair) for pair in zip(program.outputs, written, strict=True)]
+
+
+def _read_before(program: Program, operand: int, output: int) -> int | None:
+    """The input that holds the operand, if a block reads all of it before it first writes the output."""
+    numbers = [n for n, x in enumerate(program.inputs) if x.var is program.loop.body.invars[1 + operand]]
+    if [program.inputs[n][1:] for n in numbers] != [(program.outputs[output].dtype, None)]:
+        return None
+    moves = [(bool(x.results), x.columns.array) for x in program.code if isinstance(x.columns, Columns)]
+    is_plain = not any(isinstance(x.columns, RowLoop) for x in program.code)
+    later = moves[moves.index((False, output)) :]
+    return numbers[0] if is_plain and (True, numbers[0]) not in later else None
 
 
 def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
@@ -150,4 +166,4 @@ def _finished(output: sinks.Output, written: jax.Array) -> jax.Array:
     if output.reducer in ("max", "min") and output.dtype.kind in "iu" and output.dtype != output.type:
         limits = np.iinfo(output.dtype)
         written = jnp.clip(written, limits.min, limits.max)  # An empty row holds the identity of 32 bits.
-    return (written.T if output.is_transposed else written).astype(output.dtype)
+    return (written.T if output.is_transposed else written).reshape(output.shape).astype(output.dtype)

@@ -17,6 +17,7 @@ from jgather._fuse.rewriting import Refusal, Rewrite, Setting
 from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import is_constant
 from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
+from jgather._fuse.rules.loops.overwriting import overwritten
 from jgather._fuse.rules.loops.planning import plans
 from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 from jgather._jaxpr.access import is_indexing
@@ -45,12 +46,14 @@ def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]
         time = (
             sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count * cost.PROGRAM_TIME
         )
-        runs = [
-            shared(body, functools.partial(programs.run, program), _prepared, setting.site)
-            for body, program in zip(plan.bodies, compiled, strict=True)
-        ]
+        alone = [functools.partial(programs.run, program) for program in compiled]
+        alone[-1] = functools.partial(alone[-1], overwritten=overwritten(plan))
+        runs = [shared(*pair, _prepared, setting.site) for pair in zip(plan.bodies, alone, strict=True)]
         listings = functools.partial(_listings, compiled)
-        after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
+        after = plan.memory + Cost(
+            time + cost.PROGRAM_CALLS * cost.CALL * len(compiled),
+            max(program.scratch_bytes for program in compiled),
+        )
         steps, stores = steps_of(plan, runs), stores_of(plan, _why_not_in_a_program)
         yield Rewrite(
             plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores
