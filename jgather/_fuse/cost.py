@@ -48,6 +48,8 @@ SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memor
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
 PROGRAM_CALLS = 3  # In the time of which an edge program is decoded, and its threads are woken.
+UPDATE_CALLS = 2  # The same for the tests and the waits around an update in place.
+FILLER = 0.15  # For each element of what a mask leaves out of a product.
 MULTIPLY_ADD = 0.02
 WIDE_UPDATE = 32  # Elements of a row.
 NARROW_UPDATE = 20  # For each lookup of an update with narrow rows, whose terms are sorted by row.

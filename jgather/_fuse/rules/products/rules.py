@@ -111,6 +111,7 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
         UPDATE if is_update else "sum",
     )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
+    after += Cost(cost.UPDATE_CALLS * cost.CALL * bool(match.starts))
     after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
     for _, reduction in match.reductions if match.starts else ():
         rows = size(reduction.target.axes) if reduction.target else 0
@@ -126,7 +127,12 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
 
 def _kernel_cost(reduction: Reduction) -> Cost:
     if routes := _routes(reduction):
-        return cost.total(_route_cost(route, reduction) for _, route in routes)
+        # What stands in under the user's own mask must be looked at too, since it may be NaN.
+        masked = [
+            p for p in reduction.term if is_filler(p) and any(isinstance(x.test, Factor) for x in p.masks)
+        ]
+        filling = Cost(cost.FILLER * sum(size(set(p.axes)) for p in masked if not p.is_zero))
+        return filling + cost.total(_route_cost(route, reduction) for _, route in routes)
     assert reduction.target
     target, whole = reduction.target, size(reduction.axes)
     order = (*target.before, *without(target.axes, target.shared), *without(target.shared, target.before))
@@ -153,7 +159,7 @@ def _route_cost(route: Route, reduction: Reduction) -> Cost:
     time = cost.edge_kernel(
         edges * (heads if heads < size(row) else 1), size(reduction.axes), edges * bool(reduction.target)
     )
-    return Cost(time) + cost.writing(4 * elements)
+    return Cost(time + cost.CALL * route.is_dot) + cost.writing(4 * elements)
 
 
 def _copied(factors: list[Factor], elements: int) -> int:
