@@ -56,7 +56,7 @@ class Inliner:
             return eqn.params["call_jaxpr"]
         if _is_only_a_call(eqn):
             return callee(eqn)
-        return _usual_branch(eqn) or small_matrices.spelling(eqn)
+        return _usual_branch(eqn) or (None if self._keeps_derivatives else small_matrices.spelling(eqn))
 
 
 def _usual_branch(eqn: Any) -> Any | None:

@@ -20,7 +20,7 @@ _FEWEST = 4096  # Matrices.
 
 
 def _lu(matrices: jax.Array) -> list[jax.Array]:
-    """As in LAPACK, the first of the largest entries is the pivot, and a zero pivot divides nothing."""
+    """As in LAPACK: the pivot is the first largest entry, or a NaN in first place, and 0 divides nothing."""
     number = functools.partial(jnp.full, matrices.shape[:-2], dtype=jnp.int32)
     size = matrices.shape[-1]
     # A row carries its first place with it.
@@ -28,6 +28,11 @@ def _lu(matrices: jax.Array) -> list[jax.Array]:
     pivots = []
     for k in range(size):
         sizes = jnp.stack([abs(row[k]) for row in rows[k:]], -1)
+        sizes = jnp.where(
+            jnp.isnan(sizes),
+            jnp.where(lax.broadcasted_iota(jnp.int32, sizes.shape, sizes.ndim - 1) == 0, jnp.inf, -1),
+            sizes,
+        )
         pivot = k + lax.argmax(sizes, sizes.ndim - 1, jnp.int32) if k < size - 1 else number(k)
         pivots.append(pivot)
         for i in range(k + 1, size):
@@ -82,6 +87,7 @@ def spelling(eqn: Any) -> Any | None:
     *batch, rows, columns = arrays[0].shape
     are_tiny = rows == columns and all(max(x.shape[-2:]) <= _LARGEST for x in arrays)
     are_plain = all(x.dtype.name in ("float32", "float64") and not x.manual_axis_type.varying for x in arrays)
+    are_plain &= not any(x.sharding.mesh.explicit_axes for x in arrays)
     if not (are_tiny and are_plain and math.prod(batch) >= _FEWEST):
         return None
     with eqn.ctx.manager:

@@ -72,3 +72,16 @@ def test_an_edge_picks_among_its_own_numbers_as_jax_does():
     picks = rng.integers(-5, 5, (len(ids), 2), np.int32)
     assert is_one_program(f, table, ids, picks)
     np.testing.assert_array_equal(jgather.fuse(f)(table, ids, picks), jax.jit(f)(table, ids, picks))
+
+
+def test_derivatives_and_nans_are_those_of_jaxs_own_decomposition():
+    def diagonal(matrices, ids):
+        return jnp.diagonal(jax.lax.linalg.lu(matrices[ids])[0], axis1=1, axis2=2).prod(1)
+
+    matrices = jnp.array([[[0, 1], [0, 2]], [[1, 1], [np.nan, 2]], [[0, 1], [np.nan, 1]], [[1, 2], [3, 4]]])
+    ids = np.arange(4096) % 4
+    np.testing.assert_allclose(jgather.fuse(diagonal)(matrices, ids), diagonal(matrices, ids), 1e-5)
+    ours, plain = (
+        jax.grad(lambda x, f=f: f(x, ids).sum())(matrices) for f in (jgather.fuse(diagonal), diagonal)
+    )
+    np.testing.assert_allclose(ours[::3], plain[::3], 1e-4)
