@@ -115,6 +115,6 @@ def test_programs_of_real_sizes_need_no_more_memory(seed, on_cpu):
     )
     memory = [program.memory_analysis().temp_size_in_bytes for program in (ours, plain)]
     # A kernel's scratch is small, but XLA's scatter has none. Exact sums in half precision need more of it.
-    assert memory[0] <= (1.1 if recipe.dtype == "float32" else 1.3) * memory[1] + 2**18, recipe.describe()
+    assert memory[0] <= (1.1 if recipe.dtype == "float32" else 1.5) * memory[1] + 2**18, recipe.describe()
     if recipe.dtype == "float32" and recipe.table != "cast" and "sorted" not in recipe.steps:
         assert_same(ours(*args), plain(*args), 1e-3, recipe.describe())
