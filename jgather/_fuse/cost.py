@@ -31,6 +31,7 @@ DENSE_PER_LOOKED_UP = 8  # Elements of a loop's largest array, for each that it 
 FEWEST_EDGES = 256  # For a loop over them.
 SPARSEST_SINK = 1  # Elements of a table for each that a loop adds to it.
 NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth grouping their rows.
+LARGEST_SPELLED_MATRIX, FEWEST_SPELLED_MATRICES = 3, 4096  # For arithmetic to beat LAPACK's calls.
 NARROWEST_MOVE = 8  # A product with a narrower row costs an edge no more than its lookup does.
 MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which reads the rows again.
 TILE_BYTES = 2**22  # For all the arrays of a tile together.
@@ -47,16 +48,16 @@ CACHED_BYTE = 0.02
 SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memory counts too.
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
-PROGRAM_CALLS = 3  # In the time of which an edge program is decoded, and its threads are woken.
-UPDATE_CALLS = 2  # The same for the tests and the waits around an update in place.
-FILLER = 0.15  # For each element of what a mask leaves out of a product.
 MULTIPLY_ADD = 0.02
-WIDE_UPDATE = 32  # Elements of a row.
-NARROW_UPDATE = 20  # For each lookup of an update with narrow rows, whose terms are sorted by row.
-PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
 
 ELEMENT = {Kind.VIEW: 0.01, Kind.CHEAP: 0.04, Kind.COSTLY: 0.25, Kind.REDUCTION: 0.06}
 _LOOKUP = {Kind.GATHER: (0.6, 0.12), Kind.SCATTER: (1.0, 0.15)}  # For each row, and for each element.
+_PROGRAM_CALLS = 3  # In the time of which an edge program is decoded, and its threads are woken.
+_PROGRAM_TIME = 0.9  # For each nanosecond that an edge program reckons for one core.
+_UPDATE_CALLS = 2  # For the tests and the waits around an update in place.
+_WIDE_ROW_OF_A_TABLE = 32  # Elements.
+_NARROW_UPDATE = 20  # For each lookup of an update with narrower rows, whose terms are sorted by row.
+_FILLER = 0.15
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _HUGE_PAGE_SHARE = 0.25
 _MOST_FUSIONS = 3
@@ -126,10 +127,25 @@ def scatter_kernel(rows: int, elements: int) -> float:
     )
 
 
-def edge_kernel(heads: int, elements: int, scattered: int) -> float:
+def edge_kernel(heads: int, elements: int, scattered: int, is_dot: bool = False) -> float:
     """A head is the part of an edge's row that has one weight, or gives one dot."""
     rows = _KERNEL_HEAD * heads * (2 if elements < WIDE_ROW * heads else 1) + _SCATTERED_EDGE * scattered
-    return CALL / 5 + rows + _LOOKUP[Kind.GATHER][1] * elements
+    return CALL * (0.2 + is_dot) + rows + _LOOKUP[Kind.GATHER][1] * elements
+
+
+def fillers(elements: int) -> float:
+    """To look at what stands in where a mask leaves a product out."""
+    return _FILLER * elements
+
+
+def update(scatters: Iterable[tuple[int, int]]) -> float:
+    """What it adds to work in place, for scatters with these numbers of lookups and of elements."""
+    narrow = sum(rows for rows, elements in scatters if elements < _WIDE_ROW_OF_A_TABLE * rows)
+    return _UPDATE_CALLS * CALL + _NARROW_UPDATE * narrow
+
+
+def edge_program(nanoseconds_per_edge: float, edges: int) -> float:
+    return _PROGRAM_CALLS * CALL + _PROGRAM_TIME * nanoseconds_per_edge * edges
 
 
 def product(multiply_adds: int, elements: int) -> float:
@@ -194,9 +210,11 @@ def written_bytes(graph: Graph, eqn: JaxprEqn) -> int:
 
 def _adds_scatters(graph: Graph, eqn: JaxprEqn) -> bool:
     """XLA makes a sum of scatters into one scatter, of all their updates."""
+    if eqn.primitive.name != "add_any":
+        return False
     makers = [graph.maker(var) for var in variables(eqn.invars) if graph.is_used_once(var)]
     names = sorted(maker.primitive.name for maker in makers if maker)
-    return eqn.primitive.name == "add_any" and names in (["add_any", "scatter-add"], ["scatter-add"] * 2)
+    return names in (["add_any", "scatter-add"], ["scatter-add"] * 2)
 
 
 def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:
@@ -235,7 +253,11 @@ def _time_on_xla(eqn: Any) -> float:
 def spared_by_the_cache(eqns: Iterable[Any]) -> float:
     """How much sooner than `on_xla` says XLA copies wide rows, to and from tables in a core's own cache."""
     near = [eqn for eqn in eqns if kind_of(eqn) in _LOOKUP and nbytes(eqn.invars[0]) <= _NEAR_TABLE]
-    wide = [x for x in near if values_of(x).aval.size >= WIDE_UPDATE * math.prod(x.invars[1].aval.shape[:-1])]
+    wide = [
+        x
+        for x in near
+        if values_of(x).aval.size >= _WIDE_ROW_OF_A_TABLE * math.prod(x.invars[1].aval.shape[:-1])
+    ]
     return _NEAR_SAVING * sum(map(_time_on_xla, wide))
 
 

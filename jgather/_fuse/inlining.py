@@ -8,7 +8,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import transpose_p
 from jax.sharding import PartitionSpec
 
-from jgather._fuse import constants, small_matrices
+from jgather._fuse import constants
 from jgather._fuse.analysis.primitives import doubt_on_types
 from jgather._fuse.graph import closed
 from jgather._jaxpr.access import is_indexing
@@ -54,9 +54,7 @@ class Inliner:
     def _body(self, eqn: JaxprEqn) -> Any | None:
         if eqn.primitive.name == "custom_jvp_call" and not self._keeps_derivatives:
             return eqn.params["call_jaxpr"]
-        if _is_only_a_call(eqn):
-            return callee(eqn)
-        return _usual_branch(eqn) or (None if self._keeps_derivatives else small_matrices.spelling(eqn))
+        return callee(eqn) if _is_only_a_call(eqn) else _usual_branch(eqn)
 
 
 def _usual_branch(eqn: Any) -> Any | None:

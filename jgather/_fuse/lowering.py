@@ -26,13 +26,7 @@ RECORDS: ContextVar[dict[Region, Record] | None] = ContextVar("records", default
 def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
     records = RECORDS.get()
     options = region.options
-    setting = Setting(
-        site.platform,
-        why_no_edge_kernels(site.on_a_shard),
-        options.memory,
-        options.keeps_bits,
-        site,
-    )
+    setting = Setting(why_no_edge_kernels(site.on_a_shard), options.memory, options.keeps_bits, site)
     with x64_for(var.aval for eqn in region.jaxpr.eqns for var in eqn.outvars):
         original = _local(Inliner(keeps_derivatives=False).flatten(region.jaxpr), operands)
         mesh = meshes.automatic_mesh(original)

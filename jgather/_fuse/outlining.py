@@ -7,9 +7,9 @@ from typing import Any
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jgather._fuse import constants, small_matrices, staging
+from jgather._fuse import constants, staging
 from jgather._fuse.analysis.cuts import compares_floats
-from jgather._fuse.analysis.primitives import doubt, doubt_on_types
+from jgather._fuse.analysis.primitives import doubt, doubt_on_types, fits_a_region
 from jgather._fuse.graph import Graph, closed, jaxpr_of
 from jgather._fuse.inlining import Inliner, copy_body
 from jgather._fuse.region import Options, Region, region_p
@@ -88,7 +88,7 @@ class _Outliner:
         if eqn.primitive.name in SPARSE_PRODUCTS:
             return not doubt_on_types(eqn)
         if eqn.primitive.name != "custom_jvp_call":
-            return not doubt(eqn) or small_matrices.spelling(eqn) is not None
+            return fits_a_region(eqn)
         body, consts = opened(eqn.params["call_jaxpr"])
         inner = self._values_inliner.flatten(body).eqns
         is_plain = all(not doubt(step) and not has_lookups(step) and step.ctx == eqn.ctx for step in inner)

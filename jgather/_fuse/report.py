@@ -15,6 +15,7 @@ from jgather._fuse import cost
 from jgather._fuse.analysis.primitives import Kind, doubt, doubt_on_jax, kind_of
 from jgather._fuse.calling import check_callable, program_of
 from jgather._fuse.graph import Graph
+from jgather._fuse.inlining import is_own_call
 from jgather._fuse.lowering import RECORDS
 from jgather._fuse.outlining import BODIES, has_lookups, outline
 from jgather._fuse.region import Options, Region, region_p
@@ -188,7 +189,7 @@ def _written_rows(graph: Graph, lookups: list[JaxprEqn]) -> dict[Var, str]:
         users = graph.users[var]
         if cost.written_bytes(graph, maker):
             reader = next((user for user in users if not cost.is_fusable(user)), None)
-            name = reader and ("a kernel" if kind_of(reader) is None else f"`{reader.primitive.name}`")
+            name = reader and ("a kernel" if is_own_call(reader) else f"`{reader.primitive.name}`")
             found[var] = f"{name} reads it" if name else "the rest of the program needs it"
         for user in users:
             if kind_of(user) not in (None, Kind.SCATTER, Kind.REDUCTION):

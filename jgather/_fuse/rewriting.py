@@ -22,7 +22,6 @@ from jgather._primitives.compiling import x64_for
 class Setting(NamedTuple):
     """Where a region will run, and what its user asked for."""
 
-    platform: str
     why_no_kernels: str | None
     memory: int | None
     keeps_bits: bool

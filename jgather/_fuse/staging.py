@@ -85,16 +85,17 @@ def recomputed(stage: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn]) -> list[J
     if not any(map(is_indexing, stage)) and descendants(earlier, rows).isdisjoint(needed):
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
-    stored_steps: set[JaxprEqn] = set()
+    stored_steps = cuts.origins(list(filter(cuts.ranks, earlier)), makers)
 
     def storing(var: Var) -> float:
         return cuts.NEVER if var in together and var in makers else cost.SAVED_BYTE * cost.saved_bytes(var)
 
     def computing(eqn: JaxprEqn) -> float:
-        if eqn in stored_steps or (kind_of(eqn) == Kind.SCATTER and together.isdisjoint(eqn.outvars)):
-            return cuts.NEVER / 1e3
-        if kind_of(eqn) is None:  # A function with a derivative rule of its own, such as `relu`.
+        if eqn.primitive.name == "custom_jvp_call" and eqn not in stored_steps:  # Such as `relu`.
             return cost.CACHED_BYTE * sum(map(cost.nbytes, eqn.outvars))
+        is_dear = kind_of(eqn) in (None, Kind.SCATTER) and together.isdisjoint(eqn.outvars)
+        if is_dear or eqn in stored_steps:
+            return cuts.NEVER / 1e3
         is_moved = kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
         return cost.work(eqn) * (_MOVED_PRODUCT if is_moved else 1)
 

@@ -9,8 +9,7 @@ import pytest
 from jax import lax
 
 import jgather
-from jgather._fuse import small_matrices
-from jgather._jaxpr.walking import evaluate
+from jgather._fuse.rules.small_matrices import spelling
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -19,7 +18,7 @@ rng = np.random.default_rng(0)
 
 def spelled(function, *args):
     (eqn,) = jax.make_jaxpr(function)(*args).eqns
-    return jax.jit(lambda *args: evaluate(small_matrices.spelling(eqn), *args))(*args)
+    return jax.jit(spelling(eqn))(*args)
 
 
 def is_one_program(f, *args):

@@ -10,6 +10,8 @@ from jax.extend.core import JaxprEqn, Var
 from jgather._fuse.analysis.primitives import Kind, is_float, kind_of
 from jgather._jaxpr.walking import descendants, variables
 
+Makers = Mapping[Var, JaxprEqn]
+
 NEVER = 1e18  # A cost that is paid only if there is no other way.
 
 _EXTREMES = (
@@ -29,7 +31,7 @@ _STEPS = ("floor", "ceil", "round", "rem", "argmax", "argmin")
 
 def cheapest_cut(
     needed: Iterable[Var],
-    makers: Mapping[Var, JaxprEqn],
+    makers: Makers,
     operands: Callable[[JaxprEqn], Sequence[Var]],
     storing: Callable[[Var], float],
     computing: Callable[[JaxprEqn], float],
@@ -104,12 +106,7 @@ def compared_extremes(eqns: Sequence[JaxprEqn]) -> set[Var]:
     That is how a derivative finds the winners. A stored extreme might equal none of its terms, if those were
     computed again and rounded otherwise, so the two must be computed together.
     """
-    selecting = [
-        eqn
-        for eqn in eqns
-        if eqn.primitive.name in (*_EXTREMES, "select_n", "convert_element_type")
-        or kind_of(eqn) in (Kind.VIEW, Kind.GATHER)
-    ]
+    selecting = [eqn for eqn in eqns if selects(eqn) or eqn.primitive.name == "convert_element_type"]
     extremes = (var for eqn in selecting if eqn.primitive.name in _EXTREMES for var in eqn.outvars)
     copies = descendants(selecting, filter(is_float, extremes))
     tested = {var for eqn in eqns if compares_floats(eqn) for var in variables(eqn.invars)} & copies
@@ -117,6 +114,24 @@ def compared_extremes(eqns: Sequence[JaxprEqn]) -> set[Var]:
         if not tested.isdisjoint(eqn.outvars):
             tested.update(var for var in variables(eqn.invars) if var in copies and is_float(var))
     return tested
+
+
+def ranks(eqn: JaxprEqn) -> bool:
+    """Whether it sorts. A program may compare the terms with one of the results, as in `x >= kth`."""
+    return eqn.primitive.name in ("sort", "top_k")
+
+
+def origins(users: Sequence[JaxprEqn], makers: Makers) -> set[JaxprEqn]:
+    """The equations that compute the floats which reach these users, past those that only select them."""
+    found, seen, waiting = set(), set(users), list(users)
+    while waiting:
+        for var in filter(is_float, variables(waiting.pop().invars)):
+            if (maker := makers.get(var)) and not selects(maker):
+                found.add(maker)
+            elif maker and maker not in seen:
+                seen.add(maker)
+                waiting.append(maker)
+    return found
 
 
 def selects(eqn: JaxprEqn) -> bool:

@@ -15,6 +15,11 @@ from jgather._jaxpr.access import is_indexing, windows_of
 from jgather._jaxpr.walking import variables
 
 
+def has_long_ids(eqn: Any) -> bool:
+    """Whether a 64-bit id is cut to 32 bits before it is tested depends on the release of JAX."""
+    return eqn.invars[1].aval.dtype.itemsize == 8
+
+
 class EdgeRegion:
     """Grows from a gather or scatter, along some axes of its values, through what is `admitted`.
 
@@ -63,8 +68,7 @@ class EdgeRegion:
         """Whether each edge indexes a few numbers of its own, as when it permutes a small matrix's rows."""
         if not is_indexing(eqn) or not self.is_full(self.dims[eqn][0]):
             return False
-        # Whether a 64-bit id is cut to 32 bits before it is tested depends on the release of JAX.
-        is_clear = eqn.invars[1].aval.dtype.itemsize <= 4 and windows_of(eqn).clamps is not None
+        is_clear = not has_long_ids(eqn) and windows_of(eqn).clamps is not None
         return is_clear and eqn.invars[0].aval.size <= cost.MOST_PICKED_AMONG * self.count
 
     def is_sink(self, eqn: JaxprEqn) -> bool:

@@ -172,6 +172,8 @@ PRIMITIVES = {
         f"{_INDEXING} update_jaxpr update_consts",
     ),
 }
+# No rule looks into these. They are often applied to each edge, so they do not end a region.
+OPAQUE = ("sort", "top_k", "lu", "triangular_solve", "cholesky", "eigh", "svd")
 SHOWN_BY_TYPES = ("sharding", "out_sharding")
 
 
@@ -201,6 +203,12 @@ def doubt(eqn: JaxprEqn) -> str | None:
     if name == "reshard" and not _only_changes_its_type(eqn):
         return "it places an array on the devices"
     return doubt_on_types(eqn)
+
+
+def fits_a_region(eqn: Any) -> bool:
+    if eqn.primitive.name not in OPAQUE:
+        return not doubt(eqn)
+    return not doubt_on_types(eqn) and not any(x.aval.sharding.mesh.explicit_axes for x in eqn.invars)
 
 
 def _only_changes_its_type(reshard: Any) -> bool:

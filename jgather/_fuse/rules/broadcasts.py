@@ -17,7 +17,7 @@ from jgather._jaxpr.walking import bind, variables
 
 def broadcasts_in_sums(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
     """Such arrays may be most of what is left of a program's memory, once its rows are no longer stored."""
-    if setting.platform != "cpu" or not any(map(is_own_call, graph.equations())):
+    if setting.site.platform != "cpu" or not any(map(is_own_call, graph.equations())):
         return
     for eqn in backwards(graph):
         product: Any = known_maker(graph, eqn.invars[0]) if eqn.primitive.name == "reduce_sum" else None

@@ -43,17 +43,12 @@ def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]
         if reason := next((program for program in compiled if isinstance(program, str)), None):
             yield Refusal(plan.lookups, f"it cannot be an edge program: {reason}")
             continue
-        time = (
-            sum(program.nanoseconds_per_edge for program in compiled) * plan.region.count * cost.PROGRAM_TIME
-        )
+        time = sum(cost.edge_program(program.nanoseconds_per_edge, plan.region.count) for program in compiled)
         alone = [functools.partial(programs.run, program) for program in compiled]
         alone[-1] = functools.partial(alone[-1], overwritten=overwritten(plan))
         runs = [shared(*pair, _prepared, setting.site) for pair in zip(plan.bodies, alone, strict=True)]
         listings = functools.partial(_listings, compiled)
-        after = plan.memory + Cost(
-            time + cost.PROGRAM_CALLS * cost.CALL * len(compiled),
-            max(program.scratch_bytes for program in compiled),
-        )
+        after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
         steps, stores = steps_of(plan, runs), stores_of(plan, _why_not_in_a_program)
         yield Rewrite(
             plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores

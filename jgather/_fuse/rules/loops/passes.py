@@ -10,8 +10,8 @@ from jax.extend.core import JaxprEqn, Var
 from jgather._base.dtypes import is_half
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
+from jgather._fuse.analysis.cuts import Makers
 from jgather._fuse.analysis.edge_regions import EdgeRegion
-from jgather._fuse.analysis.primitives import is_float
 from jgather._jaxpr.walking import variables
 
 
@@ -44,8 +44,8 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
     # Half precision is rounded where it is stored, so what follows from it may differ between passes.
     is_repeatable &= not any(is_half(var.aval.dtype) for var in makers)  # type: ignore[attr-defined]
     together = set() if is_repeatable else cuts.compared_extremes(eqns)
-    once = set() if is_repeatable else _computed_once(region, eqns)
-    rounded = _rounded(region, eqns)
+    once = set() if is_repeatable else _computed_once(region, eqns, makers)
+    rounded = _rounded(region, eqns, makers)
 
     def divide(later_needs: Sequence[Container[Var]]) -> list[Pass]:
         """Each pass in turn chooses what it is given. What a later one needs is stored anyway."""
@@ -79,7 +79,7 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
 
     passes = divide([])
     if sum(map(bool, needs := _new_needs(passes))) > 1:
-        passes = min(passes, divide(needs), key=_stored_bytes)
+        passes = min(passes, divide(needs), key=stored_bytes)
     return Schedule(passes, exported, [eqn for eqn in eqns if eqn not in kept])
 
 
@@ -88,7 +88,7 @@ def _new_needs(passes: list[Pass]) -> list[set[Var]]:
     return [set(own.given).difference(*(x.given for x in passes[:n])) for n, own in enumerate(passes)]
 
 
-def _stored_bytes(passes: list[Pass]) -> int:
+def stored_bytes(passes: list[Pass]) -> int:
     return sum(cost.nbytes(var) for own in passes for var in own.stores)
 
 
@@ -154,30 +154,17 @@ def _levels(region: EdgeRegion, eqns: list[JaxprEqn], left_to_xla: set[JaxprEqn]
     return levels
 
 
-def _computed_once(region: EdgeRegion, eqns: list[JaxprEqn]) -> set[JaxprEqn]:
-    """Those whose last bit matters: steps, and an extreme's terms, which a derivative compares with it."""
-    return set(filter(cuts.is_a_step, eqns)) | _origins(region, _extremes(region, eqns))
+def _computed_once(region: EdgeRegion, eqns: list[JaxprEqn], makers: Makers) -> set[JaxprEqn]:
+    """Those whose last bit matters: steps, and terms that may be compared with their extreme or sort."""
+    users = [*_extremes(region, eqns), *filter(cuts.ranks, region.graph.equations())]
+    return set(filter(cuts.is_a_step, eqns)) | cuts.origins(users, makers)
 
 
-def _rounded(region: EdgeRegion, eqns: list[JaxprEqn]) -> set[Var]:
+def _rounded(region: EdgeRegion, eqns: list[JaxprEqn], makers: Makers) -> set[Var]:
     """A loop keeps half precision wide. These it must round, so that all who use one see the same number."""
-    makers = _origins(region, [*_extremes(region, eqns), *filter(cuts.is_decisive, eqns)])
-    return {var for eqn in makers for var in eqn.outvars if is_half(var.aval.dtype)}  # type: ignore[attr-defined]
+    found = cuts.origins([*_extremes(region, eqns), *filter(cuts.is_decisive, eqns)], makers)
+    return {var for eqn in found for var in eqn.outvars if is_half(var.aval.dtype)}  # type: ignore[attr-defined]
 
 
 def _extremes(region: EdgeRegion, eqns: list[JaxprEqn]) -> list[JaxprEqn]:
     return [eqn for eqn in eqns if region.is_sink(eqn) and cuts.is_extreme(eqn)]
-
-
-def _origins(region: EdgeRegion, users: list[JaxprEqn]) -> set[JaxprEqn]:
-    """The equations that compute the floats which reach these users, past those that only select them."""
-    found, seen = set(), set(users)
-    while users:
-        for var in filter(is_float, region.inner_operands(users.pop())):
-            maker: Any = region.graph.maker(var)
-            if not cuts.selects(maker):
-                found.add(maker)
-            elif maker not in seen:
-                seen.add(maker)
-                users.append(maker)
-    return found

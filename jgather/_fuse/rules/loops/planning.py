@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jgather._backends.site import Site
 from jgather._base.limits import MAX_ROWS
 from jgather._fuse import cost
-from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.analysis.edge_regions import EdgeRegion, has_long_ids
 from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.analysis.reading import constant
 from jgather._fuse.cost import Cost
@@ -106,8 +106,7 @@ def _can_loop(region: EdgeRegion, eqn: Any) -> bool:
     if not region.looks_up(eqn):
         return True
     if eqn.primitive.name == "gather":
-        # Whether a 64-bit id is cut to 32 bits before it is tested depends on the release of JAX.
-        is_unclear = eqn.invars[1].aval.dtype.itemsize == 8 and not windows_of(eqn).clamps
+        is_unclear = has_long_ids(eqn) and not windows_of(eqn).clamps
         has_fill = windows_of(eqn).clamps or is_float(eqn.outvars[0]) or eqn.params["fill_value"] is not None
         return has_fill and not is_unclear and not cost.is_updated_in_place(region.graph, eqn)
     # A loop writes a whole table of sums, where the scatter kernels can update a few rows in place.

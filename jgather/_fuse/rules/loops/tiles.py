@@ -12,7 +12,7 @@ from jgather._fuse import cost
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting
-from jgather._fuse.rules.loops import tiling
+from jgather._fuse.rules.loops import passes, tiling
 from jgather._fuse.rules.loops.edge_programs import suits_a_program
 from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.planning import Plan, plans
@@ -22,7 +22,7 @@ from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
     """For regions that an edge program could not hold. Accelerators get them only if `memory` asks."""
     is_split_by_xla = setting.site.on_a_shard.partitioned
-    if setting.keeps_bits or (setting.memory is None and setting.platform != "cpu") or is_split_by_xla:
+    if setting.keeps_bits or (setting.memory is None and setting.site.platform != "cpu") or is_split_by_xla:
         return
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
     for plan in plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost, site=setting.site):
@@ -45,7 +45,7 @@ def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
     turns = _turns(region.count, held, widest, setting)
     sums = sum(cost.work(eqn) for eqn in region.dims if region.is_sink(eqn))
     after = plan.memory + Cost(sum(own.time + cost.CALL * turns for own in costs) + sums)
-    stored = sum(cost.nbytes(var) for own in plan.schedule.passes for var in own.stores)
+    stored = passes.stored_bytes(plan.schedule.passes)
     after += Cost(bytes=held // turns, on_huge_pages=0 if setting.why_no_kernels else stored)
     is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
     has_kernels = not setting.why_no_kernels
@@ -63,7 +63,7 @@ def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
 def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
     """How many tiles there are, if all the edges hold `held` bytes, and `widest` in one array."""
     for_memory = math.ceil(held / (setting.memory or math.inf))
-    for_cache = math.ceil(held / cost.TILE_BYTES) if setting.platform == "cpu" else 1
+    for_cache = math.ceil(held / cost.TILE_BYTES) if setting.site.platform == "cpu" else 1
     for_threads = widest // (cost.BYTES_PER_THREAD * max(usable_cores(), 2))
     turns = max(min(max(for_memory, min(for_cache, for_threads)), -(-count // cost.SHORTEST_TILE)), 1)
     # Tiles that divide the edges evenly need no mask.

@@ -111,11 +111,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
         UPDATE if is_update else "sum",
     )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
-    after += Cost(cost.UPDATE_CALLS * cost.CALL * bool(match.starts))
-    after += cost.forcing(graph, atoms) + (Cost() if match.starts else cost.writing(cost.nbytes(result)))
-    for _, reduction in match.reductions if match.starts else ():
-        rows = size(reduction.target.axes) if reduction.target else 0
-        after += Cost(cost.NARROW_UPDATE * rows * (size(reduction.axes) < cost.WIDE_UPDATE * rows))
+    sizes = [(size(x.target.axes), size(x.axes)) for _, x in match.reductions if x.target]
+    after += cost.forcing(graph, atoms)
+    after += Cost(cost.update(sizes)) if match.starts else cost.writing(cost.nbytes(result))
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     # It becomes more exact. An update around it need not join in, unless that gains.
     is_alone = not match.starts or is_half(result)
@@ -131,7 +129,7 @@ def _kernel_cost(reduction: Reduction) -> Cost:
         masked = [
             p for p in reduction.term if is_filler(p) and any(isinstance(x.test, Factor) for x in p.masks)
         ]
-        filling = Cost(cost.FILLER * sum(size(set(p.axes)) for p in masked if not p.is_zero))
+        filling = Cost(cost.fillers(sum(size(set(p.axes)) for p in masked if not p.is_zero)))
         return filling + cost.total(_route_cost(route, reduction) for _, route in routes)
     assert reduction.target
     target, whole = reduction.target, size(reduction.axes)
@@ -156,10 +154,9 @@ def _route_cost(route: Route, reduction: Reduction) -> Cost:
     if len(route.lookups) < 1 + route.is_dot:
         elements += _copied(dense, size(among(route.edge, (a for x in dense for a in x.axes))) * size(row))
     elements += _copied(factors, edges * heads) if factors and not route.is_dot else 0
-    time = cost.edge_kernel(
-        edges * (heads if heads < size(row) else 1), size(reduction.axes), edges * bool(reduction.target)
-    )
-    return Cost(time + cost.CALL * route.is_dot) + cost.writing(4 * elements)
+    all_heads = edges * (heads if heads < size(row) else 1)
+    time = cost.edge_kernel(all_heads, size(reduction.axes), edges * bool(reduction.target), route.is_dot)
+    return Cost(time) + cost.writing(4 * elements)
 
 
 def _copied(factors: list[Factor], elements: int) -> int:

@@ -1,22 +1,32 @@
 """Linear algebra on many tiny matrices, spelled in element-wise equations that an edge program can hold.
 
 The derivative of `jnp.linalg.det` is an LU decomposition and triangular solves. As library calls they would
-end a region, and cost far more for each matrix than their arithmetic does.
+store their operands, and cost far more for each matrix than their arithmetic does.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgather._fuse.analysis.primitives import doubt_on_types
+from jgather._fuse import cost
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 
-_LARGEST = 3  # Rows and columns.
-_FEWEST = 4096  # Matrices.
+
+def small_matrices(graph: Graph, _: Setting) -> Iterator[Rewrite]:
+    for eqn in backwards(graph):
+        if function := spelling(eqn):
+            yield Rewrite((), Cost(), Cost(), [_step(eqn, function)], "arithmetic", is_needed=True)
+
+
+def _step(eqn: Any, function: Callable[..., list[jax.Array]]) -> Step:
+    return Step(eqn.outvars, eqn.invars, lambda values: function(*(values[atom] for atom in eqn.invars)))
 
 
 def _lu(matrices: jax.Array) -> list[jax.Array]:
@@ -78,18 +88,14 @@ _SPELLINGS: dict[str, tuple[Callable[..., list[jax.Array]], set[str]]] = {
 }
 
 
-def spelling(eqn: Any) -> Any | None:
-    """A program with the equation's results, if it is such linear algebra."""
+def spelling(eqn: Any) -> Callable[..., list[jax.Array]] | None:
+    """A function with the equation's results, if it is such linear algebra."""
     function, parameters = _SPELLINGS.get(eqn.primitive.name, (None, None))
-    if function is None or set(eqn.params) != parameters or doubt_on_types(eqn):
+    if function is None or set(eqn.params) != parameters:
         return None
     arrays = [atom.aval for atom in eqn.invars]
     *batch, rows, columns = arrays[0].shape
-    are_tiny = rows == columns and all(max(x.shape[-2:]) <= _LARGEST for x in arrays)
-    are_plain = all(x.dtype.name in ("float32", "float64") and not x.manual_axis_type.varying for x in arrays)
-    are_plain &= not any(x.sharding.mesh.explicit_axes for x in arrays)
-    if not (are_tiny and are_plain and math.prod(batch) >= _FEWEST):
-        return None
-    with eqn.ctx.manager:
-        program = jax.make_jaxpr(functools.partial(function, **eqn.params))(*arrays)
-    return program if program.out_avals == [var.aval for var in eqn.outvars] else None
+    are_tiny = rows == columns and all(max(x.shape[-2:]) <= cost.LARGEST_SPELLED_MATRIX for x in arrays)
+    are_real = all(x.dtype.name in ("float32", "float64") for x in arrays)
+    are_many = math.prod(batch) >= cost.FEWEST_SPELLED_MATRICES
+    return functools.partial(function, **eqn.params) if are_tiny and are_real and are_many else None
