@@ -113,7 +113,7 @@ def test_a_cast_table_gets_the_exact_gradient(dtype):
     f = lambda table: table.astype(dtype)[np.zeros(2501, int)].astype(np.float32).ravel().cumsum()[-1]
     for function in (jax.grad(jgather.fuse(f)), jgather.fuse(jax.grad(f))):
         assert function(jnp.ones((5, 2)))[0].tolist() == [2501, 2501]
-    assert fates(f, jnp.ones((5, 2))) == ["gather, then the cast"]
+    assert [fates(f, jnp.ones((rows, 2))) for rows in (5, 5000)] == [[None], ["gather, then the cast"]]
 
 
 def test_an_extreme_that_is_compared_with_its_terms_keeps_its_bits(any_size):

@@ -60,6 +60,19 @@ def test_a_difference_keeps_its_digits_beside_a_shared_offset(minus):
     np.testing.assert_allclose(jgather.fuse(f)(x, w, i, j), (x[i].astype(float) - x[j]) @ w, atol=1e-7)
 
 
+@pytest.mark.parametrize(("mode", "gathers"), [("promise_in_bounds", 2), ("fill", 3)])
+def test_moved_products_share_a_lookup_only_if_their_ids_name_the_same_rows(mode, gathers):
+    def f(x, y, w, i, j):
+        own = y.at[i].get(mode=mode, fill_value=0)
+        return jnp.concatenate([x[i], x[j] - x[i], own], 1) @ w
+
+    x, _, i, j = graph()
+    i[:2] = 99, -99
+    args = x, x[::-1], RNG.normal(size=(3 * x.shape[1], 4)).astype(np.float32), i, j
+    assert jgather.explain(f, *args).listings[0].count("gather") == gathers
+    assert_same(jgather.fuse(f)(*args), jax.jit(f)(*args))
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_products_move_on_accelerators_too(platform):
     x, _, *ids = graph(edges=41)

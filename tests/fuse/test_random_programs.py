@@ -114,7 +114,8 @@ def test_programs_of_real_sizes_need_no_more_memory(seed, on_cpu):
         compiled(fused.program(recipe, wrap), *args, **donated) for wrap in (jgather.fuse, lambda f: f)
     )
     memory = [program.memory_analysis().temp_size_in_bytes for program in (ours, plain)]
-    # A kernel's scratch is small, but XLA's scatter has none. Exact sums in half precision need more of it.
-    assert memory[0] <= (1.1 if recipe.dtype == "float32" else 1.5) * memory[1] + 2**18, recipe.describe()
+    # A kernel's scratch is small, but XLA's scatter has none. To round a row once, a kernel sorts the ids.
+    sorted_ids = 16 * recipe.lookups * (recipe.dtype != "float32")
+    assert memory[0] <= 1.1 * memory[1] + 2**18 + sorted_ids, recipe.describe()
     if recipe.dtype == "float32" and recipe.table != "cast" and "sorted" not in recipe.steps:
         assert_same(ours(*args), plain(*args), 1e-3, recipe.describe())

@@ -1,4 +1,4 @@
-"""Looks rows up first and casts them afterwards, so that the whole table is never cast."""
+"""Looks rows up first and casts them afterwards, where the table is larger than they are."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ def casts_after_lookups(graph: Graph, _: Setting) -> Iterator[Rewrite]:
         if eqn.primitive.name != "gather" or why_left(eqn):
             continue
         table, fill = uncast(graph, eqn.invars[0]), fill_of(eqn)
-        if table is not eqn.invars[0] and (fill == 0 or math.isnan(fill)):
+        is_large = cost.nbytes(eqn.invars[0]) > cost.nbytes(eqn.outvars[0])
+        if table is not eqn.invars[0] and is_large and (fill == 0 or math.isnan(fill)):
             is_stored = cost.is_written(graph, eqn.outvars[0])
             stores = [(eqn, eqn.outvars[0], "no sum takes it as whole rows")] * is_stored
             steps, became = [_step(eqn, table)], "gather, then the cast"

@@ -183,9 +183,7 @@ class _Planner:
         plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
 
         def join(first: Named, second: Named) -> Named:
-            both = algebra.added(
-                first, Named(-second.array, second.axes) if eqn.primitive.name == "sub" else second
-            )
+            both = algebra.added(first, algebra.negated(second) if eqn.primitive.name == "sub" else second)
             return both if is_safe else Named(both.array.astype(self._dtype), both.axes)
 
         plan = algebra.joined(plans, eqn, join)
@@ -210,8 +208,7 @@ class _Planner:
         def looked_up(values: Values) -> Named:
             wanted = segments.leading + without(flat(out), segments.batches + segments.edges)
             product = self._product(table(values), other.named(values, self._dtype), wanted)
-            with context_of(gather):
-                return segments.take(values, product)
+            return segments.take(values, product, gather)
 
         def summed(values: Values) -> Named:
             with context_of(gather):

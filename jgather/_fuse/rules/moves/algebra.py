@@ -1,14 +1,14 @@
 """Arrays with named axes, and the lookups and sums by segment that the moves are written in."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jgather._backends.site import Site
 from jgather._fuse import cost
@@ -16,13 +16,22 @@ from jgather._fuse.analysis.axes import Axes, Axis, Dims, align, among, arrange,
 from jgather._fuse.analysis.terms import Place
 from jgather._fuse.cost import Cost
 from jgather._fuse.values import Values
-from jgather._jaxpr.walking import Atom
+from jgather._jaxpr.walking import Atom, context_of
+
+
+class Taken(NamedTuple):
+    """The table that an array was looked up in."""
+
+    table: jax.Array
+    ids: Hashable  # Equal for those whose tables can be added first, and looked up once.
+    take: Callable[[jax.Array], "Named"]
 
 
 class Named(NamedTuple):
     array: jax.Array  # With one axis for each name.
     axes: Axes
     terms: tuple["Named", ...] = ()  # If it is a sum that a later one may regroup.
+    taken: Taken | None = None
 
     @classmethod
     def of(cls, array: jax.Array, dims: Dims) -> "Named":
@@ -41,10 +50,17 @@ def combined(operation: Callable[..., jax.Array], *parts: Named) -> Named:
 
 def added(*parts: Named) -> Named:
     """The smallest terms first, so that those of the rows are not added on every edge."""
-    terms = sorted(
-        (term for part in parts for term in part.terms or [part]), key=lambda term: term.array.size
-    )
+    by_ids: dict[Hashable, Named] = {}
+    for number, term in enumerate(term for part in parts for term in part.terms or [part]):
+        key = term.taken.ids if term.taken else number
+        twin = by_ids[key].taken if key in by_ids else None
+        by_ids[key] = twin.take(twin.table + term.taken.table) if twin and term.taken else term
+    terms = sorted(by_ids.values(), key=lambda term: term.array.size)
     return functools.reduce(functools.partial(combined, jnp.add), terms)._replace(terms=tuple(terms))
+
+
+def negated(part: Named) -> Named:
+    return part.taken.take(-part.taken.table) if part.taken else Named(-part.array, part.axes)
 
 
 def contracted(first: Named, second: Named, kept: Axes, precision: Any) -> Named:
@@ -143,14 +159,22 @@ class Segments:
             inner += jnp.where(number == 0, array[:1], 0) + jnp.where(number == len(inner) - 1, array[-1:], 0)
         return Named.of(jnp.moveaxis(inner, 0, axis), (self.batches, self._place.indexed, row))
 
-    def take(self, values: Values, table: Named) -> Named:
+    def take(self, values: Values, table: Named, gather: JaxprEqn) -> Named:
         row, first = without(table.axes, self.leading), len(self.batches + self.edges)
         array, batches = table.to(tuple((a,) for a in self.leading + row)), tuple(range(len(self.batches)))
         windows, indexed = tuple(range(first, first + len(row))), (len(batches),)
         numbers = lax.GatherDimensionNumbers(windows, indexed, indexed, batches, batches)
         sizes = (1,) * len(self.leading) + array.shape[len(self.leading) :]
-        rows = lax.gather(array, self._ids(values), numbers, sizes, mode="clip")
-        return Named(rows, self.batches + self.edges + row)
+        place, access, axes = self._place, self._place.access, self.batches + self.edges + row
+        meaning = access.components, access.clamps, tuple((a, access.shape[a]) for a in access.indexed)
+        key = place.indices if isinstance(place.indices, Var) else self, meaning, place.axes, axes
+
+        def take(array: jax.Array) -> Named:
+            with context_of(gather):
+                rows = lax.gather(array, self._ids(values), numbers, sizes, mode="clip")
+            return Named(rows, axes, taken=Taken(array, key, take))
+
+        return take(array)
 
     def sum(self, values: Values, terms: Named) -> Named:
         edges = self.batches + self.edges
