@@ -9,12 +9,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jgather._fuse import constants, staging
 from jgather._fuse.analysis.cuts import compares_floats
-from jgather._fuse.analysis.primitives import doubt, doubt_on_types, fits_a_region
+from jgather._fuse.analysis.primitives import doubt, doubt_on_types, fits_a_region, has_lookups
 from jgather._fuse.graph import Graph, closed, jaxpr_of
 from jgather._fuse.inlining import Inliner, copy_body
 from jgather._fuse.region import Options, Region, region_p
 from jgather._fuse.staging import Stage
-from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import opened, variables
 
 # The parameters that hold the bodies to rewrite. A user's derivative rule is another one, and is left alone.
@@ -31,13 +30,8 @@ BODIES = {
     "shard_map": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
-SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "bcoo_dot_general_sampled")
 
 _TERMS = {"reduce_max": 0, "reduce_min": 0, "scatter-max": 2, "scatter-min": 2}
-
-
-def has_lookups(eqn: JaxprEqn) -> bool:
-    return is_indexing(eqn) or eqn.primitive.name in SPARSE_PRODUCTS
 
 
 def outline(program: Any, options: Options, late: Collection[Var] = (), is_checked: bool = False) -> Any:
@@ -85,8 +79,6 @@ class _Outliner:
     def _is_known(self, eqn: JaxprEqn) -> bool:
         if eqn.effects:
             return False
-        if eqn.primitive.name in SPARSE_PRODUCTS:
-            return not doubt_on_types(eqn)
         if eqn.primitive.name != "custom_jvp_call":
             return fits_a_region(eqn)
         body, consts = opened(eqn.params["call_jaxpr"])

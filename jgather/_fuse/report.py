@@ -12,12 +12,12 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jgather._fuse import cost
-from jgather._fuse.analysis.primitives import Kind, doubt, doubt_on_jax, kind_of
+from jgather._fuse.analysis.primitives import Kind, doubt, doubt_on_jax, has_lookups, kind_of
 from jgather._fuse.calling import check_callable, program_of
 from jgather._fuse.graph import Graph
 from jgather._fuse.inlining import is_own_call
 from jgather._fuse.lowering import RECORDS
-from jgather._fuse.outlining import BODIES, has_lookups, outline
+from jgather._fuse.outlining import BODIES, outline
 from jgather._fuse.region import Options, Region, region_p
 from jgather._fuse.rewriting import Record
 from jgather._fuse.rules.products.matching import why_left

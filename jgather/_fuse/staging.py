@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
-from jgather._fuse.analysis.primitives import Kind, kind_of
+from jgather._fuse.analysis.primitives import Kind, has_lookups, kind_of
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import descendants, live_equations, variables
 
@@ -29,7 +29,7 @@ def stages_of(jaxpr: Jaxpr, is_known: Callable[[JaxprEqn], bool], late: Collecti
     """In order. What depends on the inputs `late` shares no stage with what does not."""
     eqns = live_equations(jaxpr)
     known = {eqn for eqn in eqns if is_known(eqn)}
-    lookups = (var for eqn in eqns if eqn in known and is_indexing(eqn) for var in eqn.outvars)
+    lookups = (var for eqn in eqns if eqn in known and has_lookups(eqn) for var in eqn.outvars)
     after_lookups, after_late = descendants(eqns, lookups), descendants(eqns, late)
     # Open stages have odd ranks. Barriers that need no lookup, such as random numbers, all come first.
     ranks: dict[JaxprEqn, int] = {}

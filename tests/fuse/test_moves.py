@@ -161,3 +161,11 @@ def test_an_infinite_term_where_tiles_overlap_stays_infinite(without_kernels):
     x, _, ids, _ = graph(edges=41)
     assert fates(f, x, ids) == ["tiles"]
     assert (jgather.fuse(f)(x, ids) == -np.inf).all()
+
+
+def test_a_sparse_product_before_a_solvers_loop_is_taken_too():
+    matrix = sparse.BCOO.fromdense(3 * np.eye(9) - np.eye(9, k=1) - np.eye(9, k=-1))
+    solve = lambda matrix, b: jax.scipy.sparse.linalg.cg(lambda x: matrix @ x, b, b)[0]
+    b = jnp.arange(9.0)
+    assert fates(solve, matrix, b) == ["edge program"] * 4
+    np.testing.assert_allclose(jgather.fuse(solve)(matrix, b), np.linalg.solve(matrix.todense(), b), 1e-3)

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from jgather._base import upgrades
 from jgather._base.canonical import is_static
-from jgather._jaxpr.access import windows_of
+from jgather._jaxpr.access import is_indexing, windows_of
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -174,6 +174,7 @@ PRIMITIVES = {
 }
 # No rule looks into these. They are often applied to each edge, so they do not end a region.
 OPAQUE = ("sort", "top_k", "lu", "triangular_solve", "cholesky", "eigh", "svd")
+SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "bcoo_dot_general_sampled")
 SHOWN_BY_TYPES = ("sharding", "out_sharding")
 
 
@@ -205,7 +206,13 @@ def doubt(eqn: JaxprEqn) -> str | None:
     return doubt_on_types(eqn)
 
 
+def has_lookups(eqn: JaxprEqn) -> bool:
+    return is_indexing(eqn) or eqn.primitive.name in SPARSE_PRODUCTS
+
+
 def fits_a_region(eqn: Any) -> bool:
+    if eqn.primitive.name in SPARSE_PRODUCTS:
+        return not doubt_on_types(eqn)
     if eqn.primitive.name not in OPAQUE:
         return not doubt(eqn)
     return not doubt_on_types(eqn) and not any(x.aval.sharding.mesh.explicit_axes for x in eqn.invars)
