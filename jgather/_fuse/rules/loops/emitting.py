@@ -15,13 +15,13 @@ from jgather._fuse.rewriting import Step
 from jgather._fuse.rules.common import COMBINE, IDENTITY
 from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import Body
-from jgather._fuse.rules.loops.planning import Plan
+from jgather._fuse.rules.loops.planning import LoopPlan
 from jgather._fuse.values import Values
 
 Run = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
-def steps_of(plan: Plan, runs: Sequence[Run]) -> list[Step]:
+def steps_of(plan: LoopPlan, runs: Sequence[Run]) -> list[Step]:
     # What only later passes read gets a variable of its own, since XLA may still compute the original.
     stores = [var for own in plan.schedule.passes for var in own.stores]
     stored = {var: var if var in plan.schedule.exported else Var(var.aval) for var in stores}
@@ -65,7 +65,7 @@ def _onto_start(graph: Graph, scatter: Any, sums: Any) -> Step:
     return Step(results, [start, *([sums] if sums else [])], emit)
 
 
-def stores_of(plan: Plan, why_apart: Callable[[JaxprEqn], str | None]) -> list[Any]:
+def stores_of(plan: LoopPlan, why_apart: Callable[[JaxprEqn], str | None]) -> list[Any]:
     def reason(var: Var) -> str:
         if var not in plan.schedule.exported:
             return "a later pass over the edges needs it"

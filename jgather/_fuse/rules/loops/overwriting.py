@@ -6,13 +6,13 @@ Such a state is usually donated, or carried by a loop, and XLA would copy a kern
 from typing import Any
 
 from jgather._fuse.graph import Graph
-from jgather._fuse.rules.loops.planning import Plan
+from jgather._fuse.rules.loops.planning import LoopPlan
 from jgather._jaxpr.walking import variables
 
 _DEEPEST = 4
 
 
-def overwritten(plan: Plan) -> dict[int, int]:
+def overwritten(plan: LoopPlan) -> dict[int, int]:
     """For each store of the last pass that may take an operand's memory, that operand's place."""
     graph, operands = plan.region.graph, plan.bodies[-1].operands
     spent = {

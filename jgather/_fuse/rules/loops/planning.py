@@ -22,7 +22,7 @@ from jgather._jaxpr.access import is_indexing, values_of, windows_of
 _SUMMED_DTYPES = ("float32", "float64", "bfloat16", "int32")
 
 
-class Plan(NamedTuple):
+class LoopPlan(NamedTuple):
     region: EdgeRegion
     schedule: passes.Schedule
     bodies: list[Body]
@@ -61,7 +61,7 @@ def plans(
     is_repeatable: bool,
     byte_cost: float,
     site: Site,
-) -> Iterator[Plan]:
+) -> Iterator[LoopPlan]:
     """For each region, the choice of edge axes that seems to gain the most. Large lookups come first."""
     seeds = [eqn for eqn in graph.equations() if is_indexing(eqn) and not cost.is_small([eqn])]
     tried: set[JaxprEqn] = set()
@@ -113,7 +113,7 @@ def _can_loop(region: EdgeRegion, eqn: Any) -> bool:
     return values_of(eqn).aval.size * cost.SPARSEST_SINK >= result.size
 
 
-def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Plan:
+def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan:
     graph, schedule = region.graph, passes.schedule(region, is_repeatable, byte_cost)
     bodies = [Body(region, own) for own in schedule.passes]
     operands = dict.fromkeys(operand for body in bodies for operand in body.operands)
@@ -134,7 +134,7 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Plan:
     before = (
         cost.on_xla(graph, schedule.replaced) + tables + Cost(-cost.spared_by_the_cache(schedule.replaced))
     )
-    return Plan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
+    return LoopPlan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
 
 
 def _before_a_transpose(graph: Graph, table: Var) -> Any:

@@ -15,7 +15,7 @@ from jgather._fuse.rewriting import Refusal, Rewrite, Setting
 from jgather._fuse.rules.loops import passes, tiling
 from jgather._fuse.rules.loops.edge_programs import suits_a_program
 from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
-from jgather._fuse.rules.loops.planning import Plan, plans
+from jgather._fuse.rules.loops.planning import LoopPlan, plans
 from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 
 
@@ -35,7 +35,7 @@ def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
             yield Refusal(plan.lookups, reason) if reason else _rewrite(plan, setting)
 
 
-def _rewrite(plan: Plan, setting: Setting) -> Rewrite:
+def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
     region = plan.region
     inner = [[eqn for eqn in own.eqns if not region.is_sink(eqn)] for own in plan.schedule.passes]
     costs = [cost.on_xla(region.graph, eqns, cost.CACHED_BYTE) for eqns in inner]

@@ -27,7 +27,7 @@ from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step
 from jgather._fuse.rules.moves import algebra
-from jgather._fuse.rules.moves.algebra import Named, Plan, Segments
+from jgather._fuse.rules.moves.algebra import Formula, Named, Segments
 from jgather._fuse.values import Values
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import Atom, context_of, variables
@@ -54,15 +54,19 @@ def _rewrite(graph: Graph, setting: Setting, dot: Any, side: int) -> Rewrite | N
     dims = axes.operand_dims(dot, result_dims)
     assert dims
     planner = _Planner(graph, accumulator(result.aval.dtype), dot.params["precision"], setting.site)
-    plan = planner.plan(
+    formula = planner.plan(
         dot.invars[side], dims[side], _Other(dot.invars[1 - side], dims[1 - side]), result_dims
     )
-    lookups = list(dict.fromkeys(filter(is_indexing, plan.replaced)))
-    if not plan.moves or cost.is_small(lookups):
+    lookups = list(dict.fromkeys(filter(is_indexing, formula.replaced)))
+    if not formula.moves or cost.is_small(lookups):
         return None
-    step = Step([result], plan.atoms, lambda x: [plan.emit(x).to(result_dims).astype(result.aval.dtype)])
-    before = cost.on_xla(graph, graph.cut([result], set(variables(plan.atoms)))[1])
-    return Rewrite(lookups, before, plan.cost, [step], "a product on the table's rows", calls_kernels=False)
+    step = Step(
+        [result], formula.atoms, lambda x: [formula.emit(x).to(result_dims).astype(result.aval.dtype)]
+    )
+    before = cost.on_xla(graph, graph.cut([result], set(variables(formula.atoms)))[1])
+    return Rewrite(
+        lookups, before, formula.cost, [step], "a product on the table's rows", calls_kernels=False
+    )
 
 
 class _Other(NamedTuple):
@@ -84,7 +88,7 @@ class _Planner:
         self._graph, self._dtype, self._precision, self._site = graph, dtype, precision, site
         self._beside: list[Atom] = []  # The pieces of the concatenations that have been met.
 
-    def plan(self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0) -> Plan:
+    def plan(self, atom: Atom, dims: Dims, other: _Other, out: Dims, depth: int = 0) -> Formula:
         """The cheaper of multiplying the array as it is, and of taking it apart."""
         whole = stored(self._graph, atom, dims)
         plain = self._as_it_is(whole, other, out)
@@ -94,21 +98,21 @@ class _Planner:
             return parts
         return plain
 
-    def _making(self, whole: Factor, parts: Plan) -> Cost:
+    def _making(self, whole: Factor, parts: Formula) -> Cost:
         return cost.on_xla(self._graph, self._graph.cut([whole.atom], set(variables(parts.atoms)))[1])
 
-    def _as_it_is(self, whole: Factor, other: _Other, out: Dims) -> Plan:
+    def _as_it_is(self, whole: Factor, other: _Other, out: Dims) -> Formula:
         def emit(values: Values) -> Named:
             own = Named.of(values[whole.atom].astype(self._dtype), whole.dims)
             return self._product(own, other.named(values, self._dtype), flat(out))
 
         own = algebra.product_cost(whole.axes, flat(other.dims), flat(out), self._dtype.itemsize)
-        return Plan(own + cost.forcing(self._graph, [whole.atom]), [whole.atom, other.atom], [], emit)
+        return Formula(own + cost.forcing(self._graph, [whole.atom]), [whole.atom, other.atom], [], emit)
 
     def _product(self, first: Named, second: Named, kept: Axes) -> Named:
         return algebra.contracted(first, second, kept, self._precision)
 
-    def _apart(self, eqn: Any, whole: Factor, other: _Other, out: Dims, depth: int) -> Plan | None:
+    def _apart(self, eqn: Any, whole: Factor, other: _Other, out: Dims, depth: int) -> Formula | None:
         name = eqn.primitive.name
         if name == "gather":
             return self._lookup(eqn, whole, other, out)
@@ -121,9 +125,9 @@ class _Planner:
         operands = list(map(Factor, eqn.invars, dims))
         if name == "sub" or (name == "add" and any(self._is_negated(x.atom) for x in operands)):
             return self._difference(eqn, operands, other, out, depth)
-        plans = [self.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
+        formulas = [self.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
         return algebra.joined(
-            plans, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
+            formulas, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
         )
 
     def _is_negated(self, atom: Atom, depth: int = 0) -> bool:
@@ -138,7 +142,7 @@ class _Planner:
 
     def _pieces(
         self, eqn: Any, whole: Factor, dims: list[Dims], other: _Other, out: Dims, depth: int
-    ) -> Plan | None:
+    ) -> Formula | None:
         axis = eqn.params["dimension"]
         along = flat([whole.dims[axis]])
         in_other, in_out = (
@@ -150,23 +154,23 @@ class _Planner:
         self._beside += [
             stored(self._graph, atom, own).atom for atom, own in zip(eqn.invars, dims, strict=True)
         ]
-        plans, outs = [], []
+        formulas, outs = [], []
         for atom, own, start in zip(eqn.invars, dims, starts, strict=False):
             sliced = (*other.starts, *((n, start) for n in in_other))
             part = _Other(other.atom, _with_dim(other.dims, in_other, own[axis]), sliced)
             outs.append(_with_dim(out, in_out, own[axis]))
-            plans.append(self.plan(atom, own, part, outs[-1], depth + 1))
+            formulas.append(self.plan(atom, own, part, outs[-1], depth + 1))
 
         def join(*parts: Named) -> Named:
             if not in_out:
                 return algebra.added(*parts)
             return Named.of(jnp.concatenate(list(map(Named.to, parts, outs)), in_out[0]), out)
 
-        return algebra.joined(plans, eqn, join)
+        return algebra.joined(formulas, eqn, join)
 
     def _difference(
         self, eqn: Any, operands: list[Factor], other: _Other, out: Dims, depth: int
-    ) -> Plan | None:
+    ) -> Formula | None:
         """Each side is multiplied before they cancel, so an offset that they share would cost digits.
 
         Those are lost anyway if a side also enters the product by itself, as in EdgeConv. Otherwise the sides
@@ -180,21 +184,21 @@ class _Planner:
         planner = (
             self if is_safe else _Planner(self._graph, np.dtype(np.float64), self._precision, self._site)
         )
-        plans = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
+        formulas = [planner.plan(x.atom, x.dims, other, out, depth + 1) for x in operands]
 
         def join(first: Named, second: Named) -> Named:
             both = algebra.added(first, algebra.negated(second) if eqn.primitive.name == "sub" else second)
             return both if is_safe else Named(both.array.astype(self._dtype), both.axes)
 
-        plan = algebra.joined(plans, eqn, join)
+        formula = algebra.joined(formulas, eqn, join)
 
         def emit(values: Values) -> Named:
             with x64_for([jax.ShapeDtypeStruct((), planner._dtype)]):
-                return plan.emit(values)
+                return formula.emit(values)
 
-        return plan._replace(emit=emit)
+        return formula._replace(emit=emit)
 
-    def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims) -> Plan | None:
+    def _lookup(self, gather: JaxprEqn, whole: Factor, other: _Other, out: Dims) -> Formula | None:
         if not (place := place_of(gather, whole.dims)):
             return None
         segments, theirs, kept = Segments(place, self._site), flat(other.dims), flat(out)
@@ -231,7 +235,7 @@ class _Planner:
             emit = summed
         else:
             return None
-        return Plan(found, [*gather.invars, other.atom], [gather], emit, moves=True)
+        return Formula(found, [*gather.invars, other.atom], [gather], emit, moves=True)
 
 
 def _with_dim(dims: Dims, places: list[int], dim: Axes) -> Dims:

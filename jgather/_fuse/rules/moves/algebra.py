@@ -79,7 +79,7 @@ def product_cost(first: Axes, second: Axes, kept: Axes, itemsize: int) -> Cost:
     return Cost(time) + cost.writing(size(among(kept, both)) * itemsize)
 
 
-class Plan(NamedTuple):
+class Formula(NamedTuple):
     """One way to compute a part of a product or a sum."""
 
     cost: Cost
@@ -89,13 +89,13 @@ class Plan(NamedTuple):
     moves: bool = False
 
 
-def joined(plans: Sequence[Plan], eqn: JaxprEqn, join: Callable[..., Named]) -> Plan:
-    return Plan(
-        cost.total(plan.cost for plan in plans),
-        [atom for plan in plans for atom in plan.atoms],
-        [eqn, *(other for plan in plans for other in plan.replaced)],
-        lambda values: join(*(plan.emit(values) for plan in plans)),
-        any(plan.moves for plan in plans),
+def joined(formulas: Sequence[Formula], eqn: JaxprEqn, join: Callable[..., Named]) -> Formula:
+    return Formula(
+        cost.total(formula.cost for formula in formulas),
+        [atom for formula in formulas for atom in formula.atoms],
+        [eqn, *(other for formula in formulas for other in formula.replaced)],
+        lambda values: join(*(formula.emit(values) for formula in formulas)),
+        any(formula.moves for formula in formulas),
     )
 
 

@@ -22,7 +22,7 @@ from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.rules.moves import algebra
-from jgather._fuse.rules.moves.algebra import Named, Plan, Segments
+from jgather._fuse.rules.moves.algebra import Formula, Named, Segments
 from jgather._fuse.values import Values, opaque
 from jgather._jaxpr.walking import Atom
 
@@ -66,12 +66,12 @@ def _rewrite(graph: Graph, setting: Setting, eqn: Any) -> Rewrite | None:
     segments = Segments(place, setting.site) if place else None
     summed = (segments.edges,) if segments else tuple(dims[axis] for axis in eqn.params["axes"])
     dtype = accumulator(result.aval.dtype)
-    plan = _Planner(graph, summed, segments, dtype).plan(terms, dims, ())
-    if not plan.moves:
+    formula = _Planner(graph, summed, segments, dtype).plan(terms, dims, ())
+    if not formula.moves:
         return None
 
     def emit(values: Values) -> list[Any]:
-        sums = plan.emit(values)
+        sums = formula.emit(values)
         if place is None or segments is None:
             kept = tuple(dim for axis, dim in enumerate(dims) if axis not in eqn.params["axes"])
             return [sums.to(kept).astype(result.aval.dtype)]
@@ -80,10 +80,10 @@ def _rewrite(graph: Graph, setting: Setting, eqn: Any) -> Rewrite | None:
             total += values[eqn.invars[0]].astype(dtype)
         return [total.astype(result.aval.dtype)]
 
-    step = Step([result], [*plan.atoms, *eqn.invars[: 2 * scatters]], emit)
-    before = cost.on_xla(graph, plan.replaced[::-1]) + Cost(cost.work(eqn))
+    step = Step([result], [*formula.atoms, *eqn.invars[: 2 * scatters]], emit)
+    before = cost.on_xla(graph, formula.replaced[::-1]) + Cost(cost.work(eqn))
     return Rewrite(
-        [eqn] * scatters, before, plan.cost, [step], "a sum before the product", calls_kernels=False
+        [eqn] * scatters, before, formula.cost, [step], "a sum before the product", calls_kernels=False
     )
 
 
@@ -115,14 +115,14 @@ class _Planner:
     def __init__(self, graph: Graph, summed: Dims, segments: Segments | None, dtype: np.dtype) -> None:
         self._graph, self._summed, self._segments, self._dtype = graph, summed, segments, dtype
 
-    def plan(self, atom: Atom, dims: Dims, scales: Scales, depth: int = 0) -> Plan:
+    def plan(self, atom: Atom, dims: Dims, scales: Scales, depth: int = 0) -> Formula:
         whole = stored(self._graph, atom, dims)
         eqn = known_maker(self._graph, whole.atom)
         is_open = eqn and depth < _DEEPEST and not without(flat(self._summed), whole.axes)
         parts = self._apart(eqn, whole, scales, depth) if is_open else None
         return parts if parts and parts.moves else self._as_it_is(whole, scales)
 
-    def _as_it_is(self, whole: Factor, scales: Scales) -> Plan:
+    def _as_it_is(self, whole: Factor, scales: Scales) -> Formula:
         is_the_same_on_all_edges = not among(whole.axes, flat(self._summed))
 
         def emit(values: Values) -> Named:
@@ -133,7 +133,9 @@ class _Planner:
             return self._where_reached(values, algebra.combined(jnp.multiply, weights, own), scales)
 
         spanned = tuple(dict.fromkeys(_axes_of(scales) + (() if is_the_same_on_all_edges else whole.axes)))
-        return Plan(self._sum_cost(spanned), [whole.atom, *(scale.factor.atom for scale in scales)], [], emit)
+        return Formula(
+            self._sum_cost(spanned), [whole.atom, *(scale.factor.atom for scale in scales)], [], emit
+        )
 
     def _sum(self, values: Values, terms: Named, scales: Scales) -> Named:
         for scale in reversed(scales):
@@ -159,7 +161,7 @@ class _Planner:
             return rows
         return algebra.where_reached(self._sum(values, algebra.one(self._dtype), masks), rows)
 
-    def _apart(self, eqn: Any, whole: Factor, scales: Scales, depth: int) -> Plan | None:
+    def _apart(self, eqn: Any, whole: Factor, scales: Scales, depth: int) -> Formula | None:
         name = eqn.primitive.name
         if name not in (*_LINEAR, "dot_general") or not (dims := axes.operand_dims(eqn, whole.dims)):
             return None
@@ -183,12 +185,14 @@ class _Planner:
             scales += (_Scale(name, operands.pop(factor)),)
         if not all(is_float(operand.atom) for operand in operands):
             return None
-        plans = [self.plan(operand.atom, operand.dims, scales, depth + 1) for operand in operands]
+        formulas = [self.plan(operand.atom, operand.dims, scales, depth + 1) for operand in operands]
         return algebra.joined(
-            plans, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
+            formulas, eqn, functools.partial(algebra.combined, algebra.SIGNED.get(name, jnp.asarray))
         )
 
-    def _product(self, dot: JaxprEqn, whole: Factor, operands: list[Factor], scales: Scales) -> Plan | None:
+    def _product(
+        self, dot: JaxprEqn, whole: Factor, operands: list[Factor], scales: Scales
+    ) -> Formula | None:
         summed = flat(self._summed)
         rows, matrix = sorted(operands, key=lambda operand: not among(operand.axes, summed))
         if among(matrix.axes, summed) or among(_axes_of(scales), without(matrix.axes, rows.axes)):
@@ -215,6 +219,6 @@ class _Planner:
             leading + without(rows.axes, summed), matrix.axes, kept(), self._dtype.itemsize
         )
         moved = self._segments.on_rows(moved) if self._segments else moved
-        return Plan(
+        return Formula(
             sums.cost + moved + self._sum_cost(()), [*sums.atoms, matrix.atom], [dot], emit, moves=True
         )
