@@ -12,6 +12,7 @@ from jgather._backends.site import Site, xla_flags_ask_for_determinism
 from jgather._backends.xla import scatters
 from jgather._base.canonical import Plan
 from tests import reference
+from tests.compiling import pretend_xla_flags
 
 # Tables and ids in the canonical form, with the axis, and the same call as the reference sees it.
 LAYOUTS = {
@@ -80,10 +81,9 @@ def test_determinism_leaves_no_scatter_with_repeats(by_flag, monkeypatch):
         loss = lambda x, i: jgather.gather(x, i, **options).sum()
         return scatters_lowered_for_cuda(jax.grad(loss), jnp.zeros((100, 4)), jnp.zeros(300, int))
 
-    jax.devices()
     assert "unique_indices = true" not in lowered()[0]
     if by_flag:
-        monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+        pretend_xla_flags(monkeypatch, "--xla_gpu_deterministic_ops=true")
     (scatter,) = lowered(deterministic=not by_flag)
     assert "unique_indices = true" in scatter
 
@@ -99,5 +99,5 @@ def test_determinism_leaves_no_scatter_with_repeats(by_flag, monkeypatch):
     ],
 )
 def test_reading_xla_flags(flags, expected, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", flags)
+    pretend_xla_flags(monkeypatch, flags)
     assert xla_flags_ask_for_determinism() == expected

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jgather
+from tests.compiling import pretend_xla_flags
 from tests.gpu.devices import HANDLER
 from tests.gpu.sums import BF16, F16, F32
 
@@ -84,9 +85,8 @@ def test_deterministic_gradients_repeat(kind, backend):
 @pytest.mark.parametrize("flag", ["deterministic_ops", "exclude_nondeterministic_ops"])
 @pytest.mark.parametrize("backend", ["xla", "native"])
 def test_xla_flags_make_gradients_repeat(kind, flag, backend, monkeypatch):
-    # XLA has read its flags already, so any repeatability is jgather's own.
-    jax.devices()
-    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_{flag}=true")
+    # XLA does not see the flag, so any repeatability is jgather's own.
+    pretend_xla_flags(monkeypatch, f"--xla_gpu_{flag}=true")
     jax.clear_caches()
     assert_repeats(gradient_of(kind, backend=backend), *draw(kind, F32, whole=False))
     jax.clear_caches()

@@ -20,6 +20,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from tests.compiling import FULL_OPTIMIZATION
+
 # Where `make test-h100` puts JAX's CUDA plugin. On the path, it would complain of the missing GPU.
 _PLUGIN = Path(sys.prefix, "gpu-compiler")
 
@@ -124,7 +126,7 @@ def compiled(function, *args, donate=(), **compiler_options):
 
 def finish(lowered, **compiler_options):
     # Autotuning would run kernels, and CUB asks a device how much memory its sort needs.
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
+    options = FULL_OPTIMIZATION | {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
     executable = lowered.compile(options | {"xla_gpu_cuda_data_dir": _toolkit()} | compiler_options)
     text = executable.as_text()
     kernels = frozenset(re.findall(r'custom_call_target="(jgather_\w+)"', text))
