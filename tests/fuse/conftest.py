@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from jgather._backends.cpu import edges
@@ -9,6 +11,12 @@ from jgather._fuse.calling import wrapper
 def nothing_compiled(monkeypatch, request):
     """A program that one test compiled would hide the settings that the next one patches."""
     monkeypatch.setattr(wrapper, "CACHE_ATTRIBUTE", f"cache of {request.node.nodeid}")
+
+
+@pytest.fixture(autouse=True)
+def tiles_for_two_cores(monkeypatch):
+    """With more cores tiles are longer, and so gain on other programs."""
+    monkeypatch.setattr(importlib.import_module("jgather._fuse.rules.loops.tiles"), "usable_cores", lambda: 2)
 
 
 @pytest.fixture
