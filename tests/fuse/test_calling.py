@@ -1,5 +1,6 @@
 """`fuse` as a wrapper: arguments, results, the cache, effects, and what it does not know."""
 
+import collections
 import gc
 import weakref
 
@@ -68,6 +69,35 @@ def test_the_function_follows_the_settings_of_jax():
     for wide in (False, True, False):
         with jax.enable_x64(wide):
             assert fused(np.int32(1) + jnp.zeros((), np.int32)).dtype == (np.float64 if wide else np.float32)
+
+
+def test_settings_that_give_the_same_program_are_told_apart():
+    f = lambda x: (x + 1, str(jnp.result_type(float)), jax.config.jax_default_prng_impl)
+    fused, x = jgather.fuse(f), jnp.float32(1)
+    for wide, keys in [(False, "rbg"), (True, "rbg"), (False, "rbg"), (False, "threefry2x32")]:
+        with jax.enable_x64(wide), jax.default_prng_impl(keys):
+            assert fused(x) == f(x)
+
+
+def test_integers_of_64_bits_are_not_cut_short():
+    fused, table = jgather.fuse(lambda table, ids: table[ids % 3]), jnp.arange(3)
+    for ids in (np.array([1, 2]), np.array([2**40, 2**33]), np.int64(2**40), np.array([2**40, -(2**33)])):
+        assert fused(table, ids).tolist() == (ids % 3).tolist()
+
+
+def test_results_that_are_not_of_jax_stay_what_they_are_and_are_not_shared():
+    for make, change in [(lambda: np.array([2**40]), lambda x: x.fill(0)), (lambda: {2**40}, set.clear)]:
+        fused = jgather.fuse(lambda x, make=make: (x, make()))
+        first, second = (fused(jnp.ones(2))[1] for _ in range(2))
+        change(first)
+        assert list(second) == [2**40]
+
+
+def test_keys_that_cannot_be_sorted_are_refused():
+    fused, parts = jgather.fuse(lambda parts: parts[1] - parts["a"]), {1: 3.0, "a": 1.0}
+    with pytest.raises(TypeError, match=r"^fuse: .* `OrderedDict`"):
+        fused(parts)
+    assert fused(collections.OrderedDict(parts)) == 2
 
 
 def test_donation_is_kept():

@@ -2,13 +2,19 @@
 
 import array
 import collections
+import concurrent.futures
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
 import gc
+import mmap
+import pickle
+import queue
 import random
 import sys
+import threading
 import types
 import weakref
 
@@ -18,6 +24,7 @@ import numpy as np
 import pytest
 
 import jgather
+from jgather._fuse.calling import cache, snapshots
 from tests.fuse.counting import fused_compilations
 
 X = np.ones(2, np.float32)
@@ -39,6 +46,17 @@ class Settings:
 
 class Plain:
     scale = 2
+
+
+class Hidden:
+    """Keeps its numbers in compiled code, as a table of pandas does."""
+
+    def __init__(self):
+        self.memory = mmap.mmap(-1, 2)
+        self.write = self.memory.write
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(list(self.memory[:]), np.float32)
 
 
 class Slotted:
@@ -108,6 +126,77 @@ def test_changed_globals_containers_and_numpy_arrays_are_read(monkeypatch):
     assert fused(X).tolist() == f(X).tolist() == [1108] * 2
 
 
+@pytest.mark.parametrize(("size", "traces"), [(10, 3), (100_001, 3), (5_000_000, 6)])
+def test_a_change_to_single_numbers_of_a_numpy_array_is_read(size, traces):
+    data, log = np.zeros(size, np.float32), []
+    view = data[::-1]
+    view.flags.writeable = False
+    fused = jgather.fuse(lambda x: log.append(0) or x * float(view[-2] - view[-3]))
+    for first, second in [(0, 0), (3, 0), (0, 3)]:
+        data[1:3] = first, second
+        assert fused(X)[0] == fused(X)[0] == first - second
+    assert len(log) == traces
+
+
+def test_a_long_function_gets_a_checksum_of_the_arrays_that_can_matter(monkeypatch):
+    table, frozen, counted = np.zeros((3, 500_001), np.float32), np.ones(10**7), np.ones(10**7)
+    frozen.flags.writeable, log, read, checksum = False, [], set(), snapshots._checksum
+    monkeypatch.setattr(snapshots, "_checksum", lambda x: read.add(x.shape) or checksum(x))
+
+    @jgather.fuse
+    def fused(x):
+        log.append(0)
+        return sum(jnp.sum(table) for _ in range(20)) + frozen[0] + len(counted) / counted.size
+
+    assert (jax.jit(fused)(X), read) == (2, set())
+    assert [fused(X) for _ in range(4)] == [2] * 4
+    assert (len(log), read) == (3, {table.shape})
+    table[1, 7] = 5
+    assert fused(X) == 102
+
+
+def test_more_objects_than_can_be_recorded_are_read():
+    numbers, holders = [2] * 600_000, [Settings() for _ in range(50_000)]
+    for f, change in [
+        (lambda x: x * numbers[-5], lambda: numbers.__setitem__(-5, 3)),
+        (lambda x: x * holders[-5].scale, lambda: setattr(holders[-5], "scale", 3)),
+    ]:
+        assert jgather.fuse(f)(X)[0] == 2
+        change()
+        assert jgather.fuse(f)(X)[0] == 3
+
+
+def test_old_batches_are_not_kept(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 100)
+    fused, references = jgather.fuse(lambda batch: batch.scale * 2), []
+    for _ in range(20):
+        references.append(weakref.ref(batch := Settings(jnp.ones(100))))
+        fused(batch)
+    gc.collect()
+    assert sum(reference() is not None for reference in references) <= 9
+
+
+def test_each_thread_reads_its_own_state():
+    local = threading.local()
+    fused = jgather.fuse(lambda x: x * local.scale)
+
+    def call_with(scale):
+        local.scale = scale
+        return fused(X)[0]
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert [call_with(2), pool.submit(call_with, 3).result()] == [2, 3]
+
+
+def test_a_fused_method_is_copied_and_pickled_with_its_object():
+    original = Settings()
+    original.fused = jgather.fuse(original.apply)
+    assert original.fused(X)[0] == 2
+    for twin in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+        twin.scale = 3
+        assert (twin.fused(X)[0], original.fused(X)[0]) == (3, 2)
+
+
 def test_state_in_rarer_places_is_read(monkeypatch):
     def helper(x):
         return x * helper.scale
@@ -130,7 +219,14 @@ def test_state_in_rarer_places_is_read(monkeypatch):
         weakref.ref(settings),
         lambda x: x,
     )
+    masked, boxed, child = np.ma.array([1.0, 2.0]), np.array([Settings()]), type("Child", (Plain,), {})()
+    hidden, words = Hidden(), np.array(["a", "bb"])
     for f, change in [
+        (lambda x: x * float(masked.sum()), lambda: masked.__setitem__(0, np.ma.masked)),
+        (lambda x: x * boxed[0].scale, lambda: setattr(boxed[0], "scale", 3)),
+        (lambda x: x * sum(map(len, words)), lambda: words.fill("a")),
+        (lambda x: x * child.scale, lambda: setattr(type(child), "scale", 3)),
+        (lambda x: x * np.asarray(hidden), lambda: hidden.write(b"3")),
         (helper, lambda: setattr(helper, "scale", 3)),
         (imports, lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)),
         (imports_nearby, lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 4)),
@@ -181,10 +277,18 @@ def test_a_count_that_would_overflow_as_an_array_stays_an_int():
     assert step(step(step({"x": X, "tokens": 0})))["tokens"] == 3 * 10**9
 
 
-@pytest.mark.parametrize("source", ["counter", "generator", "legacy", "random", "iterator", "queue", "list"])
+@pytest.mark.parametrize(
+    "source",
+    ["counter", "generator", "legacy", "random", "global", "iterator", "queue", "stack", "list", "array"],
+)
 def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
     def make():
-        count, rng, numbers, queue = 0, np.random.default_rng(0), iter(range(9)), [4, 5, 6]
+        count, rng, numbers, stack = 0, np.random.default_rng(0), iter(range(9)), [4, 5, 6]
+        total, batches = np.zeros(2, np.float32), queue.SimpleQueue()
+        for number in range(9):
+            batches.put(number)
+        np.random.seed(0)
+        random.seed(0)
 
         def counter(x):
             nonlocal count
@@ -198,16 +302,31 @@ def test_state_that_the_function_advances_gives_a_new_value_each_time(source):
             "counter": counter,
             "generator": lambda x: x * rng.random(2, np.float32),
             "iterator": lambda x: x * next(numbers),
-            "queue": lambda x: x * queue.pop(),
-            "list": lambda x: queue.append(0) or x * len(queue),
+            "global": lambda x: x * np.float32(np.random.rand() + random.random()),
+            "queue": lambda x: x * batches.get(),
+            "stack": lambda x: x * stack.pop(),
+            "list": lambda x: stack.append(0) or x * len(stack),
+            "array": lambda x: x * np.add(total, 1, out=total),
         }[source]
         # The first traces fail on the rate, or find the counter, after they have advanced the state.
         return lambda state, rate: {"x": advance(X) * (1 if rate > 0 else 2), "step": state["step"] + 1}
 
-    runs = (
-        [f({"x": X, "step": 0}, 0.5)["x"].tolist() for _ in range(3)] for f in (make(), jgather.fuse(make()))
-    )
-    assert next(runs) == next(runs)
+    run = lambda f: [f({"x": X, "step": 0}, 0.5)["x"].tolist() for _ in range(3)]
+    assert run(jgather.fuse(make())) == run(make())
+
+
+def test_an_error_of_the_function_is_raised_and_what_it_did_until_then_stays():
+    waiting = [1, 2]
+
+    def f(x, ids):
+        waiting.pop()
+        if (ids < 0).any():
+            raise LookupError("a negative id")
+        return x[ids]
+
+    with pytest.raises(LookupError, match="a negative id"):
+        jgather.fuse(f)(X, np.array([-1]))
+    assert waiting == [1]
 
 
 def test_what_the_function_does_not_read_causes_no_trace():
@@ -285,6 +404,19 @@ def test_a_derivative_rule_follows_its_settings():
     assert not compiled
 
 
+def test_the_derivative_rules_of_jax_are_compiled_once_whatever_changes():
+    def loss(w):
+        return jgather.fuse(with_closure)(X, Settings(w))
+
+    def with_closure(x, settings):
+        return jax.nn.softplus(jax.nn.relu(x * settings.scale)).sum()
+
+    jax.grad(loss)(1.0)
+    with fused_compilations() as compiled:
+        assert [jax.grad(loss)(w) for w in (-1.0, 50.0)] == [0, 2]
+    assert not compiled
+
+
 CHANGES = {
     "item": (lambda: {"n": X}, lambda x, state: state.update(n=state["n"] + x)),
     "number": (lambda: {"n": 0}, lambda x, state: state.update(n=1)),
@@ -354,6 +486,18 @@ def test_a_callback_that_keeps_records_causes_no_compilation():
     jgather.fuse(recording)(X, "second")
     jax.effects_barrier()
     assert {name: x[0] for name, x in latest.items()} == {"first": 2, "second": 1}
+
+
+def test_a_callback_writes_to_the_array_that_it_was_given():
+    def f(x, holder):
+        target = holder.scale
+        jax.debug.callback(lambda x: np.copyto(target, x), x)
+
+    holders = [Settings(np.zeros(2)), Settings(np.zeros(2))]
+    for value, holder in zip((0, 3), holders, strict=True):
+        jgather.fuse(f)(X * value, holder)
+        jax.effects_barrier()
+    assert [holder.scale[0] for holder in holders] == [0, 3]
 
 
 def test_a_cached_property_is_no_change():

@@ -1,6 +1,7 @@
 """A call's arguments as leaves, and which of them are traced."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,19 @@ from jax.extend.core import get_opaque_trace_state
 from jgather._fuse.calling import nnx_objects
 
 ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct, np.ndarray)
+_MAY_NOT_FIT = frozenset({np.ndarray, np.int64, np.uint64})
+_KIND_OF_KEYS = operator.attrgetter("jax_default_prng_impl")  # An option that `jit` overlooks.
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
+
+
+@jax.tree_util.register_static
+class _Settings:
+    """Stands for one state of JAX's options, such as `enable_x64`, since `jit` traces once for each."""
+
+
+_current_settings = jax.jit(lambda: _Settings()).eval_shape
 
 
 class _Object:
@@ -65,7 +76,23 @@ def _flatten(tree: Any) -> tuple[list[Any], Any, list[dict[Any, Any]], list[Any]
             return True
         return False
 
-    return *jax.tree_util.tree_flatten(tree, is_object), dictionaries, objects
+    try:
+        return *jax.tree_util.tree_flatten(tree, is_object), dictionaries, objects
+    except ValueError as error:
+        if "sorting" not in str(error):
+            raise
+        raise TypeError(
+            "fuse: JAX cannot sort the keys of a dictionary. Use an `OrderedDict`, or keys of one plain type."
+        ) from error
+
+
+def _is_unfit(x: Any) -> bool:
+    """Whether JAX would refuse this NumPy value, or cut its integers short, as it would ids of 64 bits."""
+    if type(x) not in _MAY_NOT_FIT:
+        return False
+    if x.dtype.kind in "iu" and x.size and (held := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
+        return bool(x.min() < np.iinfo(held).min or x.max() > np.iinfo(held).max)
+    return x.dtype.kind in "OSTUMm"
 
 
 class Call:
@@ -81,13 +108,17 @@ class Call:
             values, self.object_structure = jax.tree.flatten((self.originals.graph, self.originals.values))
             self.leaves += values
         self.is_top_level = get_opaque_trace_state() == _TOP_LEVEL
+        self._types = tuple(map(type, self.leaves))
+        has_numpy = not _MAY_NOT_FIT.isdisjoint(self._types)
+        self._unfit = frozenset(n for n, x in enumerate(self.leaves if has_numpy else ()) if _is_unfit(x))
 
     def kind(self) -> Any:
-        """All that decides which leaves are traced."""
-        return self.is_top_level, self.outline, self.object_structure, *map(type, self.leaves)
+        """All that decides which leaves are traced, and JAX's options."""
+        settings = (_current_settings(), _KIND_OF_KEYS(jax.config)) if self.is_top_level else None
+        return settings, self.outline, self.object_structure, self._types, self._unfit
 
     def arrays(self) -> list[int]:
-        return [n for n, x in enumerate(self.leaves) if isinstance(x, ARRAYS)]
+        return [n for n, x in enumerate(self.leaves) if isinstance(x, ARRAYS) and n not in self._unfit]
 
     def usual_numbers(self) -> list[int]:
         """The numbers that are traced unless the function needs their values."""
@@ -95,7 +126,8 @@ class Call:
         return [
             n
             for n, x in enumerate(self.leaves)
-            if isinstance(x, kinds) or (n >= self.plain_count and type(x) in (int, float))
+            if (isinstance(x, kinds) and n not in self._unfit)
+            or (n >= self.plain_count and type(x) in (int, float))
         ]
 
     def each_argument(self) -> Iterator[tuple[str, Any, range]]:

@@ -49,15 +49,24 @@ def uses_of(code: CodeType, variable: str) -> Uses:
     for number, step in enumerate(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         if any(kind in step.opname for kind in ("FAST", "DEREF", "GLOBAL", "NAME")) and variable in names:
-            chain = itertools.takewhile(_names_an_attribute, steps[number + 1 : number + 1 + _LONGEST_CHAIN])
+            following = steps[number + 1 : number + 1 + _LONGEST_CHAIN]
+            chain = tuple(link.argval for link in itertools.takewhile(_names_an_attribute, following))
+            if _is_len_of(steps[number - 1], steps[number + 1 + len(chain)]):
+                chain += ("__len__",)
             # An instruction may load two variables, and an attribute is then the second's.
-            uses.add(() if variable in names[:-1] else tuple(link.argval for link in chain))
+            uses.add(() if variable in names[:-1] else chain)
     return frozenset(uses)
 
 
 def by_attribute(uses: Uses) -> dict[str, Uses]:
     """The uses of each attribute of a value that is not used whole."""
     return {name: frozenset(use[1:] for use in uses if use[0] == name) for name, *_ in uses}
+
+
+def _is_len_of(before: dis.Instruction, after: dis.Instruction) -> bool:
+    """Whether the value between these instructions is the argument of `len`."""
+    is_called = "NULL" in before.argrepr  # Unlike the `len` of `map(len, x)`.
+    return before.argval == "len" and is_called and after.opname in ("PRECALL", "CALL")
 
 
 def _names_an_attribute(step: dis.Instruction) -> bool:

@@ -1,8 +1,9 @@
 """What is remembered of one function: its traces, by their arguments, and its programs, by fingerprint."""
 
+import math
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +13,17 @@ from jax.extend.core import Var
 
 from jgather._fuse.calling.ambient import ambient_state
 from jgather._fuse.calling.arguments import Call
-from jgather._fuse.calling.fingerprints import Fingerprint, fingerprint, key_of, literals_of
+from jgather._fuse.calling.fingerprints import Fingerprint, Same, fingerprint, key_of, literals_of
 from jgather._fuse.calling.programs import Program, StaleTraceError, donated_inputs, without_constants
-from jgather._fuse.calling.snapshots import Snapshot, Unwatched
+from jgather._fuse.calling.snapshots import USUAL_LIMITS, Limits, Snapshot, Unwatched
 from jgather._fuse.calling.tracing import Results, Trace, trace
 from jgather._fuse.constants import is_small
 
 _MOST_ENTRIES = 256  # Of each table.
+# Past this many traces of a kind, the older ones may keep only so many bytes of constants alive.
+_FEWEST_ENTRIES, _MOST_BYTES = 8, 2**28
+_BYTES_PER_EQUATION = 2**18  # A checksum of these takes about as long as it does to trace one.
+_NEAREST_OBJECTS = 1000
 _shape_of = operator.attrgetter("shape", "dtype")
 
 
@@ -58,6 +63,7 @@ class _Kind:
     arrays: list[int]
     static: list[int]
     entries: _Table = field(default_factory=_Table)
+    limits: Limits = USUAL_LIMITS  # For the next trace's snapshot.
 
     @classmethod
     def of(cls, call: Call, traced: list[int]) -> "_Kind":
@@ -67,6 +73,13 @@ class _Kind:
         leaf = call.leaves.__getitem__
         return *map(_shape_of, map(leaf, self.arrays)), *map(key_of, map(leaf, self.static))
 
+    def remember(self, call: Call, entry: _Entry) -> None:
+        self.entries.put(self.key(call), entry)
+        held = {id(x): x for own in list(self.entries.values()) for x in own.constants}
+        older = map(held.get, held.keys() - map(id, entry.constants))
+        if len(self.entries) > _FEWEST_ENTRIES and _bytes_in(older) > _MOST_BYTES:
+            self.entries.popitem(last=False)
+
 
 class Cache(Unwatched):
     def __init__(self, memory: int | None) -> None:
@@ -74,7 +87,7 @@ class Cache(Unwatched):
         self._kinds, self._programs = _Table(), _Table()
 
     def run(self, f: Callable[..., Any], call: Call) -> Any:
-        kind = self._kinds.get(call.kind())
+        kind = self._kinds.get(name := call.kind())
         entry = kind.entries.get(kind.key(call)) if kind else None
         if entry and not entry.snapshot.holds():
             entry = None
@@ -84,12 +97,13 @@ class Cache(Unwatched):
                 return entry.run(entry.program.run, call, kind.traced)
             except StaleTraceError:
                 entry = None
-        found = trace("fuse", f, call, kind.traced if kind else None)
+        found = trace("fuse", f, call, kind.traced, kind.limits) if kind else trace("fuse", f, call)
         if kind is None or kind.traced != found.traced:
-            self._kinds.put(call.kind(), kind := _Kind.of(call, found.traced))
+            self._kinds.put(name, kind := _Kind.of(call, found.traced))
         entry = self._entry(found, call, entry)
+        kind.limits = _worth_recording(found, entry.mark, call)
         if entry.snapshot and not any(isinstance(x, jax.core.Tracer) for x in entry.constants):
-            kind.entries.put(kind.key(call), entry)
+            kind.remember(call, entry)
         return entry.run(entry.program.run_fresh, call, found.traced)
 
     def _entry(self, found: Trace, call: Call, earlier: _Entry | None) -> _Entry:
@@ -125,6 +139,22 @@ class Cache(Unwatched):
 
     def __reduce__(self) -> Any:
         return Cache, (self._memory,)
+
+
+def _worth_recording(found: Trace, mark: Fingerprint, call: Call) -> Limits:
+    """As much as is quicker to check at each call than it is to do without a snapshot, and trace anew."""
+    if found.reaches_too_much:
+        return USUAL_LIMITS._replace(objects=_NEAREST_OBJECTS)
+    if any(isinstance(function, Same) for function in mark.functions):
+        return USUAL_LIMITS._replace(bytes=math.inf)  # Without a snapshot, it would be compiled anew too.
+    if not call.is_top_level:
+        return USUAL_LIMITS
+    traced = _BYTES_PER_EQUATION * len(found.program.eqns)
+    return USUAL_LIMITS._replace(bytes=USUAL_LIMITS.bytes + traced)
+
+
+def _bytes_in(arrays: Iterable[Any]) -> int:
+    return sum(getattr(x, "nbytes", 0) for x in arrays)
 
 
 def _forwarded(found: Trace, call: Call, donated: set[Var]) -> dict[int, int]:

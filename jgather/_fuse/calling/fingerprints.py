@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import inspect
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +13,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.linear_util import WrappedFun
 
-from jgather._fuse.calling.snapshots import read_cell
+from jgather._fuse.calling.snapshots import is_a_value, read_cell
 from jgather._jaxpr.walking import opened
 
 _RULES = ("custom_jvp_call", "custom_vjp_call")
 _DEEPEST_WRAPPER = 6
+_TRACING_BOOKS = ("Store", "DynamicJaxprTrace", "object")  # What JAX puts in a rule while it traces a call.
 
 
 class Same:
@@ -102,9 +105,49 @@ class _Reader:
         if isinstance(value, (tuple, list)):
             return type(value), *map(self._value, value)
         if isinstance(value, WrappedFun) or (callable(value) and not isinstance(value, type)):
-            self.functions.append(key_of(value))
+            self.functions.append(_key_of_rule(value))
             return None
         return key_of(value)
+
+
+def _key_of_rule(rule: Any) -> Any:
+    """JAX's own, such as the derivative of `relu`, count by their contents. Others may read any state."""
+    parts: list[Any] = []
+    waiting, seen = [rule], {}
+    while waiting:
+        x = waiting.pop()
+        if is_a_value(x) or isinstance(x, (jax.core.ShapedArray, jax.tree_util.PyTreeDef)):
+            parts.append(key_of(x))
+        elif isinstance(x, (jax.custom_jvp, jax.custom_vjp)) and _is_of_jax(inspect.unwrap(x)):
+            parts.append(x)
+        elif id(x) not in seen and type(x).__name__ not in _TRACING_BOOKS:
+            seen[id(x)] = x
+            if (inner := _inside_of_rule(x)) is None:
+                return Same(rule) if isinstance(rule, WrappedFun) else key_of(rule)
+            parts.append((type(x), len(inner)))
+            waiting += inner
+    return tuple(parts)
+
+
+def _inside_of_rule(x: Any) -> Sequence[Any] | None:
+    if isinstance(x, WrappedFun):
+        return x.f, x.transforms, x.params
+    if isinstance(x, types.FunctionType) and _is_of_jax(x):
+        is_memo = x.__name__ == "memoized"  # Its dictionary fills when the rule is first used.
+        return [part for part in _inside_of_function(x) if not (is_memo and isinstance(part, dict))]
+    if isinstance(x, functools.partial):
+        return x.func, x.args, x.keywords
+    if type(x) in (tuple, list, set, frozenset, dict):
+        return list(x.items() if isinstance(x, dict) else x)
+    return None
+
+
+def _inside_of_function(f: types.FunctionType) -> Sequence[Any]:
+    return f.__code__, f.__defaults__, f.__kwdefaults__, *map(read_cell, f.__closure__ or ())
+
+
+def _is_of_jax(f: Any) -> bool:
+    return getattr(f, "__globals__", {}).get("__name__", "").startswith("jax.")
 
 
 def _key_of_callback(value: Any, depth: int, is_in_wrapper: bool = False) -> Any:
@@ -115,9 +158,7 @@ def _key_of_callback(value: Any, depth: int, is_in_wrapper: bool = False) -> Any
     """
     parts: Any = None
     if isinstance(value, types.FunctionType):
-        is_in_wrapper = value.__globals__.get("__name__", "").startswith("jax.")
-        variables = [read_cell(cell) for cell in value.__closure__ or ()]
-        parts = value.__code__, value.__defaults__, value.__kwdefaults__, *variables
+        is_in_wrapper, parts = _is_of_jax(value), _inside_of_function(value)
     elif isinstance(value, functools.partial):
         is_in_wrapper, parts = False, (value.func, value.args, *value.keywords.items())
     elif type(value) is tuple or (type(value) in (list, dict) and is_in_wrapper):
@@ -125,7 +166,7 @@ def _key_of_callback(value: Any, depth: int, is_in_wrapper: bool = False) -> Any
     elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if parts is None or not depth:
-        return key_of(value)
+        return Same(value) if isinstance(value, np.ndarray) else key_of(value)  # It may be written to.
     return type(value), *(_key_of_callback(part, depth - 1, is_in_wrapper) for part in parts)
 
 

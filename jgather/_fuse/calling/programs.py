@@ -20,7 +20,7 @@ _is_fresh: ContextVar[bool] = ContextVar("jgather_trace_is_fresh", default=False
 
 
 class StaleTraceError(Exception):
-    """`jit` has no program for these types and settings, so the function may trace differently too."""
+    """`jit` has no program for these types, so the function may trace differently too."""
 
 
 def rewritten(program: ClosedJaxpr, memory: int | None) -> Any:

@@ -1,7 +1,8 @@
 """The Python state that a function can reach, recorded so that a change to it is quick to notice.
 
 A snapshot lists places: variables, attributes and the contents of containers. It holds for as long as each
-place has the very same objects in it. Installed libraries are trusted not to keep state in their globals.
+place has the very same objects in it, and never if there was too much to record. Installed libraries are
+trusted not to keep state in their globals.
 """
 
 import array
@@ -14,13 +15,17 @@ import inspect
 import io
 import itertools
 import logging
+import mmap
 import operator
 import pickle
+import queue
 import random
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,61 +41,63 @@ from jgather._fuse.calling.bytecode import (
     uses_of,
 )
 
-_MOST_OBJECTS = 50_000  # To compare more would take about as long as a trace.
-_SAMPLED_NUMBERS = 4096  # Of a NumPy array, evenly spaced.
+_ITEMS_PER_OBJECT = 10  # A container's items are this much quicker to record than an object's attributes.
+_COPIED_BYTES = 2**16  # A larger NumPy array gets a checksum.
+_FORM = {("shape",), ("ndim",), ("size",), ("dtype",), ("__len__",)}
 _LOGGING = {("append",), ("extend",)}
 _CELL = vars(types.CellType)["cell_contents"]
 _CODE = vars(types.FunctionType)["__code__"]
 _UNSET = object()
-_VALUES = (
-    str,
-    bytes,
-    int,
-    float,
-    complex,
-    type(None),
-    range,
-    np.generic,
-    np.dtype,
-    jax.Ref,
-    types.CodeType,
-)
+_VALUES = str, bytes, int, float, complex, type(None), range, np.generic, np.dtype, jax.Ref, types.CodeType
 _VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
+_STREAMS = (Iterator, queue.Queue, queue.SimpleQueue)  # What is taken from these cannot be put back.
 
 
 class Unwatched:
     """A base for the caches, whose changes are not the user's."""
 
 
+class Limits(NamedTuple):
+    """How much a snapshot may record."""
+
+    objects: int
+    bytes: float  # Of NumPy arrays.
+
+
+USUAL_LIMITS = Limits(objects=50_000, bytes=2**22)
+
+
 class Place(NamedTuple):
     name: str  # Of the variable or attribute through which it was reached.
-    is_public: bool  # It lies in a root, and not behind a private name or in a library's object.
+    is_public: bool  # It lies in an argument, and not behind a private name or in a library's object.
     read: Callable[[], Any]
     seen: Any
-    restore: Callable[[], Any]
-
-
-def _nothing() -> None:
-    pass
+    restore: Callable[[], Any] | None = None
 
 
 class Snapshot:
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(
+        self, roots: Mapping[str, Any], arguments: Container[str] = (), limits: Limits = USUAL_LIMITS
+    ) -> None:
+        """`arguments` names the roots whose places are public."""
         self.tracers: list[tuple[str, Any]] = []  # Each with the name of its place.
         self._variables: list[Place] = []  # These hold one object,
         self._containers: list[Place] = []  # these several,
         self._digests: list[Place] = []  # and these state that is not made of objects.
         self._logs: list[Place] = []  # Lists that are only added to, so that no trace depends on them.
-        self._is_complete = self.can_restore = True
-        self._visited: dict[tuple[int, Any], Any] = {}
-        self._waiting: list[tuple[Any, str, bool, Uses]] = [
-            (x, name, True, WHOLE) for name, x in roots.items()
-        ]
-        while self._waiting and len(self._visited) < _MOST_OBJECTS:
-            self._visit(*self._waiting.pop())
-        self._is_complete &= not self._waiting
-        del self._visited, self._waiting
+        self.is_complete = self.can_restore = True
+        self._room = limits.objects
+        self._arrays: list[tuple[np.ndarray, str, bool]] = []
+        self._visited: dict[tuple[int, bool, Any], Any] = {}
+        # The nearest objects come first, since the function is likeliest to change those.
+        self._waiting = collections.deque((x, name, name in arguments, WHOLE) for name, x in roots.items())
+        while self._waiting and self._room > 0:
+            self._visit(*self._waiting.popleft())
+        self.ran_out_of_room = bool(self._waiting)
+        self.is_complete &= not self._waiting and sum(x.nbytes for x, *_ in self._arrays) <= limits.bytes
+        self._record_arrays(limits.bytes)
+        del self._visited, self._waiting, self._arrays
         self._readers = [[place.read for place in places] for places in (self._variables, self._containers)]
         self._lengths = [len(place.seen) for place in self._containers]
         self._seen = [place.seen for place in self._variables]
@@ -100,7 +107,7 @@ class Snapshot:
         """Whether everything is sure to be as it was. Every call asks, so the long loops are left to C."""
         values, contents = map(operator.call, self._readers[0]), list(map(operator.call, self._readers[1]))
         return (
-            self._is_complete
+            self.is_complete
             and list(map(len, contents)) == self._lengths
             and all(map(operator.is_, itertools.chain(values, *contents), self._seen))
             and all(place.read() == place.seen for place in self._digests)
@@ -117,9 +124,13 @@ class Snapshot:
             *(place for place in self._digests if place.read() != place.seen),
         ]
 
+    def can_undo(self) -> bool:
+        return self.can_restore and all(place.restore for place in self.changes())
+
     def restore(self) -> None:
         for place in self.changes():
-            place.restore()
+            if place.restore:
+                place.restore()
 
     def logged_tracers(self) -> list[tuple[str, Any]]:
         """Those that have been added to a log since."""
@@ -128,23 +139,22 @@ class Snapshot:
 
     def _visit(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
         """Records the places in `x`, or only those that its `uses` reach."""
-        if _is_a_value(x) or (id(x), uses) in self._visited:
+        if is_a_value(x) or (id(x), is_public, uses) in self._visited:
             return
-        self._visited[id(x), uses] = x
+        self._visited[id(x), is_public, uses] = x
+        self._room -= 1
         if isinstance(x, jax.core.Tracer):
             self.tracers.append((name, x))
         elif isinstance(x, (jax.Array, Unwatched, *_OUTLETS)):
             return
         elif isinstance(x, enum.Enum):
             self._follow([type(x), x.value], name)
-        elif isinstance(x, np.ndarray):
-            self._digest(name, is_public, functools.partial(_sample, x))
-        elif isinstance(x, (array.array, bytearray, memoryview)):
-            self._digest(name, is_public, functools.partial(bytes, x))
+        elif isinstance(x, (np.ndarray, array.array, bytearray, memoryview)):
+            self._visit_array(x, name, is_public, uses)
         elif isinstance(x, (np.random.Generator, np.random.RandomState, random.Random)):
             self._visit_generator(x, name)
-        elif isinstance(x, Iterator):
-            self._is_complete = self.can_restore = False
+        elif isinstance(x, _STREAMS):
+            self.is_complete = self.can_restore = False
         elif isinstance(x, types.FunctionType):
             self._visit_function(x)
         elif isinstance(x, types.MethodType):
@@ -153,15 +163,43 @@ class Snapshot:
             self._visit_namespace(x, uses)
         elif type(x) is list and uses and uses <= _LOGGING:
             self._logs.append(_container_place(x, name, is_public, itertools.repeat(x).__next__))
-        elif () not in uses and self._visit_attributes(x, name, by_attribute(uses)):
+        elif not callable(x) and type(x).__module__.startswith(("jax._", "jaxlib")):
             return
-        elif callable(x) or not type(x).__module__.startswith(("jax._", "jaxlib")):
-            self._visit_contents(x, name, is_public)
+        elif hasattr(type(x), "__array__") and not hasattr(type(x), "__jax_array__"):
+            self.is_complete = False  # pandas and torch keep their numbers out of sight, in compiled code.
+        else:
+            if isinstance(x, threading.local):  # Each thread sees other attributes.
+                self._variable(name, functools.partial(getattr, x, "__dict__"))
+            if () in uses or not self._visit_attributes(x, name, by_attribute(uses)):
+                self._visit_contents(x, name, is_public)
+                self._visit_object(x, name, is_public)
+
+    def _visit_array(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
+        if not isinstance(x, np.ndarray):
+            self._digest(name, is_public, functools.partial(bytes, x))
+            return
+        self._digest(name, is_public, functools.partial(_form_of, x))
+        if uses <= _FORM:
+            return
+        if _can_be_written(x):
+            self._arrays.append((np.asarray(x), name, is_public))
+        if x.dtype.hasobject:
+            self._follow(x.ravel().tolist(), name, is_public)
+        if type(x) is not np.ndarray:  # It may have a mask, for one.
             self._visit_object(x, name, is_public)
+
+    def _record_arrays(self, most_bytes: float) -> None:
+        """If the snapshot cannot hold anyway, it needs only the small ones, to undo changes to them."""
+        for x, name, is_public in self._arrays:
+            if x.nbytes <= min(_COPIED_BYTES, most_bytes) or x.dtype.hasobject:
+                most_bytes -= x.nbytes
+                self._digest(name, is_public, x.tobytes, functools.partial(np.copyto, x, x.copy()))
+            elif self.is_complete:
+                self._digest(name, is_public, functools.partial(_checksum, x))
 
     def _visit_generator(self, x: Any, name: str) -> None:
         if isinstance(x, random.SystemRandom):  # It has no state to read.
-            self._is_complete = False
+            self.is_complete = False
             return
         x = x.bit_generator if isinstance(x, np.random.Generator) else x
         read = x.get_state if isinstance(x, np.random.RandomState) else x.__getstate__
@@ -177,10 +215,8 @@ class Snapshot:
             self._slot(function, _CODE, function.__name__, False, WHOLE)
             for name in list(vars(function)):
                 self._item(vars(function), name, False, WHOLE)
-            self._follow(
-                map(sys.modules.get, imported_names(code, function.__globals__.get("__package__"))),
-                function.__name__,
-            )
+            imported = imported_names(code, function.__globals__.get("__package__"))
+            self._follow(list(map(sys.modules.get, imported)), function.__name__)
             for name in global_names(code):
                 self._item(function.__globals__, name, False, uses_of(code, name))
 
@@ -193,7 +229,10 @@ class Snapshot:
         if _is_from_library(namespace):
             return
         is_class, members = isinstance(namespace, type), vars(namespace)
-        used = dict.fromkeys(members, WHOLE) if is_class or () in uses else by_attribute(uses)
+        used = by_attribute(uses - WHOLE)
+        if is_class or () in uses:
+            used |= dict.fromkeys(members, WHOLE)
+            self._digest(namespace.__name__, False, members.__len__, _nothing)  # One may be added.
         for name, own_uses in used.items():
             if not name.startswith("__") or isinstance(members.get(name), types.FunctionType):
                 self._item(members, name, False, own_uses)
@@ -217,7 +256,7 @@ class Snapshot:
 
     def _visit_contents(self, x: Any, name: str, is_public: bool) -> None:
         if isinstance(x, (tuple, frozenset)):
-            self._follow(x, name, is_public)
+            self._follow(x if self._take_room(len(x) // _ITEMS_PER_OBJECT) else (), name, is_public)
         elif isinstance(x, dict):
             keys: Any = collections.OrderedDict.keys if isinstance(x, collections.OrderedDict) else dict.keys
             self._container(x, name, is_public, functools.partial(keys, x))
@@ -259,7 +298,7 @@ class Snapshot:
         self._waiting.append((seen, key, is_public, uses))
 
     def _variable(self, name: str, read: Callable[[], Any]) -> None:
-        self._variables.append(Place(name, False, read, read(), _nothing))
+        self._variables.append(Place(name, False, read, read()))
         self._follow([] if callable(read()) else [read()], name)
 
     def _slot(self, x: Any, slot: Any, name: str, is_public: bool, uses: Uses) -> None:
@@ -274,16 +313,27 @@ class Snapshot:
         self._waiting.append((seen, name, is_public, uses))
 
     def _container(self, x: Any, name: str, is_public: bool, read: Callable[[], Any]) -> None:
-        self._containers.append(_container_place(x, name, is_public, read))
-        self._follow(read(), name, is_public)
+        if self._take_room(len(read()) // _ITEMS_PER_OBJECT):
+            self._containers.append(place := _container_place(x, name, is_public, read))
+            self._follow(place.seen, name, is_public)
 
     def _digest(
-        self, name: str, is_public: bool, read: Callable[[], Any], restore: Callable[[], Any] = _nothing
+        self, name: str, is_public: bool, read: Callable[[], Any], restore: Callable[[], Any] | None = None
     ) -> None:
         self._digests.append(Place(name, is_public, read, read(), restore))
 
-    def _follow(self, values: Iterable[Any], name: str, is_public: bool = False) -> None:
-        self._waiting += [(x, name, is_public, WHOLE) for x in values if not _is_a_value(x)]
+    def _follow(self, values: Collection[Any], name: str, is_public: bool = False) -> None:
+        self._waiting += [(x, name, is_public, WHOLE) for x in values if not is_a_value(x)]
+
+    def _take_room(self, objects: int) -> bool:
+        fits = objects <= self._room
+        self._room -= objects if fits else 0
+        self.is_complete &= fits
+        return fits
+
+
+def _nothing() -> None:
+    pass
 
 
 def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]) -> Place:
@@ -291,7 +341,7 @@ def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]
     return Place(name, is_public, read, tuple(read()), functools.partial(_refill, x, saved))
 
 
-def _is_a_value(x: Any) -> bool:
+def is_a_value(x: Any) -> bool:
     return isinstance(x, _VALUES) and not isinstance(x, enum.Enum)  # An enum may have the user's methods.
 
 
@@ -317,9 +367,21 @@ def _read_slot(slot: Any, x: Any) -> Any:
         return _UNSET
 
 
-def _sample(numbers: np.ndarray) -> bytes:
-    stride = numbers.size // _SAMPLED_NUMBERS
-    return (numbers.flat[:: stride | 1] if stride > 4 else numbers).tobytes()
+def _can_be_written(x: Any) -> bool:
+    """Whether this array can, or the one that it is a view of."""
+    if isinstance(x, np.ndarray):
+        return x.flags.writeable or (x.base is not None and _can_be_written(x.base))
+    if isinstance(x, (memoryview, mmap.mmap)):
+        return not memoryview(x).readonly
+    return not isinstance(x, bytes) and type(x).__name__ != "PyCapsule"  # A capsule holds a copy from JAX.
+
+
+def _form_of(x: np.ndarray) -> Any:
+    return x.shape, x.dtype, x.flags.writeable
+
+
+def _checksum(x: np.ndarray) -> int:
+    return zlib.crc32(x.ravel("K").view(np.uint8).data)
 
 
 def _put(members: Any, key: str, value: Any) -> None:

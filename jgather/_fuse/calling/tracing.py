@@ -1,7 +1,10 @@
 """Traces one call, and refuses a function whose effects a trace would lose."""
 
 import contextlib
+import enum
+import functools
 import itertools
+import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +15,20 @@ import numpy as np
 from jgather._fuse.calling import nnx_objects
 from jgather._fuse.calling.ambient import ADVICE, ambient_state
 from jgather._fuse.calling.arguments import ARRAYS, Call, Outline, take_apart
-from jgather._fuse.calling.snapshots import Snapshot
+from jgather._fuse.calling.snapshots import USUAL_LIMITS, Limits, Place, Snapshot, is_a_value
 
 _RETURN_IT = "Return the new value instead, or keep it in a flax nnx object that is an argument."
+_NUMBERS = (float, np.ndarray, np.number, np.bool_)
+# Behind `np.random.rand` and `random.random`. Others draw from them too, so they count only during a trace.
+_GENERATORS = {"random": [vars(np.random)["rand"].__self__, vars(random)["random"].__self__]}
 
 
 class RefusalError(TypeError):
     """No choice of the arguments to trace would help."""
+
+
+class _UnknownValueError(TypeError):
+    """The function needs the value of something that is traced."""
 
 
 class Results(NamedTuple):
@@ -26,6 +36,7 @@ class Results(NamedTuple):
 
     leaves: list[Any]  # With None for each array.
     array_places: list[int]
+    numpy_places: list[int]  # These arrays are the same at every call, but the caller may change them.
     outline: Outline
     object_structure: Any | None
 
@@ -34,6 +45,8 @@ class Results(NamedTuple):
         leaves = self.leaves.copy()
         for place, array in zip(self.array_places, arrays, strict=True):
             leaves[place] = array
+        for place in self.numpy_places:
+            leaves[place] = leaves[place].copy()
         if self.object_structure is None:
             return self.outline.fill(leaves)
         count = self.outline.structure.num_leaves
@@ -48,38 +61,77 @@ class Trace:
     traced: list[int]  # The numbers of those leaves.
     results: Results
     snapshot: Snapshot | None  # While it holds, another trace would be the same. None if that is never sure.
+    reaches_too_much: bool  # There were more objects than a snapshot may record.
 
 
-def trace(operator: str, f: Callable[..., Any], call: Call, traced: list[int] | None = None) -> Trace:
+def trace(
+    operator: str,
+    f: Callable[..., Any],
+    call: Call,
+    traced: list[int] | None = None,
+    limits: Limits = USUAL_LIMITS,
+) -> Trace:
     """`f`'s program. `traced` is the choice of leaves that served earlier calls of this kind."""
-    arrays = call.arrays()
-    others = [x for x in call.leaves if not isinstance(x, ARRAYS)]
-    before = Snapshot({"the function": f, "an argument": (*call.static_fields, *others)})
-    if not before.can_restore:  # A second try would find an iterator further on.
-        return _Tracing(operator, f, call, arrays).run()
+    arrays, generators = call.arrays(), Snapshot(_GENERATORS)
+    in_numpy = [n for n, x in enumerate(call.leaves) if isinstance(x, np.ndarray)]
+    state_with = functools.cache(functools.partial(_State, f, call, limits, generators))
+
+    def state(choice: Collection[int]) -> _State:
+        return state_with(frozenset(in_numpy).difference(choice))
 
     def first_to_work(*choices: list[int]) -> Trace:
         """The function may fail in any way on a tracer, where it was given a value."""
-        errors = []
-        for choice in dict.fromkeys(map(tuple, choices)):
+        errors, distinct = [], list(dict.fromkeys(map(tuple, choices)))
+        for choice in distinct:
             try:
-                return _Tracing(operator, f, call, list(choice)).run()
-            except RefusalError:
-                raise
+                return _Tracing(operator, f, call, list(choice), state(choice)).run()
             except Exception as error:
-                errors.append((choice, error))
-                before.restore()
-        raise dict(errors)[tuple(arrays)]
+                errors += [error] if set(choice) <= set(arrays) else []
+                if isinstance(error, RefusalError):
+                    raise
+                # With the most values, its error is its own, and so are the changes that it made until then.
+                is_own = choice == distinct[-1] and not isinstance(error, _UnknownValueError)
+                if (is_own and not Snapshot(state(choice).roots).tracers) or not state(choice).undo():
+                    raise
+        raise ([error for error in errors if not isinstance(error, _UnknownValueError)] or errors)[-1]
 
+    first = sorted(arrays + call.usual_numbers()) if traced is None else traced
+    if not state(first).before.can_restore:  # A second try would find an iterator further on.
+        return _Tracing(operator, f, call, arrays, state(arrays)).run()
     # NumPy's arrays may have to stay as they are, as a mask or sizes must.
-    on_device = [n for n in arrays if not isinstance(call.leaves[n], np.ndarray)]
-    found = first_to_work(
-        sorted(arrays + call.usual_numbers()) if traced is None else traced, arrays, on_device
-    )
-    if traced is None and (counters := _counters(call, found.results)):
-        before.restore()
+    found = first_to_work(first, arrays, sorted(set(arrays).difference(in_numpy)))
+    if traced is None and (counters := _counters(call, found.results)) and state(found.traced).undo():
         return first_to_work(sorted({*found.traced, *counters}), found.traced, arrays)
     return found
+
+
+class _State:
+    """What the function can reach, apart from JAX's arrays and the NumPy arrays that are traced."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        call: Call,
+        limits: Limits,
+        generators: Snapshot,
+        in_numpy: Collection[int],
+    ) -> None:
+        static = {n: x for n, x in enumerate(call.leaves) if n in in_numpy or not isinstance(x, ARRAYS)}
+        arguments = {
+            name: tuple(static[n] for n in numbers if n in static)
+            for name, _, numbers in call.each_argument()
+        }
+        self.roots = {"the function": f, "a static field": tuple(call.static_fields), **arguments}
+        most_bytes = limits.bytes + sum(static[n].nbytes for n in in_numpy)
+        self.before = Snapshot(self.roots, arguments, limits._replace(bytes=most_bytes))
+        self.generators = generators
+
+    def undo(self) -> bool:
+        """Puts back what the function changed, so that it can run again, unless some of that cannot be."""
+        if can_undo := self.before.can_undo():
+            self.before.restore()
+            self.generators.restore()
+        return can_undo
 
 
 def _counters(call: Call, results: Results) -> list[int]:
@@ -94,7 +146,9 @@ def _counters(call: Call, results: Results) -> list[int]:
             for start in _starts_of(structure, results.outline.structure):
                 after = {n: results.leaves[start + n - numbers.start] for n in ints}
                 counters += [
-                    n for n, x in after.items() if x in (None, call.leaves[n] - 1, call.leaves[n] + 1)
+                    n
+                    for n, x in after.items()
+                    if x is None or (type(x) is int and abs(x - call.leaves[n]) == 1)
                 ]
     return counters
 
@@ -108,37 +162,40 @@ def _starts_of(part: Any, whole: Any, start: int = 0) -> Iterator[int]:
 
 
 class _Tracing:
-    def __init__(self, operator: str, f: Callable[..., Any], call: Call, traced: list[int]) -> None:
-        self._operator, self._f, self._call, self._traced = operator, f, call, traced
-        is_static = [True] * len(call.leaves)
-        for n in traced:
-            is_static[n] = False
-        self._static_arguments = {
-            name: tuple(call.leaves[n] for n in numbers if is_static[n])
-            for name, _, numbers in call.each_argument()
-        }
-        self._roots = {
-            "the function": f,
-            "a static field": tuple(call.static_fields),
-            **self._static_arguments,
-        }
+    def __init__(
+        self, operator: str, f: Callable[..., Any], call: Call, traced: list[int], state: _State
+    ) -> None:
+        self._operator, self._f, self._call, self._traced, self._state = operator, f, call, traced, state
 
     def run(self) -> Trace:
-        arguments, before = Snapshot(self._static_arguments), Snapshot(self._roots)
-        ambient = ambient_state()
+        before, ambient = self._state.before, ambient_state()
         tracers_in_libraries = Snapshot(ambient).tracers
         program = self._make_jaxpr()
-        after = Snapshot({**self._roots, "the result": tuple(self._results.leaves)})
         known = {id(x) for x in [*program.consts, *(x for _, x in before.tracers + tracers_in_libraries)]}
+        changes = before.changes()
         try:
             self._check_libraries(known)
-            self._check_objects(arguments, before, after, known)
+            self._check_objects(changes, known)
         except RefusalError:
             before.restore()  # The caller's objects must not be left with dead tracers in them.
             raise
         self._check_it_does_something(program)
-        is_sure = not ambient and not after.tracers and before.holds()
-        return Trace(program, self._traced, self._results, after if is_sure else None)
+        is_sure = (
+            (before.holds() if changes else before.is_complete)
+            and not (ambient or before.tracers or self._state.generators.changes())
+            and not self._returns_a_new_object()
+        )
+        return Trace(
+            program, self._traced, self._results, before if is_sure else None, before.ran_out_of_room
+        )
+
+    def _returns_a_new_object(self) -> bool:
+        """Two calls must not share one, since the caller may change it."""
+        given = set(map(id, self._call.leaves))
+        return not all(
+            is_a_value(x) or isinstance(x, (type, enum.Enum, np.ndarray)) or id(x) in given
+            for x in self._results.leaves
+        )
 
     def _make_jaxpr(self) -> Any:
         def function(*operands: Any) -> list[Any]:
@@ -154,10 +211,11 @@ class _Tracing:
             # JAX refuses a traced slice or shape with a built-in error that names the tracer.
             is_of_jax = isinstance(error, (jax.errors.JAXTypeError, jax.errors.JAXIndexError))
             if is_of_jax or (type(error) in (TypeError, IndexError) and "Tracer" in str(error)):
-                raise TypeError(
+                raise _UnknownValueError(
                     f"{self._operator}: the function needs the values of an array, which are unknown while "
-                    "it is traced, as under `jax.jit`. Pass such a value as a Python number, or use "
-                    f"`jnp.where` or `lax.cond` in place of a branch. ({str(error).splitlines()[0]})"
+                    "it is traced, as under `jax.jit`. Pass such a value as a Python number, use `jnp.where` "
+                    "or `lax.cond` in place of a branch, and call `jnp.asarray` on a NumPy array before you "
+                    f"index it. ({str(error).splitlines()[0]})"
                 ) from error
             if type(error).__name__ == "TraceContextError":  # flax's.
                 raise self._refusal(
@@ -186,11 +244,12 @@ class _Tracing:
                 )
                 values, object_structure = jax.tree.flatten(copies.outcome(objects))
                 results += values
-        places = [n for n, x in enumerate(results) if isinstance(x, (*ARRAYS, np.number, np.bool_))]
+        in_numpy = [n for n, x in enumerate(results) if isinstance(x, np.ndarray)]
+        places = [n for n, x in enumerate(results) if isinstance(x, ARRAYS) and not isinstance(x, np.ndarray)]
         arrays = [results[n] for n in places]
         for n in places:
             results[n] = None
-        self._results = Results(results, places, outline.simplified(), object_structure)
+        self._results = Results(results, places, in_numpy, outline.simplified(), object_structure)
         return arrays
 
     def _check_trees(self, given: list[Any], contents: list[Any], known: Collection[int]) -> None:
@@ -210,14 +269,14 @@ class _Tracing:
                     f"the function changes state that {library} keeps for it. {ADVICE[library]}"
                 )
 
-    def _check_objects(
-        self, arguments: Snapshot, before: Snapshot, after: Snapshot, known: Collection[int]
-    ) -> None:
-        if place := next((place for place in arguments.changes() if place.is_public), None):
+    def _check_objects(self, changes: list[Place], known: Collection[int]) -> None:
+        if place := next((place for place in changes if place.is_public), None):
             raise self._refusal(f"the function changes an argument, at `{place.name}`. {_RETURN_IT}")
-        if name := next(
-            (name for name, x in after.tracers + before.logged_tracers() if id(x) not in known), None
-        ):
+        after = Snapshot(
+            {**(self._state.roots if changes else {}), "the result": tuple(self._results.leaves)}
+        )
+        tracers = after.tracers + self._state.before.logged_tracers()
+        if name := next((name for name, x in tracers if id(x) not in known), None):
             raise self._refusal(
                 f"the function stores an array in `{name}`, where it would be lost. Return it instead, "
                 "by itself or in a tuple, a dictionary or another pytree."
@@ -226,7 +285,7 @@ class _Tracing:
     def _check_it_does_something(self, program: Any) -> None:
         results = self._results
         returned = itertools.islice(results.leaves, results.outline.structure.num_leaves)
-        if not (program.effects or results.array_places or any(isinstance(x, float) for x in returned)):
+        if not (program.effects or results.array_places or any(isinstance(x, _NUMBERS) for x in returned)):
             raise self._refusal(
                 "the function returns no array and changes no flax nnx object, so its work would be lost. "
                 "If it is a numpyro model, wrap the log density in place of the model, as in "

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import numbers
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -50,14 +51,21 @@ def fuse(f: Callable[P, R], *, memory: int | None = None) -> Callable[P, R]:
     check_callable("fuse", f)
     if reason := doubt_on_jax():
         warn_once("is leaving fused functions as they are", reason)
-    function, bound_args, bound_kwargs = unbound(f)
-    cache = _cache_of(function, _checked_memory(memory))
+    cache = _cache_of(unbound(f)[0], _checked_memory(memory))
+    if isinstance(f, (types.MethodType, staticmethod)) or not hasattr(type(f), "__get__"):
+        # Like `f`, a partial takes no `self` from a class, and is copied and pickled with its object.
+        return functools.update_wrapper(functools.partial(_run, f, cache), f, updated=())
 
     @functools.wraps(f, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        return cache.run(function, Call(bound_args + args, bound_kwargs | kwargs))
+        return _run(f, cache, *args, **kwargs)
 
     return fused
+
+
+def _run(f: Callable[..., R], cache: Cache, /, *args: Any, **kwargs: Any) -> R:
+    function, bound_args, bound_kwargs = unbound(f)
+    return cache.run(function, Call(bound_args + args, bound_kwargs | kwargs))
 
 
 def program_of(operator: str, f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
