@@ -111,7 +111,7 @@ def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Contai
         eqn = eqn.replace(invars=rename(eqn.invars, same))
         if _changes_nothing(eqn):
             same[eqn.outvars[0]] = eqn.invars[0]
-        elif not doubt(eqn) and (first := seen.setdefault(_key(eqn), eqn)) is not eqn:
+        elif not doubt(eqn) and (first := seen.setdefault(key_of(eqn), eqn)) is not eqn:
             same.update(zip(eqn.outvars, first.outvars, strict=True))
         else:
             kept.append(eqn)
@@ -125,7 +125,8 @@ def _changes_nothing(eqn: Any) -> bool:
     return (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
-def _key(eqn: Any) -> Hashable:
+def key_of(eqn: Any) -> Hashable:
+    """Equal for equations that compute the same from the same operands."""
     operands = tuple(
         atom if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes()) for atom in eqn.invars
     )
@@ -135,5 +136,5 @@ def _key(eqn: Any) -> Hashable:
         for key, value in sorted(eqn.params.items())
         if key not in ("update_jaxpr", "sharding", "out_sharding")
     )
-    has_own_rule = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"]
+    has_own_rule = eqn.primitive.name == "scatter" and eqn.params.get("update_jaxpr")
     return eqn.primitive, operands, params, has_own_rule, eqn.ctx

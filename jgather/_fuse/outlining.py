@@ -98,15 +98,15 @@ class _Outliner:
 
     def _rewritten(self, jaxpr: Jaxpr) -> Jaxpr:
         flat, stages = self._inliner.flatten(jaxpr), self._stages[jaxpr]
-        needed = set(variables(flat.outvars))
+        needed, ties = set(variables(flat.outvars)), staging.ties_of(stages)
         backwards: list[JaxprEqn] = []
         has_changed = False
         for number, stage in reversed(list(enumerate(stages))):
             if stage.is_open:
-                earlier = [eqn for other in stages[:number] if other.is_open for eqn in other.eqns]
                 results = [var for eqn in stage.eqns for var in eqn.outvars if var in needed]
                 old = _in_order(stage.eqns, results)
-                new = self._as_region(old, earlier, results) or old
+                again = staging.recomputed(old, stages[:number], ties)
+                new = self._as_region(_in_order([*again, *old], results), results) or old
             else:
                 old, new = stage.eqns, [self._within(eqn) for eqn in stage.eqns]
             has_changed |= new != old
@@ -123,8 +123,7 @@ class _Outliner:
                 changed[key] = getattr(old, "_make", tuple)(new) if isinstance(old, tuple) else new[0]
         return eqn.replace(params=eqn.params | changed) if changed else eqn
 
-    def _as_region(self, own: list[JaxprEqn], earlier: list[JaxprEqn], results: list[Var]) -> list[JaxprEqn]:
-        eqns = _in_order([*staging.recomputed(own, earlier), *own], results)
+    def _as_region(self, eqns: list[JaxprEqn], results: list[Var]) -> list[JaxprEqn]:
         if not (lookups := list(filter(has_lookups, eqns))):
             return []
         made = {var for eqn in eqns for var in eqn.outvars}

@@ -5,14 +5,16 @@ regions, where JAX transforms it as ever, and what needs its results comes in a 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
+from jgather._fuse.analysis.cuts import Makers
 from jgather._fuse.analysis.primitives import Kind, has_lookups, kind_of
+from jgather._fuse.analysis.ties import Tie, Ties, ties_in
 from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import descendants, live_equations, variables
 
@@ -74,27 +76,36 @@ def _move_to_users(
             users[var].append(eqn)
 
 
-def recomputed(stage: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """Those of the `earlier` equations that the stage should run again, so that less is stored for it."""
+def ties_of(stages: Sequence[Stage]) -> Ties:
+    if sum(stage.is_open for stage in stages) < 2:
+        return Ties([], set())  # Nothing is computed again.
+    barriers = {eqn for stage in stages if not stage.is_open for eqn in stage.eqns}
+    return ties_in([eqn for stage in stages for eqn in stage.eqns], barriers.__contains__)
+
+
+def recomputed(stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties) -> list[JaxprEqn]:
+    """The equations of the stages `before` that this one should run again, so that less is stored for it."""
+    homes = {eqn: number for number, other in enumerate(before) if other.is_open for eqn in other.eqns}
+    earlier = list(homes)
     own = {var for eqn in stage for var in eqn.outvars}
     needed = [var for eqn in stage for var in variables(eqn.invars) if var not in own]
-    together = cuts.compared_extremes([*earlier, *stage])
     lookups = [eqn for eqn in earlier if kind_of(eqn) == Kind.GATHER]
     linear = [eqn for eqn in earlier if kind_of(eqn) == Kind.VIEW or eqn.primitive.name in ("add", "sub")]
     rows = descendants(linear, (eqn.outvars[0] for eqn in lookups))
     if not any(map(is_indexing, stage)) and descendants(earlier, rows).isdisjoint(needed):
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
-    stored_steps = cuts.origins(list(filter(cuts.ranks, earlier)), makers)
+    once = set(ties.once)
+    together: set[Var] = set()  # Copies that are made again, from one version of what they copy.
 
     def storing(var: Var) -> float:
         return cuts.NEVER if var in together and var in makers else cost.SAVED_BYTE * cost.saved_bytes(var)
 
     def computing(eqn: JaxprEqn) -> float:
-        if eqn.primitive.name == "custom_jvp_call" and eqn not in stored_steps:  # Such as `relu`.
+        if eqn.primitive.name == "custom_jvp_call" and eqn not in once:  # Such as `relu`.
             return cost.CACHED_BYTE * sum(map(cost.nbytes, eqn.outvars))
         is_dear = kind_of(eqn) in (None, Kind.SCATTER) and together.isdisjoint(eqn.outvars)
-        if is_dear or eqn in stored_steps:
+        if is_dear or eqn in once:
             return cuts.NEVER / 1e3
         is_moved = kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
         return cost.work(eqn) * (_MOVED_PRODUCT if is_moved else 1)
@@ -102,9 +113,31 @@ def recomputed(stage: Sequence[JaxprEqn], earlier: Sequence[JaxprEqn]) -> list[J
     while True:
         chosen = cuts.cheapest_cut(needed, makers, lambda eqn: variables(eqn.invars), storing, computing)
         again = [eqn for eqn in earlier if eqn in chosen]
-        if not (torn := _torn_steps(again, earlier, needed) - stored_steps):
+        torn = _torn_ties(ties.plain, [*again, *stage], makers, homes)
+        copies = {var for tie in torn for var in tie.copies} - together
+        origins = {eqn for tie in torn if together.issuperset(tie.copies) for eqn in tie.origins}
+        stored = origins if copies else origins | _torn_steps(again, earlier, needed)
+        if not copies and stored <= once:
             return again
-        stored_steps |= torn
+        together |= copies
+        once |= stored
+
+
+def _torn_ties(
+    ties: Sequence[Tie], piece: Sequence[JaxprEqn], makers: Makers, homes: Mapping[JaxprEqn, int]
+) -> list[Tie]:
+    """Those of a piece of the program whose operands might come from two versions of one value."""
+    here = set(piece)
+    read = {var for eqn in piece for var in variables(eqn.invars)}
+    made = {var for eqn in piece for var in eqn.outvars}
+
+    def is_torn(tie: Tie) -> bool:
+        stored = [makers[var] for var in tie.copies - made if var in makers]
+        is_given = not read.isdisjoint(tie.copies - made)
+        versions = {None if eqn in here else homes.get(eqn) for eqn in tie.origins}
+        return len(versions | {homes[eqn] for eqn in stored if is_given}) > 1
+
+    return [tie for tie in ties if tie.eqn in here and is_torn(tie)]
 
 
 def _torn_steps(

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 
 import jgather
 from jgather._fuse import lowering
+from jgather._jaxpr import walking
 from tests.fuse.comparing import assert_same, fates, graph, propagate
 from tests.lowering import temporary_bytes
 
@@ -196,6 +197,54 @@ def test_every_half_precision_maximum_finds_its_winners(dtype, by_segment, any_s
     shift = np.zeros((40, 3), dtype)
     for gradient in (jgather.fuse(jax.grad(loss)), jax.grad(jgather.fuse(loss))):
         assert np.asarray(gradient(shift), np.float32).sum() == pytest.approx(15, abs=0.1)
+
+
+LARGEST = {
+    "sort": lambda x: jnp.sort(x)[:, -1:],
+    "top_k": lambda x: lax.top_k(x, 1)[0],
+    "loop": lambda x: lax.map(jnp.max, x)[:, None],
+    "checkpoint": jax.checkpoint(lambda x: x.max(1, keepdims=True)),
+    "pooling": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 16), (1, 16), "VALID"),
+}
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", LARGEST)
+def test_a_value_equals_the_copy_that_a_sort_or_a_loop_hands_on(name):
+    def farthest(x, neighbours):
+        offsets = x[neighbours] - x[:, None]
+        distances = jnp.sqrt((offsets * offsets).sum(-1) + 1e-6)
+        is_far = ~(distances < LARGEST[name](distances))
+        return (is_far[..., None] * offsets * jnp.exp(-distances / 8)[..., None]).sum(1)
+
+    rng = np.random.default_rng(0)
+    args = rng.standard_normal((4000, 8), np.float32), rng.integers(0, 4000, (4000, 16), np.int32)
+    assert jgather.fuse(farthest)(*args).any(1).all()
+
+
+@pytest.mark.parametrize("loses", [jnp.less, lambda term, peak: term - peak < 0])
+@pytest.mark.parametrize("barrier", [lambda x: x, lax.optimization_barrier])
+def test_a_tie_holds_however_each_region_rounds(loses, barrier, monkeypatch):
+    errors = iter(np.arange(0, -1e-4, -4e-6, dtype=np.float32))
+
+    def evaluate(jaxpr, *operands):
+        error = next(errors)
+        step = lambda eqn, xs: [
+            x + error if "dot" in eqn.primitive.name else x for x in walking.bind(eqn, xs)
+        ]
+        return walking.evaluate(jaxpr, *operands, step=step)
+
+    def loss(x):
+        terms = (x[senders] * x[receivers]) @ w
+        masked = jnp.where(barrier(x[senders]) > -2, lax.stop_gradient(terms), -9)
+        peaks = jax.ops.segment_max(masked, receivers, 60)
+        return (jnp.where(loses(terms, peaks[receivers]), 0, terms**2) * barrier(peaks)[senders]).sum()
+
+    monkeypatch.setattr(lowering, "RULES", ())
+    monkeypatch.setattr(lowering, "evaluate", evaluate)
+    x, w = np.split(np.random.default_rng(0).standard_normal((76, 16), np.float32), [60])
+    senders, receivers = np.arange(480) * 7 % 60, np.arange(480) // 8
+    assert_same(jax.jit(jax.grad(jgather.fuse(loss)))(x), jax.jit(jax.grad(loss))(x), 1e-4)
 
 
 @pytest.mark.optimized

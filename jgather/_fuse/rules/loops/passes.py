@@ -12,6 +12,7 @@ from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
 from jgather._fuse.analysis.cuts import Makers
 from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.analysis.ties import ties_in
 from jgather._jaxpr.walking import variables
 
 
@@ -43,7 +44,7 @@ def schedule(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> Sched
     makers = {var: eqn for eqn in eqns if not region.is_sink(eqn) for var in eqn.outvars}
     # Half precision is rounded where it is stored, so what follows from it may differ between passes.
     is_repeatable &= not any(is_half(var.aval.dtype) for var in makers)  # type: ignore[attr-defined]
-    together = set() if is_repeatable else cuts.compared_extremes(eqns)
+    together = set() if is_repeatable else {var for tie in ties_in(eqns).plain for var in tie.copies}
     once = set() if is_repeatable else _computed_once(region, eqns, makers)
     rounded = _rounded(region, eqns, makers)
 
