@@ -128,6 +128,17 @@ def test_wild_coordinates(boundary, method, backend):
     assert_right(case._replace(coords=coords), backend=backend)
 
 
+def test_far_points_wrap_on_an_axis_whose_length_float32_rounds(backend):
+    size, rng = 2**24 + 3, np.random.default_rng(0)
+    coords = np.float32(rng.uniform(-2, 2, 97) * 2.0 ** np.arange(31, 128))
+    cells, grid = [int(x) % size for x in coords], np.zeros(size, np.uint8)
+    grid[cells] = 1 + np.arange(len(cells))
+    options = {"boundary": "wrap", "backend": backend}
+    assert interpolate(grid, coords[:, None], **options).tolist() == grid[cells].tolist()
+    deposited = deposit(np.zeros(size, np.float32), coords[:, None], grid[cells], **options)
+    assert np.array_equal(deposited, grid)
+
+
 def test_fill_keeps_the_edge_apart_from_what_is_outside(backend):
     options = {"boundary": "fill", "backend": backend}
     assert interpolate([np.inf, 1, np.nan], [[-1.5], [3.0]], **options).tolist() == [0, 0]

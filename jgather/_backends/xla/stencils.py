@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgather._base.canonical import size_vector
+from jgather._base.canonical import is_static, size_vector
 from jgather._base.grids import PRIMES, GridCall, period_of
 
 Taps = tuple[Any, ...]  # A corner's tap on each axis: an int, or an array that meets the points.
 Orders = tuple[int, ...]  # How often each axis's share is differentiated.
+
+_BITS_IN_A_STEP = 18  # Of a long division. float32 finds so short a quotient to within a tenth.
 
 
 def total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -35,6 +37,7 @@ class Stencil:
         self._ones = jnp.ones_like(self._fractions[0])
         # Many corners have each of these.
         self._shares, self._cells = functools.cache(self._find_shares), functools.cache(self._find_cells)
+        self._wrapped = functools.cache(self._find_wrapped)
 
     def spread(self, x: jax.Array) -> jax.Array:
         """A number for each point, ready to meet its channels."""
@@ -115,13 +118,40 @@ class Stencil:
             return _saturated(centres) + step  # If this overflows, it is still outside.
         if boundary == "clip":
             return jnp.clip(_saturated(centres), -step, size - 1 - step) + step
-        period = jnp.asarray(period_of(boundary, self._call.sizes[axis]), jnp.int32)
-        near = jnp.where(jnp.abs(centres) < 2.0**31, centres, lax.rem(centres, period.astype(centres.dtype)))
-        cell = near.astype(jnp.int32) % period - (period - step % period)  # In this order nothing overflows.
+        period = jnp.asarray(self._period(axis), jnp.int32)
+        cell = self._wrapped(axis) - (period - step % period)  # In this order nothing overflows.
         cell = jnp.where(cell < 0, cell + period, cell)
         if boundary == "wrap":
             return cell
         return jnp.where(cell < size, cell, period - int(boundary == "reflect") - cell)
+
+    def _period(self, axis: int) -> Any:
+        return period_of(self._call.boundary, self._call.sizes[axis])
+
+    def _find_wrapped(self, axis: int) -> jax.Array:
+        """The cell that the taps lie around, within the axis's first period."""
+        centres, length = self._centres[axis], self._period(axis)
+        period, digits = jnp.asarray(length, jnp.int32), jnp.finfo(centres.dtype).nmant + 1
+        if digits >= 31 or (is_static((length,)) and length <= 2**digits):
+            far = lax.rem(centres, period.astype(centres.dtype)).astype(jnp.int32)
+        else:
+            far = _congruent(centres, period)
+        return jnp.where(jnp.abs(centres) < 2.0**31, centres.astype(jnp.int32), far) % period
+
+
+def _congruent(centres: jax.Array, period: jax.Array) -> jax.Array:
+    """For large float32 numbers: int32 ones with the same remainders, by a period that float32 would round.
+
+    This is long division. Each quotient is estimated in floats, closely enough that what is left fits int32,
+    where the overflows of the two products cancel.
+    """
+    mantissa, exponent = jnp.frexp(centres)
+    rest = (mantissa * 2**24).astype(jnp.int32) % period
+    for done in range(24, jnp.finfo(np.float32).maxexp, _BITS_IN_A_STEP):
+        factor = jnp.int32(1) << jnp.clip(exponent - done, 0, _BITS_IN_A_STEP)
+        quotient = jnp.round(rest.astype(np.float32) * factor.astype(np.float32) / period.astype(np.float32))
+        rest = rest * factor - quotient.astype(jnp.int32) * period
+    return rest
 
 
 def _pick(choices: list[jax.Array], tap: Any) -> jax.Array:
