@@ -107,23 +107,40 @@ def _deposit(call: GridCall, site: Site, scatter: Callable[..., jax.Array]) -> j
     if call.is_empty:
         return grid
     inner_axes = 0 if site.platform == "cpu" and _has_many_terms(call) else _group_axes(call)
-    outer_axes, inner = call.depth - inner_axes, _digits(call, 0, 0)
-    if inner_axes:
-        # A group's corners become the last axis of the points.
-        axis, lookups = call.coords.ndim - 1, (*call.coords.shape[:-1], call.spline.taps**inner_axes)
-        coords, values, directions = jax.tree.map(
-            lambda x: jnp.expand_dims(x, axis), (call.coords, call.values, call.directions)
-        )
-        call = replace(call, coords=coords, values=values, directions=directions)
-        inner = _digits(call, lax.broadcasted_iota(jnp.int32, lookups, axis), inner_axes)
+    outer_axes = call.depth - inner_axes
+    group = _corner_by_corner if site.platform == "cpu" else _point_by_point
 
     def add(outer: Taps, grid: jax.Array) -> jax.Array:
-        stencil, taps = Stencil(call), (*outer, *inner)
-        terms = weighted(stencil.spread(stencil.weight(taps)), call.values.astype(call.wide))
-        ids = jnp.where(stencil.spread(stencil.is_finite)[..., None], stencil.ids(taps), -1)
+        ids, terms = group(call, outer, inner_axes)
         return scatter(grid, ids, terms, call.plan, "sum", call.grid is None and not outer, site)
 
     return _for_each(call, outer_axes, add, grid.astype(call.wide) if outer_axes else grid).astype(dtype)
+
+
+def _corner_by_corner(call: GridCall, outer: Taps, axes: int) -> tuple[jax.Array, jax.Array]:
+    """A group's ids and terms, with its corners before the points, along which a CPU then vectorises."""
+    stencil, inner = Stencil(call), itertools.product(range(call.spline.taps), repeat=axes)
+    corners = [_corner(stencil, (*outer, *taps)) for taps in inner]
+    ids, weights = (jnp.stack(parts, call.plan.axis) for parts in zip(*corners, strict=True))
+    return ids, weighted(weights, jnp.expand_dims(call.values, call.plan.axis).astype(call.wide))
+
+
+def _point_by_point(call: GridCall, outer: Taps, axes: int) -> tuple[jax.Array, jax.Array]:
+    """The same with the corners after the points, so that neighbouring threads add to neighbouring cells."""
+    axis, lookups = call.coords.ndim - 1, (*call.coords.shape[:-1], call.spline.taps**axes)
+    coords, values, directions = jax.tree.map(
+        lambda x: jnp.expand_dims(x, axis), (call.coords, call.values, call.directions)
+    )
+    call = replace(call, coords=coords, values=values, directions=directions)
+    inner = _digits(call, lax.broadcasted_iota(jnp.int32, lookups, axis), axes)
+    ids, weights = _corner(Stencil(call), (*outer, *inner))
+    return ids, weighted(weights, values.astype(call.wide))
+
+
+def _corner(stencil: Stencil, taps: Taps) -> tuple[jax.Array, jax.Array]:
+    """Its ids and its weights."""
+    ids = jnp.where(stencil.spread(stencil.is_finite)[..., None], stencil.ids(taps), -1)
+    return ids, stencil.spread(stencil.weight(taps))
 
 
 def _has_many_terms(call: GridCall) -> bool:

@@ -12,6 +12,8 @@ namespace {
 constexpr float kAlmostHalf = 0x1.fffffep-2f;
 // Between these, a half can be added to a negative coordinate exactly, and a cell fits an int32.
 constexpr float kLowest = -0x1p22f, kHighest = 0x1.fffffep30f;
+// Cells that a core's own cache holds beside the points need not be asked for.
+constexpr uint64_t kCachedBytes = 256 << 10;
 
 // The nearest cells on one axis. Only under kClip are all of them in the grid.
 template <Boundary kBoundary>
@@ -38,6 +40,7 @@ struct Missing {
 template <int kDepth, Boundary kBoundary>
 Missing find_cells(const Interior& __restrict grid, const float* coords, int32_t* __restrict offsets) {
   const float* const cells = grid.cells;
+  const bool is_cached = grid.slab_size * sizeof(float) <= kCachedBytes;
   Missing missing{};
   JGATHER_ROLLED
   for (int i = 0; i < kPoints; i += N) {
@@ -45,9 +48,16 @@ Missing find_cells(const Interior& __restrict grid, const float* coords, int32_t
     load_unzipped(coords + i * kDepth, axes);
     Words offset{};
     Ints is_near = ~Ints{}, margins{};  // Negative if any is.
+    if constexpr (kBoundary != Boundary::kWrap) {
+      // One test for all axes. A sum is no less than any of its terms, and keeps a NaN.
+      Floats distance = (Floats)((Ints)axes[0] & INT32_MAX);
+      JGATHER_UNROLLED
+      for (int axis = 1; axis < kDepth; ++axis) distance += (Floats)((Ints)axes[axis] & INT32_MAX);
+      is_near = distance <= kHighest;
+    }
     JGATHER_UNROLLED
     for (int axis = 0; axis < kDepth; ++axis) {
-      is_near &= (axes[axis] >= kLowest) & (axes[axis] <= kHighest);
+      if (kBoundary == Boundary::kWrap) is_near &= (axes[axis] >= kLowest) & (axes[axis] <= kHighest);
       const Ints cell = nearest_cells<kBoundary>((Floats)((Ints)axes[axis] & is_near), grid.last[axis]);
       if (kBoundary != Boundary::kClip) margins |= cell | (Ints)(grid.last[axis] - (Words)cell);
       offset += (Words)cell * uint32_t(grid.strides[axis]);
@@ -58,6 +68,7 @@ Missing find_cells(const Interior& __restrict grid, const float* coords, int32_t
     store<N>(offsets + i, (Ints)offset | is_unwanted);
     asm(""
         : "+m"(*reinterpret_cast<int32_t (*)[N]>(offsets + i)));  // Taking them from lanes would be slower.
+    if (is_cached) continue;
     JGATHER_UNROLLED
     for (int k = 0; k < N; ++k) prefetch(cells, offsets[i + k] * int64_t{sizeof(float)});
   }
