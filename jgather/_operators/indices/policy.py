@@ -86,7 +86,9 @@ class Policy:
         if self.padding_index is None:
             return ids
         xp, mark = _namespace(ids), padding_mark(dtype)
-        return xp.where(self.is_padding(tuples)[..., None], mark, xp.maximum(ids, mark + 1))
+        ids = xp.maximum(ids, mark + 1)
+        # XLA does not vectorise a `where` here, and a differentiated `scan` would store its marks.
+        return ids - (ids - mark) * self.is_padding(tuples)[..., None].astype(dtype)
 
     def marks_padding(self, ids: jax.Array) -> jax.Array:
         """Which of the ids from `to_ids` were padding."""
