@@ -28,9 +28,12 @@ def pack_mask(bits: jax.Array, row_shape: Shape) -> jax.Array:
 
 def unpack_mask(mask: jax.Array, row_shape: Shape) -> jax.Array:
     *edges, length = mask.shape
+    width = math.prod(row_shape)
+    if length == 1:  # With no reshaping of bits, XLA tests a row's as one vector.
+        places = jax.lax.broadcasted_iota(jnp.int32, (*edges, width), len(edges))
+        return (mask.astype(jnp.int32) & (1 << places) != 0).reshape(*edges, *row_shape)
     places = jax.lax.broadcasted_iota(jnp.uint8, (*mask.shape, 8), mask.ndim)
     bits = ((mask[..., None] >> places) & 1 == 1).reshape(*edges, 8 * length)
-    width = math.prod(row_shape)
     return jax.lax.pad(bits, False, [(0, 0, 0)] * len(edges) + [(0, width - 8 * length, 0)]).reshape(
         *edges, *row_shape
     )

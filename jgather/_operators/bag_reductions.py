@@ -24,7 +24,7 @@ _LIGHT_BITS = 24  # The magnitudes of a light bag's weights add up to fewer, whi
 def reduce_bags(sums: EdgeCall, reduce: Reduce) -> jax.Array:
     """The bags that `sums` would add up, reduced by `reduce` instead. An empty one gives 0."""
     dtype = sums.result.dtype
-    if jnp.issubdtype(dtype, jnp.inexact) or (reduce == "sum" and dtype == sums.wide != np.bool_):
+    if jnp.issubdtype(dtype, jnp.inexact) or (not reduce.endswith("mean") and dtype == sums.wide != np.bool_):
         return _reduce_numbers(sums, reduce)
     exact = replace(sums, poison=False)
     if dtype == np.bool_:

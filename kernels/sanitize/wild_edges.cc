@@ -78,7 +78,8 @@ class RandomCall {
     for (size_t at = 0; at < expected.size(); ++at) {
       const double x = actual[at], y = expected[at], rounding = bytes_of(dtype) == 2 ? 0x1p-8 : 0;
       const bool overflows = dtype == Dtype::kFloat16 && std::abs(y) > 65000;
-      const bool is_close = std::abs(x - y) <= rounding * std::abs(y) + 2e-5 * largest;
+      const bool is_close =
+          dtype != Dtype::kInt32 && std::abs(x - y) <= rounding * std::abs(y) + 2e-5 * largest;
       require(x == y || is_close || overflows || (x != x && y != y), "the result is right", seed_);
     }
   }
@@ -137,7 +138,7 @@ class RandomCall {
     if (p_.operation == Operation::kSum && wide == Dtype::kFloat32) {
       p_.target_dtype = pick({wide, wide, Dtype::kBfloat16, Dtype::kFloat16});
     }
-    if (p_.operation == Operation::kSum && p_.source_dtype == Dtype::kInt32 && !p_.has_mask && flip()) {
+    if (p_.reduces() && p_.source_dtype == Dtype::kInt32 && !p_.has_mask && flip()) {
       p_.weights_dtype = p_.target_dtype = Dtype::kInt32;
       p_.poison = p_.mean = false;
     }
@@ -209,8 +210,11 @@ class RandomCall {
     const Numbers weights = p_.has_weights ? read(inputs_[kWeights], p_.weights_dtype) : Numbers();
     const int64_t width = p_.width();
     const Operation operation = p_.operation;
-    const double identity = operation == Operation::kMax   ? -INFINITY
-                            : operation == Operation::kMin ? INFINITY
+    const bool is_whole = p_.target_dtype == Dtype::kInt32;
+    const double lowest = is_whole ? double{INT32_MIN} : -INFINITY,
+                 highest = is_whole ? double{INT32_MAX} : INFINITY;
+    const double identity = operation == Operation::kMax   ? lowest
+                            : operation == Operation::kMin ? highest
                                                            : 0;
     Numbers result(
         p_.reduces() ? p_.target_rows * width : p_.edges * (operation == Operation::kDot ? p_.heads : width),

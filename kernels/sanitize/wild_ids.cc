@@ -39,6 +39,7 @@ constexpr Kind kKinds[] = {
     {Operation::kSum, Dtype::kInt32, Dtype::kInt32, 4, 4, false},
     {Operation::kProd, Dtype::kFloat32, Dtype::kFloat32, 4, 4, false},
     {Operation::kMax, Dtype::kBfloat16, Dtype::kBfloat16, 2, 2, false},
+    {Operation::kMax, Dtype::kInt32, Dtype::kInt32, 4, 4, false},
     {Operation::kMin, Dtype::kFloat64, Dtype::kFloat64, 8, 8, false},
 };
 

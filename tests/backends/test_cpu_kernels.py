@@ -125,6 +125,12 @@ def test_every_reduction_and_float_type(operation, dtype):
     check(make_problem(operation, dtype, rows=40, lookups=90, width=31))
 
 
+@pytest.mark.parametrize("operation", ["max", "min"])
+@pytest.mark.parametrize("shape", ["scalars", "large table"])
+def test_extremes_of_integers(operation, shape):
+    check(make_problem(operation, "int32", **SHAPES[shape]))
+
+
 @pytest.mark.parametrize("operation", ["gather", "set"])
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "uint32", "complex64", "complex128"])
 def test_copies_of_every_element_size(operation, dtype):
@@ -295,7 +301,7 @@ def test_bits_do_not_depend_on_the_number_of_threads(threads):
     ("operation", "dtype", "shape", "reason"),
     [
         ("sum", "complex64", {}, "no CPU kernel for sum on complex64"),
-        ("max", "int32", {}, "no CPU kernel for max on int32"),
+        ("prod", "int32", {}, "no CPU kernel for prod on int32"),
         ("gather", "int4", {}, "no CPU kernel for gather on int4"),
         ("sum", "float32", {"batch": 2**11, "rows": 2**20}, "fewer than 2**31"),
         ("sum", "float32", {"lookups": 2**20, "width": 2**11, "per_column": True}, "fewer than 2**31"),

@@ -1,6 +1,7 @@
 """What `gather_reduce` means, on every back end."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,48 @@ def test_narrow_rows_in_no_order(width):
     )
     case.policy = {"mode": "fill", "padding_index": 0}
     assert_matches_reference(case, backend="native")
+
+
+@pytest.mark.parametrize(
+    ("grouping", "size", "rows", "width", "heads", "reduce", "dtype"),
+    [
+        ("last axis", 5, 8, (1,), (), "sum", np.float32),
+        ("offsets", 3, 8, (3,), (), "max", np.float32),
+        ("offsets", 40, 8, (2, 1), (2,), "mean", np.float32),
+        ("offsets", 2, 60_000, (7,), (7,), "min", np.float32),
+        ("last axis", 3, 8, (2, 3), (2,), "max", np.float16),
+    ],
+)
+def test_many_bags_of_narrow_rows(grouping, size, rows, width, heads, reduce, dtype):
+    case = make_bags(
+        np.random.default_rng(0), grouping, reduce, True, rows, 1200 // size, size, width, dtype, heads
+    )
+    assert_matches_reference(case, 2**-9 if dtype == np.float16 else 1e-5, backend="native")
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+@pytest.mark.parametrize("width", [3, 21])
+def test_extremes_of_integers_span_int32(reduce, width, backend):
+    rng = np.random.default_rng(0)
+    data = rng.integers(-(2**31), 2**31, (9, width), np.int32)
+    data[:2] = [[-(2**31)], [2**31 - 1]]
+    ids, weights = rng.integers(9, size=(40, 3), dtype=np.int32), rng.integers(-2, 3, (40, 3), np.int32)
+    ids[:4], weights[:2] = [[0], [1], [-1], [9]], 1
+    expected = getattr(np, reduce)(data[ids % 9] * weights[..., None], 1)
+    expected[2:4] = [[0], [-(2**31)]]
+    order, bags = rng.permutation(120), np.arange(120) // 3
+
+    def each_grouping(ids, weights):
+        run = partial(gather_reduce, data, reduce=reduce, padding_index=-1, backend=backend)
+        flat, own = ids.ravel(), weights.ravel()
+        return (
+            run(ids, weights=weights),
+            run(flat, weights=own, offsets=np.arange(0, 120, 3)),
+            run(flat[order], weights=own[order], segment_ids=bags[order], num_segments=40),
+        )
+
+    np.testing.assert_array_equal(jax.jit(each_grouping)(ids, weights), [expected] * 3)
+    assert bool(kernels_in(each_grouping, ids, weights)) == (backend == "native")
 
 
 HEADS = [

@@ -26,6 +26,7 @@ _SOURCES = {
 _TINY = (1024, 2**14)  # Edges and work.
 _ROWS_PER_RARE_EDGE = 3
 _NARROW_WIDTH = 8
+_MASKED_WIDTH = 32  # XLA unpacks the mask of a wider row slowly.
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
 
 
@@ -34,9 +35,9 @@ def refusal(problem: EdgeProblem) -> str | None:
     if isinstance(reason := calling.load(), str):
         return reason
     call = _narrow_end_first(problem.call)
-    is_plain_sum = call.operation == "sum" and call.digit is None
+    only_reduces = call.result_role == "target" and call.digit is None
     if call.source.dtype.name not in _SOURCES.get(call.wide.name, ()) or (
-        call.wide == np.int32 and not is_plain_sum
+        call.wide == np.int32 and not only_reduces
     ):
         return f"there is no CPU kernel for this {call.operation} of {call.source.dtype} in {call.wide}"
     if max(math.prod(call.edges.shape), math.prod(call.row_shape)) >= MAX_COUNT:
@@ -94,13 +95,16 @@ def is_sparse_scatter(call: EdgeCall) -> bool:
 
 
 def _is_a_product(call: EdgeCall) -> bool:
-    """Whether each element of the result is a single term, in a narrow row."""
-    if math.prod(call.row_shape) > _NARROW_WIDTH or call.edges.mask is not None:
-        return False
+    """Whether each element of the result is a single term, of a kind that XLA computes quickly."""
+    edges, width = call.edges, math.prod(call.row_shape)
+    is_narrow = width <= _NARROW_WIDTH and edges.mask is None
     if call.operation == "dot":
-        return call.heads_shape == call.row_shape
-    has_own_rows = not call.edges.target.has_index and len(call.edges.target.axes) == len(call.edges.shape)
-    return call.operation == "sum" and has_own_rows and not is_half(call.source.dtype)
+        return is_narrow and call.heads_shape == call.row_shape
+    has_own_rows = not edges.target.has_index and len(edges.target.axes) == len(edges.shape)
+    if call.operation != "sum" or not has_own_rows or is_half(call.source.dtype):
+        return False
+    only_repeats_rows = not edges.source.has_index and not call.plan.stands_alone
+    return is_narrow or (only_repeats_rows and (edges.mask is None or width <= _MASKED_WIDTH))
 
 
 def _narrow_end_first(call: EdgeCall) -> EdgeCall:
@@ -136,9 +140,9 @@ def _call(call: EdgeCall, start: str) -> jax.Array:
     is_readable = is_half(weights_dtype) and call.source.dtype in (weights_dtype, np.float32)
     weights_dtype = weights_dtype if is_per_column and is_readable else call.wide
     if weights is not None:
-        weights = jnp.broadcast_to(weights.reshape(*edges.shape, *call.heads_shape), spread).astype(
-            weights_dtype
-        )
+        if heads_shape != call.heads_shape:
+            weights = jnp.broadcast_to(weights.reshape(*edges.shape, *call.heads_shape), spread)
+        weights = weights.astype(weights_dtype)
     fields = {
         "operation": calling.OPERATIONS.index(call.operation),
         "source_dtype": DTYPES.index("float32" if call.packing else call.source.dtype.name),

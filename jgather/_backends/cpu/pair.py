@@ -58,6 +58,9 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
     if _fits_a_compiled_loop(problem):
         return "XLA compiles a loop of so few updates into one function, which a kernel would prevent"
+    is_integer_extreme = problem.operation in ("max", "min") and problem.table_dtype.kind == "i"
+    if is_integer_extreme and problem.outer == 1 and (problem.per_column or problem.width <= 2):
+        return "XLA compares rows of one or two integers faster"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
     elements = math.prod(problem.values_shape)

@@ -84,18 +84,23 @@ void sum_heads(const Terms& terms, Links links, const void* block, void* result)
   }
 }
 
-template <typename W>
-void divide(void* row, int64_t width, int64_t count) {
-  for_each_vector<W>(width, [row = static_cast<W*>(row), count](auto lanes, int64_t at) JGATHER_INLINE {
-    store<lanes()>(row + at, load<lanes()>(row + at) / static_cast<W>(count));
-  });
+template <typename W, int kWidth>
+void divide(void* tile, int64_t any_width, const int32_t* counts, int64_t rows) {
+  const int64_t width = kWidth ? kWidth : any_width;
+  for (int64_t i = 0; i < rows; ++i) {
+    W *const row = static_cast<W*>(tile) + i * width, count = counts[i] + (counts[i] == 0);
+    for_each_vector<W>(width, [=](auto lanes, int64_t at) JGATHER_INLINE {
+      store<lanes()>(row + at, load<lanes()>(row + at) / count);
+    });
+  }
 }
 
 template <typename W>
 BlockLoops typed_loops(const EdgeProblem& problem) {
   return {for_fixed_width(problem.width(), [](auto width) { return &mask<W, width()>; }),
           for_fixed_width(problem.width(), [](auto width) { return &find_winners<W, width()>; }),
-          for_fixed_width(problem.head_width, [](auto width) { return &sum_heads<W, width()>; }), divide<W>};
+          for_fixed_width(problem.head_width, [](auto width) { return &sum_heads<W, width()>; }),
+          for_fixed_width(problem.width(), [](auto width) { return &divide<W, width()>; })};
 }
 
 }  // namespace

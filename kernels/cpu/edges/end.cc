@@ -55,6 +55,23 @@ Entries End::decode(Decode decode_ids, Range edges, Entry* entries) const {
   return {entries, edges.size()};
 }
 
+bool End::find_rows(Range edges, uint32_t* __restrict rows, int32_t* __restrict has_row) const {
+  const int64_t count = edges.size();
+  if (!has_ids()) {
+    for (int64_t i = 0; i < count; ++i) rows[i] = by_run_.divide(edges.begin + i), has_row[i] = -1;
+    return true;
+  }
+  const int32_t* const ids = index_ + edges.begin;
+  const uint32_t bound = rows_, wrap = wrap_;
+  int32_t all = -1;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t row = count_from_start(ids[i], wrap);
+    all &= has_row[i] = -(row < bound);
+    rows[i] = row & has_row[i];
+  }
+  return all;
+}
+
 int64_t End::count_with_rows(Range edges) const {
   return std::count_if(
       index_ + edges.begin, index_ + edges.end,

@@ -13,7 +13,8 @@ class End {
   int64_t rows() const { return rows_; }
   bool has_ids() const { return indexing_ == Indexing::kIds; }
   const int32_t* ids() const { return index_; }
-  Ids as_slice() const { return {index_, rows_, wrap_, 1, edges_, rows_, 1}; }
+  // For runs, it has no data, and the lookups of one row.
+  Ids as_slice() const { return {index_, rows_, wrap_, 1, has_ids() ? edges_ : run(), rows_, 1}; }
 
   // The same end with ids in place of offsets, so that `row` works.
   End without_offsets(const Threads& threads, Scratch& scratch) const;
@@ -31,6 +32,9 @@ class End {
 
   // Writes an entry for each of `edges` that has a row.
   Entries decode(Decode decode_ids, Range edges, Entry* entries) const;
+
+  // Writes the row of each of `edges`, or 0, and whether it has one. Returns whether all do.
+  bool find_rows(Range edges, uint32_t* rows, int32_t* has_row) const;
 
   // For an end with ids.
   int64_t count_with_rows(Range edges) const;

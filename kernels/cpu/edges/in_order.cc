@@ -15,6 +15,7 @@ constexpr int64_t kMaxListsPerBlock = 256;
 constexpr int64_t kSumBlock = 256;
 constexpr int64_t kMinChunkSize = 1024;
 constexpr int64_t kMaxListChunks = 512;
+constexpr int64_t kLongList = 16;  // Shorter lists of narrow rows do not repay a mispredicted end.
 
 class InOrder {
  public:
@@ -71,8 +72,38 @@ class InOrder {
     return left.begin;
   }
 
+  void reduce_narrow(const NarrowLists& lists, char* tile) const {
+    const NarrowLoops& loops = job_.narrow_loops;
+    const Range edges{lists.begin, lists.ends[lists.count - 1]};
+    uint32_t rows[kBlock + kMaxLookahead];
+    int32_t has_row[kBlock + kMaxLookahead];
+    const bool keeps_all = job_.source.find_rows(edges, rows, has_row);
+    if (!keeps_all) job_.note_missing_source();
+    std::fill_n(rows + edges.size(), kMaxLookahead, 0);
+    std::fill_n(has_row + edges.size(), 3, 0);
+    if (!loops.reduce_each) {
+      const Range coming{edges.end, std::min(edges.end + kMaxLookahead, edges_)};
+      job_.source.find_rows(coming, rows + edges.size(), has_row + edges.size());
+    }
+    const bool affords_branches = !starts_ || edges.size() >= kLongList * lists.count;
+    alignas(kCacheLine) char block[NarrowLoops::kBlockBytes];
+    for (int64_t done = 0; done < width_; done += loops.piece) {
+      const int64_t column = std::min(done, width_ - loops.piece);  // The last piece may overlap.
+      char* const piece = tile + column * sizeof(float);
+      if (affords_branches && loops.reduce_each) {
+        loops.reduce_each(job_.terms, lists, rows, keeps_all ? nullptr : has_row, column, piece);
+        continue;
+      }
+      loops.read(job_.terms, edges, rows, column, block);
+      if (job_.problem.has_mask) loops.mask(job_.terms, edges, column, block);
+      if (!keeps_all) loops.leave_out(has_row, edges.size(), block);
+      (affords_branches ? loops.fold_each : loops.fold_running)(block, lists, width_, piece);
+    }
+  }
+
   // Reduces `count` lists that hold at most kBlock edges, from `begin` on.
   void reduce(int64_t begin, const uint32_t* ends, int64_t count, char* tile) const {
+    if (job_.narrow_loops.piece) return reduce_narrow({begin, ends, count}, tile);
     // The edges that follow are decoded too, so that their rows can be prefetched.
     const Range edges{begin, std::min<int64_t>(ends[count - 1] + kMaxLookahead, edges_)};
     Entry block[kBlock + 2 * kMaxLookahead];
@@ -129,11 +160,13 @@ class InOrder {
 
   // After the lists have been reduced, when it is known whether any of their edges may be missing.
   void divide_by_counts(Range lists, char* tile) const {
-    for (int64_t list = lists.begin; list < lists.end; ++list, tile += row_bytes_) {
-      const int64_t kept =
-          job_.misses_a_source ? job_.source.count_with_rows(edges_of(list)) : edges_of(list).size();
-      if (kept > 1) job_.block_loops.divide(tile, width_, kept);
+    int32_t counts[kMaxListsPerBlock];
+    const bool may_miss = job_.misses_a_source;
+    for (int64_t list = lists.begin; list < lists.end; ++list) {
+      counts[list - lists.begin] =
+          may_miss ? job_.source.count_with_rows(edges_of(list)) : edges_of(list).size();
     }
+    job_.block_loops.divide(tile, width_, counts, lists.size());
   }
 
   // Writes a block of short lists, or one long one, from the front of `lists`. Returns the next list.

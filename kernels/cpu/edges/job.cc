@@ -87,7 +87,7 @@ void pair_ends(const EdgeJob& job, Scratch& scratch) {
 
 // Stands in for a scatter's values: each entry is a row of the tile and an edge.
 void combine_entries(const EdgeJob& job, const Job& scatter, char* tile, Range columns, Entries entries) {
-  if (job.loops.add_narrow && job.source.has_ids()) {
+  if (job.loops.add_narrow) {
     if (job.loops.add_narrow(job.terms, job.source.as_slice(), entries, tile)) job.note_missing_source();
     return;
   }
@@ -182,6 +182,8 @@ EdgeJob::EdgeJob(const EdgeProblem& problem, const Buffers& buffers, const Machi
       loops(source_loops(problem, machine.instructions)),
       block_loops(for_instruction_set(
           machine.instructions, [&](auto set) { return jgather::block_loops<decltype(set)>(problem); })),
+      narrow_loops(for_instruction_set(
+          machine.instructions, [&](auto set) { return jgather::narrow_loops<decltype(set)>(problem); })),
       output(static_cast<char*>(buffers.output)) {}
 
 std::vector<int64_t> EdgeFamily::buffer_bytes(const EdgeProblem& problem) {

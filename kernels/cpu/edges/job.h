@@ -27,6 +27,7 @@ struct EdgeJob {
   const Terms terms;
   const SourceLoops loops;
   const BlockLoops block_loops;
+  const NarrowLoops narrow_loops;
   char* const output;
   mutable std::atomic<bool> misses_a_source = false;
 };

@@ -65,8 +65,32 @@ struct SourceLoops {
   Step decode = nullptr;
   // Does the work of `add` for rows of a few elements, where making links would take as long again. Each
   // entry is a row of the tile and an edge. Returns whether any edge lacked a source row. Null for other
-  // kinds.
+  // kinds. If `sources` has no data, each row of the source has `sources.lookups` edges in turn.
   bool (*add_narrow)(const Terms& terms, const Ids& sources, Entries entries, void* tile) = nullptr;
+};
+
+// Consecutive rows of a result, each of which reduces the edges up to its end. They have at most kBlock
+// edges.
+struct NarrowLists {
+  int64_t begin;
+  const uint32_t* ends;
+  int64_t count;
+};
+
+// Steps that take a piece of each row, of at most four columns, through a block with a term for each edge.
+struct NarrowLoops {
+  static constexpr int64_t kBlockBytes = (kBlock + 4) * 16;
+
+  int64_t piece;  // 0 if the problem has no such loops.
+  void (*read)(const Terms& terms, Range edges, const uint32_t* rows, int64_t column, void* block);
+  void (*mask)(const Terms& terms, Range edges, int64_t column, void* block);
+  void (*leave_out)(const int32_t* is_kept, int64_t count, void* block);  // Reads up to three more flags.
+  // Both write the same rows. The first has a branch for each list, and the second more work for each edge.
+  void (*fold_each)(void* block, const NarrowLists& lists, int64_t width, void* tile);
+  void (*fold_running)(void* block, const NarrowLists& lists, int64_t width, void* tile);
+  // All the steps up to `fold_each`, with no block. Null for rarer kinds. `is_kept` is null if all are.
+  void (*reduce_each)(const Terms& terms, const NarrowLists& lists, const uint32_t* rows,
+                      const int32_t* is_kept, int64_t column, void* tile);
 };
 
 // The steps that follow `read`.
@@ -74,7 +98,7 @@ struct BlockLoops {
   Step mask;
   void (*find_winners)(const Terms& terms, Links links, Range columns, const void* block, void* result);
   void (*sum_heads)(const Terms& terms, Links links, const void* block, void* result);
-  void (*divide)(void* row, int64_t width, int64_t count);  // For a mean.
+  void (*divide)(void* tile, int64_t width, const int32_t* counts, int64_t rows);  // For a mean.
 };
 
 template <typename Instructions>
@@ -86,6 +110,9 @@ SourceLoops dot_loops(const EdgeProblem& problem);
 // The loops for a quantised source, from those for the same problem with a source of floats.
 template <typename Instructions>
 SourceLoops packed_loops(const EdgeProblem& problem, SourceLoops of_floats);
+
+template <typename Instructions>
+NarrowLoops narrow_loops(const EdgeProblem& problem);
 
 template <typename Instructions>
 BlockLoops block_loops(const EdgeProblem& problem);

@@ -27,7 +27,7 @@ struct EdgeProblem {
   // clang-format off
   JGATHER_FIELDS(
     Operation operation;
-    Dtype source_dtype;   // float64 if the target is, and int32 if that is, which is only for sums.
+    Dtype source_dtype;   // float64 if the target is, and int32 if that is, which is only to reduce.
     Dtype weights_dtype;  // Wide, or if `head_width` is 1 also half: the source's, or any beside float32.
     Dtype target_dtype;   // Wide, or also: for a sum any half precision, and for a dot the source's.
     int64_t code_bits;    // 8 or 4 if the source is quantised, and its dtype then float32. Otherwise 0.

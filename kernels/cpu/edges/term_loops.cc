@@ -1,5 +1,5 @@
 // The loops that read an edge's term, for sums, extremes and winners, compiled once for each instruction set.
-#include "common/reducers.h"
+#include "common/integer_extremes.h"
 #include "terms.h"
 
 namespace jgather {
@@ -95,7 +95,7 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
 }
 
 // Nothing is prefetched, so this is for a source and a tile that the cache holds.
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kInRuns>
 bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* tile) {
   using W = Wide<T>;
   static constexpr int kStep = 4;
@@ -105,13 +105,15 @@ bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* t
   const W* const weights = static_cast<const W*>(terms.weights);
   const int32_t* const ids = sources.data;
   const uint32_t bound = sources.bound, wrap = sources.wrap, edge_mask = terms.weights_step ? UINT32_MAX : 0;
+  const Divider by_run(sources.lookups);
   bool misses_a_source = false;
   const auto add_some = [&](auto count, const Entry* own) JGATHER_INLINE {
     uint32_t targets[kStep], rows[kStep];
     bool keeps_all = true;
     for (int k = 0; k < count(); ++k) {
       targets[k] = own[k].row;
-      keeps_all &= (rows[k] = ids[own[k].lookup]) < bound;
+      rows[k] = kInRuns ? by_run.divide(own[k].lookup) : ids[own[k].lookup];
+      keeps_all &= kInRuns || rows[k] < bound;
     }
     const auto add_term = [&](int k, const T* row, W weight) JGATHER_INLINE {
       W* to = static_cast<W*>(tile) + int64_t{targets[k]} * kWidth;
@@ -206,7 +208,7 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
           Unit::read(row + offset(k), vectors);
           for (int v = 0; v < kVectors; ++v) {
             if (!std::is_same_v<Weighting, Unweighted>) vectors[v] *= weights[k][entry->lookup * step];
-            totals[k][v] = Op::combine(totals[k][v], vectors[v]);
+            totals[k][v] = accumulate<Op>(totals[k][v], vectors[v]);
           }
         }
       }
@@ -235,9 +237,11 @@ Reduce reduce_wide(int64_t width) {
 
 template <typename Op, typename T, int N>
 Reduce reduce_narrow(int64_t width) {
-  if constexpr (N > 1) {
+  // Narrower rows of single precision have the loops of narrow_loops.cc.
+  if constexpr (N > (sizeof(Wide<T>) == 4 ? 4 : 1)) {
     if (width < N) return reduce_narrow<Op, T, N / 2>(width);
   }
+  if (width < N) return nullptr;
   return reduce_wide<Op, T, ByEdge, Single<T, N>, (N > 1 ? 2 : 1)>(width);
 }
 
@@ -260,7 +264,8 @@ Reduce find_reduce(const EdgeProblem& problem) {
     }
     return reduce_wide<Op, T, ByEdge, EvenAndOdd, (kSums ? 4 : 2)>(width);
   } else {
-    if (width < kLanes<T>) return reduce_narrow<Op, T, kLanes<T> / 2>(width);
+    constexpr int kHalf = sizeof(Wide<T>) == 4 && kLanes<T> == 4 ? 4 : kLanes<T> / 2;
+    if (width < kLanes<T>) return reduce_narrow<Op, T, kHalf>(width);
     return reduce_wide<Op, T, ByEdge, Full, (kSums && std::is_same_v<T, float> ? 8 : 4)>(width);
   }
 }
@@ -304,16 +309,16 @@ Step find_add(const EdgeProblem& problem) {
   return nullptr;
 }
 
-template <typename T>
+template <typename T, bool kInRuns>
 decltype(SourceLoops::add_narrow) find_add_narrow(const EdgeProblem& problem) {
   constexpr int64_t kCachedBytes = 1 << 20;
   const int64_t bytes =
       (problem.source_rows * sizeof(T) + problem.target_rows * sizeof(Wide<T>)) * problem.width();
   if (problem.heads > 1 || problem.has_mask || bytes > kCachedBytes) return nullptr;
-  if (problem.width() == 1) return add_narrow<T, 1>;
-  if (problem.width() == 2) return add_narrow<T, 2>;
-  if (problem.width() == 3) return add_narrow<T, 3>;
-  return problem.width() == 4 ? add_narrow<T, 4> : nullptr;
+  if (problem.width() == 1) return add_narrow<T, 1, kInRuns>;
+  if (problem.width() == 2) return add_narrow<T, 2, kInRuns>;
+  if (problem.width() == 3) return add_narrow<T, 3, kInRuns>;
+  return problem.width() == 4 ? add_narrow<T, 4, kInRuns> : nullptr;
 }
 
 template <typename T>
@@ -321,12 +326,19 @@ SourceLoops typed_loops(const EdgeProblem& problem) {
   SourceLoops loops{find_read<T>(problem), nullptr, nullptr, nullptr};
   if (problem.operation == Operation::kSum) {
     loops.add = find_add<T>(problem);
-    if constexpr (!kIsAsFloat<T>) loops.add_narrow = find_add_narrow<T>(problem);
+    if (problem.source_indexing != Indexing::kRuns) {
+      if constexpr (!kIsAsFloat<T>) loops.add_narrow = find_add_narrow<T, false>(problem);
+    } else if constexpr (std::is_same_v<T, float>) {
+      loops.add_narrow = find_add_narrow<T, true>(problem);
+    }
     loops.reduce = find_reduce<Sum, T>(problem);
   }
   if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
     if (problem.operation == Operation::kMax) loops.reduce = find_reduce<Max, T>(problem);
     if (problem.operation == Operation::kMin) loops.reduce = find_reduce<Min, T>(problem);
+  } else if constexpr (std::is_same_v<T, uint32_t>) {
+    if (problem.operation == Operation::kMax) loops.reduce = find_reduce<IntegerMax, T>(problem);
+    if (problem.operation == Operation::kMin) loops.reduce = find_reduce<IntegerMin, T>(problem);
   }
   return loops;
 }

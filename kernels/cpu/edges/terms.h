@@ -3,7 +3,7 @@
 
 #include "common/masks.h"
 #include "common/memory.h"
-#include "common/simd.h"
+#include "common/reducers.h"
 #include "loops.h"
 
 namespace jgather {
@@ -63,6 +63,20 @@ auto for_fixed_width(int64_t width, Visit visit) {
   if (width == 4) return visit(std::integral_constant<int, 4>{});
   if (width == 8) return visit(std::integral_constant<int, 8>{});
   return visit(std::integral_constant<int, 0>{});
+}
+
+// `Op::combine`, in fewer steps that wait for `total`. A NaN stays one, but may change its bits.
+template <typename Op, typename V>
+JGATHER_INLINE inline V accumulate(V total, V term) {
+  using Bits = decltype(total == term);
+  if constexpr (std::is_same_v<Op, Min>) {
+    return (V)((Bits)(total < term ? total : term) | (Bits)(term < total ? term : total));
+  } else if constexpr (std::is_same_v<Op, Max>) {
+    const Bits one = (Bits)(total > term ? total : term), other = (Bits)(term > total ? term : total);
+    return (V)((one & other) | (total != total) | (term != term));
+  } else {
+    return Op::combine(total, term);
+  }
 }
 
 // How many edges ahead rows are prefetched. The hardware cannot guess where they lie.

@@ -2,8 +2,8 @@
 #include "loops.h"
 
 #include "common/decode.h"
+#include "common/integer_extremes.h"
 #include "common/memory.h"
-#include "common/reducers.h"
 
 namespace jgather {
 namespace {
@@ -192,22 +192,20 @@ Loops float_loops(const Problem& problem) {
 
 template <>
 Loops scatter_loops<ThisInstructionSet>(const Problem& problem) {
+  // They are held unsigned, so that overflow wraps as it does in XLA.
+  const bool has_integers = problem.table_dtype == Dtype::kInt32 && problem.values_dtype == Dtype::kInt32;
   switch (problem.operation) {
     case Operation::kGather:
     case Operation::kSet:
       return typed_loops<Overwrite, uint8_t>();
     case Operation::kSum:
-      // Unsigned, so that overflow wraps as it does in XLA.
-      if (problem.table_dtype == Dtype::kInt32 && problem.values_dtype == Dtype::kInt32) {
-        return typed_loops<Sum, uint32_t>();
-      }
-      return float_loops<Sum>(problem);
+      return has_integers ? typed_loops<Sum, uint32_t>() : float_loops<Sum>(problem);
     case Operation::kProd:
       return float_loops<Prod>(problem);
     case Operation::kMax:
-      return float_loops<Max>(problem);
+      return has_integers ? typed_loops<IntegerMax, uint32_t>() : float_loops<Max>(problem);
     case Operation::kMin:
-      return float_loops<Min>(problem);
+      return has_integers ? typed_loops<IntegerMin, uint32_t>() : float_loops<Min>(problem);
     default:
       return {};
   }
