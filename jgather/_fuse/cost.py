@@ -47,6 +47,9 @@ BYTE = 0.04  # To write one, and read it again.
 CACHED_BYTE = 0.02
 SAVED_BYTE = 0.3  # The same, when the choice is to store or to recompute: memory counts too.
 BOUNDED_BYTE = 2.0  # And when `memory=` has asked for little to be stored.
+# Bytes. To store fewer, no matrix product is run again: if no rule then takes it, XLA may run it twice.
+LEAST_SAVED_BY_PRODUCTS = 2**24
+MOVED_PRODUCT = 1 / 16  # Of a product with looked-up rows, whose work will probably move to the table.
 CALL = 15_000  # To start a kernel, or one turn of a loop. The edge kernels start sooner.
 MULTIPLY_ADD = 0.02
 

@@ -105,7 +105,7 @@ class _Outliner:
             if stage.is_open:
                 results = [var for eqn in stage.eqns for var in eqn.outvars if var in needed]
                 old = _in_order(stage.eqns, results)
-                again = staging.recomputed(old, stages[:number], ties)
+                again = staging.recomputed(old, stages[:number], ties, self._options.memory)
                 new = self._as_region(_in_order([*again, *old], results), results) or old
             else:
                 old, new = stage.eqns, [self._within(eqn) for eqn in stage.eqns]

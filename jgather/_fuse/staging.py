@@ -6,7 +6,7 @@ regions, where JAX transforms it as ever, and what needs its results comes in a 
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
@@ -19,7 +19,6 @@ from jgather._jaxpr.access import is_indexing
 from jgather._jaxpr.walking import descendants, live_equations, variables
 
 _ELEMENTWISE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY)
-_MOVED_PRODUCT = 1 / 16  # Of a product with looked-up rows, whose work will probably move to the table.
 
 
 class Stage(NamedTuple):
@@ -83,7 +82,9 @@ def ties_of(stages: Sequence[Stage]) -> Ties:
     return ties_in([eqn for stage in stages for eqn in stage.eqns], barriers.__contains__)
 
 
-def recomputed(stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties) -> list[JaxprEqn]:
+def recomputed(
+    stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties, memory: int | None
+) -> list[JaxprEqn]:
     """The equations of the stages `before` that this one should run again, so that less is stored for it."""
     homes = {eqn: number for number, other in enumerate(before) if other.is_open for eqn in other.eqns}
     earlier = list(homes)
@@ -96,6 +97,9 @@ def recomputed(stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties) -
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
     once = set(ties.once)
+    at_stake = sum(cost.nbytes(var) for var in set(needed) if var in makers)
+    if memory is None and at_stake < cost.LEAST_SAVED_BY_PRODUCTS:
+        once.update(eqn for eqn in earlier if kind_of(eqn) == Kind.PRODUCT and _is_by_a_matrix(eqn))
     together: set[Var] = set()  # Copies that are made again, from one version of what they copy.
 
     def storing(var: Var) -> float:
@@ -108,7 +112,7 @@ def recomputed(stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties) -
         if is_dear or eqn in once:
             return cuts.NEVER / 1e3
         is_moved = kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
-        return cost.work(eqn) * (_MOVED_PRODUCT if is_moved else 1)
+        return cost.work(eqn) * (cost.MOVED_PRODUCT if is_moved else 1)
 
     while True:
         chosen = cuts.cheapest_cut(needed, makers, lambda eqn: variables(eqn.invars), storing, computing)
@@ -123,19 +127,30 @@ def recomputed(stage: Sequence[JaxprEqn], before: Sequence[Stage], ties: Ties) -
         once |= stored
 
 
+def _is_by_a_matrix(product: Any) -> bool:
+    return cost.multiply_adds(product) >= cost.NARROWEST_MOVE * max(x.aval.size for x in product.invars)
+
+
 def _torn_ties(
     ties: Sequence[Tie], piece: Sequence[JaxprEqn], makers: Makers, homes: Mapping[JaxprEqn, int]
 ) -> list[Tie]:
     """Those of a piece of the program whose operands might come from two versions of one value."""
     here = set(piece)
-    read = {var for eqn in piece for var in variables(eqn.invars)}
-    made = {var for eqn in piece for var in eqn.outvars}
+    made = {var: eqn for eqn in piece for var in eqn.outvars}
 
     def is_torn(tie: Tie) -> bool:
-        stored = [makers[var] for var in tie.copies - made if var in makers]
-        is_given = not read.isdisjoint(tie.copies - made)
-        versions = {None if eqn in here else homes.get(eqn) for eqn in tie.origins}
-        return len(versions | {homes[eqn] for eqn in stored if is_given}) > 1
+        on_the_way = tie.copies.union(*(eqn.outvars for eqn in tie.origins))
+        versions: set[int | None] = set()  # The stage that stored each, or None for this piece's own.
+        seen, waiting = set(), variables(tie.eqn.invars)
+        while waiting:
+            if (var := waiting.pop()) in seen or var not in on_the_way:
+                continue
+            seen.add(var)
+            if var in made and var in tie.copies:
+                waiting += variables(made[var].invars)
+            elif var in made or var in makers:
+                versions.add(None if var in made else homes[makers[var]])
+        return len(versions) > 1
 
     return [tie for tie in ties if tie.eqn in here and is_torn(tie)]
 

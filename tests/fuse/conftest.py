@@ -35,6 +35,7 @@ def any_size(monkeypatch, on_cpu):
         "TILE_BYTES": 1,
         "BYTES_PER_THREAD": 1,
         "CALL": 0,
+        "LEAST_SAVED_BY_PRODUCTS": 0,
         "NARROWEST_MATRIX": 2,
         "ROWS_PER_MATRIX": 0,
         "NARROWEST_MOVE": 0,
