@@ -117,6 +117,8 @@ class RandomCall {
     choose_end(p_.target_indexing, p_.target_rows, p_.target_wraps);
     // Enough edges for each row of a large result that they may be sorted.
     if (seed_ % 64 == 16 && p_.width() >= 80) p_.edges = 6 * (p_.target_rows = 270000 / p_.width());
+    // Enough narrow ones that many threads partition them.
+    if (seed_ % 64 == 32 && p_.width() >= 3 && p_.width() <= 8) p_.edges = 6 * (p_.target_rows = 24000);
     const bool sums = p_.operation == Operation::kSum;
     p_.has_mask = (sums || p_.operation == Operation::kDot) && random_() % 4 == 0;
     p_.poison = p_.reduces() && p_.source_indexing == Indexing::kIds && random_() % 4 == 0;

@@ -1,4 +1,5 @@
 // Runs wild ids through every method of the pair, to be built with sanitizers.
+#include <atomic>
 #include <set>
 
 #include "harness.h"
@@ -43,24 +44,89 @@ constexpr Kind kKinds[] = {
     {Operation::kMin, Dtype::kFloat64, Dtype::kFloat64, 8, 8, false},
 };
 
-void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::set<Method>& methods) {
+Problem make_problem(std::mt19937_64& random, const Shape& shape, const Kind& kind) {
   const bool gathers = kind.operation == Operation::kGather,
              in_place = !gathers && shape.lookups < shape.rows;
   const Start start = kind.onto_zeros ? Start::kEmpty : in_place ? Start::kInPlace : Start::kTable;
   const bool wrap_negative = random() % 2;
-  const Problem problem{kind.operation, kind.table_dtype, kind.values_dtype, kind.table_bytes,
-                        shape.batch,    shape.outer,      shape.rows,        shape.lookups,
-                        shape.width,    shape.per_column, wrap_negative,     start,
-                        kMaxThreads};
+  return {kind.operation, kind.table_dtype, kind.values_dtype, kind.table_bytes, shape.batch,   shape.outer,
+          shape.rows,     shape.lookups,    shape.width,       shape.per_column, wrap_negative, start,
+          kMaxThreads};
+}
+
+std::vector<Bytes> make_inputs(std::mt19937_64& random, const Problem& problem, const Kind& kind) {
   const std::vector<int64_t> sizes = PairFamily::buffer_bytes(problem);
-  std::vector<Bytes> inputs{as_bytes(wild_ids(random, sizes[0] / 4, shape.rows)),
+  std::vector<Bytes> inputs{as_bytes(wild_ids(random, sizes[0] / 4, problem.rows)),
                             random_numbers(random, sizes[1], kind.value_bytes)};
-  if (start != Start::kEmpty) inputs.push_back(random_numbers(random, sizes[2], kind.table_bytes));
+  if (problem.start != Start::kEmpty) inputs.push_back(random_numbers(random, sizes[2], kind.table_bytes));
+  return inputs;
+}
+
+void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::set<Method>& methods) {
+  const Problem problem = make_problem(random, shape, kind);
+  const std::vector<Bytes> inputs = make_inputs(random, problem, kind);
   checked_result<PairFamily>(problem, inputs, &shape - kShapes);
   if (kind.onto_zeros && kind.table_dtype == Dtype::kFloat32) {
     checked_result<HotSumsFamily>(problem, inputs, &shape - kShapes);
   }
   methods.insert(choose_method(Job(problem, {}, Threads(), InstructionSet::kBaseline)));
+}
+
+// Streams of several rounds, which many threads partition.
+constexpr Shape kLongShapes[] = {
+    {1, 1, 300000, 1000037, 1, false},
+    {1, 1, 30000, 140011, 12, false},
+    {2, 2, 100000, 90000, 7, false},
+};
+
+// The pair, noting whether it partitions.
+struct WatchedFamily : PairFamily {
+  static inline std::atomic<bool> has_partitioned;
+  static inline Partition partition;
+
+  static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch) {
+    Job job(problem,
+            {buffers.inputs[2], static_cast<const int32_t*>(buffers.inputs[0]), buffers.inputs[1],
+             buffers.output},
+            machine.threads, machine.instructions);
+    partition = job.loops.partition;
+    job.loops.partition = [](const Segment& segment, Entry* entries, Places& places) {
+      has_partitioned.store(true, std::memory_order_relaxed);
+      partition(segment, entries, places);
+    };
+    jgather::run(job, scratch);
+  }
+};
+
+// The popular id gives way to ranks in the first third of the ids, and to ascending ids in the second.
+void vary_ids(std::mt19937_64& random, Bytes& bytes, int64_t rows) {
+  int32_t* const ids = reinterpret_cast<int32_t*>(bytes.data());
+  const int64_t third = bytes.size() / sizeof(int32_t) / 3;
+  for (int64_t i = 0; i < third; ++i) {
+    if (ids[i] == rows / 2) ids[i] = random() % rows >> random() % 18;
+    ids[third + i] = i * rows / third;
+  }
+}
+
+void check_partitioned(std::mt19937_64& random, const Shape& shape, const Kind& kind, int64_t call) {
+  const Problem problem = make_problem(random, shape, kind);
+  std::vector<Bytes> inputs = make_inputs(random, problem, kind);
+  vary_ids(random, inputs[0], shape.rows);
+  const InstructionSet best = best_instruction_set(), middle = std::min(InstructionSet::kAvx2, best);
+  WatchedFamily::has_partitioned = false;
+  const Bytes expected = result_of<WatchedFamily>(problem, inputs, InstructionSet::kBaseline, 1);
+  require(result_of<WatchedFamily>(problem, inputs, best, 2) == expected, "2 threads give the bits of one",
+          call);
+  require(!WatchedFamily::has_partitioned, "two threads do not partition", call);
+  for (const int64_t threads : {int64_t{16}, kMaxThreads}) {
+    const InstructionSet instructions = threads == kMaxThreads ? best
+                                        : call % 4 < 2         ? InstructionSet::kBaseline
+                                                               : middle;
+    require(result_of<WatchedFamily>(problem, inputs, instructions, threads) == expected,
+            "16 and 64 give the bits of one", call);
+    require(WatchedFamily::has_partitioned.exchange(false), "16 and 64 threads partition", call);
+  }
+  print_digest(expected, Dtype::kBytes, call);
 }
 
 // The portable float16 conversions against the processor's own.
@@ -100,6 +166,10 @@ int main() {
   std::set<Method> methods;
   for (const Shape& shape : kShapes) {
     for (const Kind& kind : kKinds) check(random, shape, kind, methods);
+  }
+  for (const auto [shape, kind] :
+       {std::pair{0, 2}, {0, 5}, {0, 7}, {1, 1}, {1, 3}, {1, 4}, {1, 9}, {2, 3}, {2, 10}}) {
+    check_partitioned(random, kLongShapes[shape], kKinds[kind], 100 * (shape + 1) + kind);
   }
   const std::set<Method> all{Method::kGather, Method::kStreamed, Method::kInPlace, Method::kBucketed,
                              Method::kSparse};

@@ -26,8 +26,7 @@ class Accumulator {
   template <typename EntriesOf>
   void add(int64_t thread, char* tile, int64_t first_value, const Strides& strides, Range stream,
            int64_t step, EntriesOf entries_of) const {
-    const Loops& loops = job_.loops;
-    const int64_t width = strides.width, row_bytes = width * loops.tile_bytes;
+    const int64_t width = strides.width, row_bytes = width * job_.loops.tile_bytes;
     Entry* moved = reinterpret_cast<Entry*>(moved_from_[thread]);
     int64_t moved_count = 0;
     for (int64_t at = stream.begin; at < stream.end;) {
@@ -41,21 +40,31 @@ class Accumulator {
       if (picked.count == 0) continue;
       const Entry entry{picked.data->row, static_cast<uint32_t>(moved_count * strides.slices)};
       for (int64_t slice = 0; slice < strides.slices; ++slice) {
-        char* row = tile + (slice * strides.rows + entry.row) * row_bytes;
-        std::memcpy(moved_rows_[thread] + (entry.lookup + slice) * row_bytes, row, row_bytes);
-        loops.fill_identity(row, width);
+        set_aside(thread, entry.lookup + slice, tile + (slice * strides.rows + entry.row) * row_bytes, width);
       }
       moved[moved_count++] = entry;
     }
-    if (moved_count == 0) return;
-    loops.merge(tile, moved_rows_[thread], {moved, moved_count},
-                {width, width, strides.slices, strides.rows, 1});
+    add_back(thread, tile, {moved, moved_count}, {width, width, strides.slices, strides.rows, 1});
   }
 
   void add(int64_t thread, char* tile, int64_t first_value, int64_t width, const Entry* entries,
            Range stream) const {
     add(thread, tile, first_value, {width, job_.width}, stream, stream.size(),
         [entries](Range range) { return Entries{entries + range.begin, range.size()}; });
+  }
+
+  // The steps of `add`, for threads that share a stream, and with it one thread's slot.
+  int64_t stretch() const { return stretch_; }
+
+  void set_aside(int64_t slot, int64_t place, char* row, int64_t width) const {
+    const int64_t bytes = width * job_.loops.tile_bytes;
+    std::memcpy(moved_rows_[slot] + place * bytes, row, bytes);
+    job_.loops.fill_identity(row, width);
+  }
+
+  // Each entry has a row, and its place in the slot.
+  void add_back(int64_t slot, char* tile, Entries moved, const Strides& strides) const {
+    if (moved.count > 0) job_.loops.merge(tile, moved_rows_[slot], moved, strides);
   }
 
  private:

@@ -25,7 +25,11 @@ constexpr int64_t kFreshRowsPerRow = 4;  // A pass that reads no table is so muc
 }  // namespace
 
 Loops find_loops(const Problem& problem, InstructionSet instructions) {
-  return for_instruction_set(instructions, [&](auto set) { return scatter_loops<decltype(set)>(problem); });
+  return for_instruction_set(instructions, [&](auto set) {
+    Loops loops = scatter_loops<decltype(set)>(problem);
+    loops.partition = partition_loop<decltype(set)>();
+    return loops;
+  });
 }
 
 Job::Job(const Problem& problem, const Operands& operands, const Threads& available,
@@ -36,7 +40,7 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
   rows = problem.rows * columns;
   lookups = problem.lookups * columns;
   width = problem.width / columns * (problem.table_dtype == Dtype::kBytes ? problem.element_bytes : 1);
-  threads = available.for_bytes(slices * touched_rows() * row_bytes());
+  threads = available.for_bytes(touched_bytes());
   ids = {operands.ids, problem.rows, problem.wrap_negative ? problem.rows : 0, columns, lookups,
          rows,         problem.outer};
   table = static_cast<const char*>(start == Start::kInPlace ? operands.output : operands.table);

@@ -34,6 +34,7 @@ struct Job {
   int64_t row_bytes() const { return width * loops.tile_bytes; }
   // The rows of values and of the table that one slice reads or writes in full.
   int64_t touched_rows() const { return lookups + (start == Start::kInPlace ? 0 : rows); }
+  int64_t touched_bytes() const { return slices * touched_rows() * row_bytes(); }
   // Whether the output can be its own tile, for which the arithmetic must be in the table's type.
   bool direct() const { return loops.tile_bytes == loops.table_bytes && !adds_table_last; }
   // Whether a row's small values would be rounded away if they were added to it one by one.
@@ -50,6 +51,11 @@ struct Job {
     const int64_t extra_bytes = (2 - direct()) * rows * row_bytes();
     return mergeable() && lookups >= rows * (row_bytes() <= 8 ? 1 : 2) &&
            extra_bytes <= std::max(32 * (lookups + rows), lookups * width * loops.value_bytes / 8);
+  }
+
+  // A slice's other ids follow this one.
+  const int32_t* id_of(int64_t lookup) const {
+    return ids.data + lookup / lookups / ids.outer * lookups + lookup % lookups;
   }
 
   // The ids with each batch entry as one slice, for methods that order them once for all outer slices.

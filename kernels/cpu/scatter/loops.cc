@@ -79,6 +79,25 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
   for (; i < entries.count; ++i) add(entries.data[i]);
 }
 
+template <typename Op, typename T>
+void scatter_carried(void* any_tile, const void*, Entries entries, const Strides& strides) {
+  constexpr int64_t kStep = kCacheLine / sizeof(Entry);
+  T* const tile = static_cast<T*>(any_tile);
+  const auto add = [=](uint32_t row, const Entry& entry)
+                       JGATHER_INLINE { combine_into<Op, 1>(tile + row, load_bits<T, 1>(&entry.lookup)); };
+  const int64_t fetched = strides.far_tile ? entries.count - kPrefetchRows - kStep : -1;
+  int64_t i = 0;
+  for (; i + kStep <= entries.count; i += kStep) {
+    for (int64_t k = 0; i <= fetched && k < kStep; ++k)
+      prefetch(tile + entries.data[i + kPrefetchRows + k].row);
+    uint32_t rows[kStep];
+    for (int64_t k = 0; k < kStep; ++k) rows[k] = entries.data[i + k].row;
+    for (int64_t k = 0; k < kStep; ++k) add(rows[k], entries.data[i + k]);
+  }
+#pragma GCC unroll 1
+  for (; i < entries.count; ++i) add(entries.data[i].row, entries.data[i]);
+}
+
 // Common small widths get loops of their own. Copies count bytes, so for them these are larger numbers.
 template <typename Op, typename T, bool kPrefetches>
 auto loop_for_width(int64_t width) {
@@ -170,6 +189,7 @@ Loops typed_loops() {
     loops.fill_identity = fill_identity<Op, Tile>;
   }
   loops.scatter_cached = scatter<Op, Value, false>;
+  if constexpr (sizeof(Value) == sizeof(Entry::lookup)) loops.scatter_carried = scatter_carried<Op, Value>;
   if constexpr (kIsHalf<Table>) loops.scatter_rounding = scatter_rounding<Op, Table>;
   return loops;
 }

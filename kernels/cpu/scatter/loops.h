@@ -5,6 +5,7 @@
 
 #include "common/ids.h"
 #include "common/instructions.h"
+#include "partition.h"
 #include "problem.h"
 
 namespace jgather {
@@ -42,6 +43,9 @@ struct Loops {
   // For a half-precision table, and null for others: combines values straight into it, rounding each time.
   Scatter scatter_rounding = nullptr;
   Scatter scatter_cached = nullptr;  // For operands that are in the cache already.
+  // For single values of four bytes, and null for others: each entry holds its value in place of its lookup.
+  Scatter scatter_carried = nullptr;
+  Partition partition = nullptr;
 };
 
 template <typename Instructions>

@@ -3,12 +3,13 @@
 //
 // Work is shared in three ways. Slices are independent, and small ones are grouped. Many lookups into few
 // rows are cut into chunks with private tables, merged in a fixed order. If threads are still idle, each
-// takes a part of the rows and skips the lookups of other rows, which changes no row's order of additions
-// (row_parts.h).
+// takes a part of the rows, which changes no row's order of additions. A few such threads skip the lookups of
+// other rows (row_parts.h), and for more the lookups are partitioned first (partitioned.h).
 #include <algorithm>
 
 #include "accumulator.h"
 #include "job.h"
+#include "partitioned.h"
 #include "row_parts.h"
 
 namespace jgather {
@@ -73,22 +74,27 @@ class Streamed {
             group_bytes())),
         accumulator_(job, scratch, groups_.count() * chunks_ * max_parts(),
                      ceil_div(job.lookups * (groups_.share_ids() ? 1 : groups_.max_size()), chunks_),
-                     job.width * (groups_.share_ids() ? groups_.max_size() : 1)) {}
+                     job.width * (groups_.share_ids() ? groups_.max_size() : 1)),
+        partitioned_(job, accumulator_, scratch, streams(), longest(),
+                     per_stream(Threads(job.problem.max_threads).for_bytes(job.touched_bytes()))) {}
 
   void run() const {
-    const int64_t streams = groups_.count() * chunks_;
-    const int64_t parts = std::clamp<int64_t>(job_.threads.count() / streams, 1, max_parts());
-    job_.threads.for_each(streams * parts, [&](int64_t task, int64_t thread) {
-      add_chunk(task / parts / chunks_, task / parts % chunks_, task % parts, parts, thread);
-    });
-    if (chunks_ == 1) return;
+    if (const int64_t threads = per_stream(job_.threads); Partitioned::suits(job_, longest(), threads)) {
+      partitioned_.run(list_streams(), threads);
+      if (chunks_ == 1 && job_.direct()) return;
+    } else {
+      add_chunks();
+      if (chunks_ == 1) return;
+    }
     const int64_t pieces = ceil_div(group_bytes() * chunks_, kTaskBytes);
-    job_.threads.for_bytes(streams * group_bytes())
+    job_.threads.for_bytes(streams() * group_bytes())
         .for_each(groups_.count() * pieces,
                   [&](int64_t task, int64_t) { merge_chunks(task / pieces, task % pieces, pieces); });
   }
 
  private:
+  int64_t streams() const { return groups_.count() * chunks_; }
+  int64_t longest() const { return ceil_div(job_.lookups, chunks_); }  // Of one slice's streams.
   int64_t group_bytes() const { return groups_.max_size() * job_.rows * job_.row_bytes(); }
   int64_t spares_per_group() const { return chunks_ - job_.direct(); }
 
@@ -100,6 +106,11 @@ class Streamed {
     return std::clamp<int64_t>(worthwhile, 1, job_.rows);
   }
 
+  // The threads that could share a partitioned stream.
+  int64_t per_stream(const Threads& threads) const {
+    return groups_.max_size() > 1 ? 1 : std::min({threads.count() / streams(), job_.rows, kMaxParts});
+  }
+
   Range rows_of(int64_t group) const { return groups_[group] * job_.rows; }
 
   // The place of a row of the group, in the table of one of its chunks.
@@ -107,6 +118,24 @@ class Streamed {
     if (chunk == 0 && job_.direct()) return job_.output + row * job_.row_bytes();
     char* spare = spares_[(spare_by_thread_ ? thread : group) * spares_per_group() + chunk - job_.direct()];
     return spare + (row - rows_of(group).begin) * job_.row_bytes();
+  }
+
+  std::vector<Stream> list_streams() const {
+    std::vector<Stream> all;
+    for (int64_t group = 0; group < groups_.count(); ++group) {
+      const Range lookups = groups_[group] * job_.lookups, rows = rows_of(group);
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        all.push_back({lookups.part(chunk, chunks_), rows, locate(group, chunk, 0, rows.begin), chunk == 0});
+      }
+    }
+    return all;
+  }
+
+  void add_chunks() const {
+    const int64_t parts = std::clamp<int64_t>(job_.threads.count() / streams(), 1, max_parts());
+    job_.threads.for_each(streams() * parts, [&](int64_t task, int64_t thread) {
+      add_chunk(task / parts / chunks_, task / parts % chunks_, task % parts, parts, thread);
+    });
   }
 
   void add_chunk(int64_t group, int64_t chunk, int64_t part, int64_t parts, int64_t thread) const {
@@ -148,6 +177,7 @@ class Streamed {
   const bool spare_by_thread_;
   const Slots spares_;
   const Accumulator accumulator_;
+  const Partitioned partitioned_;
 };
 
 }  // namespace

@@ -1,0 +1,144 @@
+// The loop of partition.h, compiled once for each instruction set.
+#include "common/memory.h"
+#include "common/simd.h"
+#include "partition.h"
+
+namespace jgather {
+namespace {
+
+constexpr int kIdLanes = kVectorBytes / sizeof(int32_t), kVectors = 4;
+using Rows = Vector<int32_t, kIdLanes>;
+using Unsigned = Vector<uint32_t, kIdLanes>;
+using Bytes = Vector<uint8_t, kVectorBytes>;
+
+// Each step of a cursor waits for the one before, so this many blocks are placed at once, each with its own.
+constexpr int kInterleaved = 4;
+
+// A whole block's. A bad id lies at the last cut.
+void find_parts(const Segment& segment, const int32_t* ids, uint8_t* __restrict parts) {
+  const Unsigned bound = Unsigned{} + static_cast<uint32_t>(segment.cuts[segment.parts]);
+  for (int64_t at = 0; at < kBlock; at += kVectors * kIdLanes) {
+    Rows rows[kVectors], found[kVectors];
+#pragma GCC unroll 4
+    for (int i = 0; i < kVectors; ++i) {
+      if (i * kVectorBytes % kCacheLine == 0) prefetch(ids + at + i * kIdLanes, kBlock * sizeof(int32_t));
+      const Rows given = load_bits<int32_t, kIdLanes>(ids + at + i * kIdLanes);
+      const Unsigned row = (Unsigned)given + (segment.wrap & (Unsigned)(given >> 31));
+      rows[i] = (Rows)(row < bound ? row : bound);
+      found[i] = Rows{} + static_cast<int32_t>(segment.parts);
+    }
+    for (int64_t part = 1; part <= segment.parts; ++part) {
+      for (int i = 0; i < kVectors; ++i) found[i] += rows[i] < segment.cuts[part];
+    }
+    int32_t numbers[kVectors * kIdLanes];
+#pragma GCC unroll 4
+    for (int i = 0; i < kVectors; ++i) store<kIdLanes>(numbers + i * kIdLanes, found[i]);
+    for (int i = 0; i < kVectors * kIdLanes; ++i) parts[at + i] = numbers[i];
+  }
+}
+
+// In a whole block.
+int count_of(uint8_t part, const uint8_t* parts) {
+  Bytes counts{};
+  for (int64_t at = 0; at < kBlock; at += kVectorBytes) {
+    counts -= (Bytes)(load_bits<uint8_t, kVectorBytes>(parts + at) == part);
+  }
+  constexpr uint64_t kLowBytes = 0x00ff00ff00ff00ff;
+  uint64_t sum = 0;
+  for (int i = 0; i < kVectorBytes / 8; ++i) sum += ((Vector<uint64_t, kVectorBytes / 8>)counts)[i];
+  return ((sum & kLowBytes) + (sum >> 8 & kLowBytes)) * 0x0001000100010001 >> 48;
+}
+
+void make_entries(const Segment segment, Range lookups, Entry* __restrict entries) {
+  const int32_t* const ids = segment.ids + lookups.begin;
+  const uint32_t count = lookups.end - lookups.begin;
+  if (!segment.carried) {
+    const uint32_t first = segment.first_lookup + lookups.begin;
+    for (uint32_t i = 0; i < count; ++i) entries[i] = {count_from_start(ids[i], segment.wrap), first + i};
+    return;
+  }
+  for (uint32_t i = 0; i < count; ++i) {
+    uint32_t value;
+    std::memcpy(&value, segment.carried + (lookups.begin + i) * sizeof(value), sizeof(value));
+    entries[i] = {count_from_start(ids[i], segment.wrap), value};
+  }
+}
+
+// For a cache line of ids. A thread mostly takes the next segment next.
+JGATHER_INLINE inline void fetch_ahead(const Segment& segment, const Entry* entries, int64_t at) {
+  prefetch(segment.ids, (kSegment + at) * sizeof(int32_t));
+  if (segment.carried) prefetch(segment.carried, (kInterleaved * kBlock + at) * sizeof(uint32_t));
+  prefetch(entries, (kSegment + at) * sizeof(Entry));
+  prefetch(entries, (kSegment + at) * sizeof(Entry) + kCacheLine);
+}
+
+// For `kBlocks` blocks of `count` lookups each.
+template <int kBlocks>
+void place_blocks(const Segment segment, int64_t first, int64_t count, const uint8_t* parts,
+                  const Places& places, Entry* entries) {
+  Entry made[kBlocks * kBlock];
+  make_entries(segment, {first * kBlock, (first + kBlocks - 1) * kBlock + count}, made);
+  uint32_t cursors[kBlocks][kMaxParts + 1];
+  for (int block = 0; block < kBlocks; ++block) {
+    for (int64_t part = 0; part <= segment.parts; ++part) cursors[block][part] = places[first + block][part];
+  }
+  parts += first * kBlock;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) {
+    if (kBlocks == kInterleaved && i % 4 == 0) fetch_ahead(segment, entries, first * kBlock + i * kBlocks);
+    uint64_t own[kBlocks], place[kBlocks];
+#pragma GCC unroll 8
+    for (int block = 0; block < kBlocks; ++block) {
+      own[block] = parts[block * kBlock + i];
+      place[block] = cursors[block][own[block]];
+    }
+#pragma GCC unroll 8
+    for (int block = 0; block < kBlocks; ++block) cursors[block][own[block]] = place[block] + 1;
+#pragma GCC unroll 8
+    for (int block = 0; block < kBlocks; ++block) entries[place[block]] = made[block * kBlock + i];
+  }
+}
+
+void partition(const Segment& segment, Entry* entries, Places& places) {
+  alignas(kCacheLine) uint8_t parts[kSegment];
+  const int64_t whole_blocks = segment.count / kBlock, rest = segment.count % kBlock,
+                blocks = whole_blocks + (rest > 0);
+  for (int64_t part = 0; part <= segment.parts; ++part) places[0][part] = 0;
+  for (int64_t block = 0; block < blocks; ++block) {
+    int32_t padded[kBlock];
+    const int32_t* ids = segment.ids + block * kBlock;
+    if (block == whole_blocks) {
+      for (int64_t i = 0; i < kBlock; ++i) padded[i] = i < rest ? ids[i] : segment.cuts[segment.parts];
+      ids = padded;
+    }
+    find_parts(segment, ids, parts + block * kBlock);
+    for (int64_t part = 0; part <= segment.parts; ++part) {
+      places[block + 1][part] = places[block][part] + count_of(part, parts + block * kBlock);
+    }
+  }
+  for (int64_t part = 0, first = 0; part <= segment.parts; ++part) {
+    for (int64_t block = 0; block <= blocks; ++block) places[block][part] += first;
+    first = places[blocks][part];
+  }
+  const uint8_t first_part = parts[0];
+  // As most segments of sorted ids do, this one may lie in one part.
+  if (places[blocks][first_part] - places[0][first_part] == segment.count) {
+    return make_entries(segment, {0, segment.count}, entries);
+  }
+  int64_t block = 0;
+  for (; block + kInterleaved <= whole_blocks; block += kInterleaved) {
+    place_blocks<kInterleaved>(segment, block, kBlock, parts, places, entries);
+  }
+  for (; block < blocks; ++block) {
+    place_blocks<1>(segment, block, block < whole_blocks ? kBlock : rest, parts, places, entries);
+  }
+}
+
+}  // namespace
+
+template <>
+Partition partition_loop<ThisInstructionSet>() {
+  return partition;
+}
+
+}  // namespace jgather
