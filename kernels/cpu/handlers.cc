@@ -10,7 +10,7 @@
 #include "common/xla_threads.h"
 #include "edges/problem.h"
 #include "grids/problem.h"
-#include "programs/program.h"
+#include "programs/decoded.h"
 #include "rows/problem.h"
 #include "scatter/problem.h"
 #include "statistics/problem.h"
@@ -78,10 +78,9 @@ auto binding() {
 ffi::Error handle_program(ffi::ThreadPool pool, ffi::Span<const int64_t> words, ffi::RemainingArgs arguments,
                           ffi::RemainingRets results) {
   Recording recording;
-  const InstructionSet instructions = best_instruction_set();
-  programs::Program program;
-  const std::string flaw = programs::decode(words.begin(), words.size(), instructions, program);
-  if (!flaw.empty()) return ffi::Error::InvalidArgument(flaw);
+  const auto decoded = programs::find_or_decode(words.begin(), words.size());
+  if (!decoded->flaw.empty()) return ffi::Error::InvalidArgument(decoded->flaw);
+  const programs::Program& program = decoded->program;
 
   bool sizes_match =
       arguments.size() == program.input_bytes.size() && results.size() == program.outputs.size() + 1;
@@ -96,7 +95,7 @@ ffi::Error handle_program(ffi::ThreadPool pool, ffi::Span<const int64_t> words, 
     const ffi::AnyBuffer output = **results.get<ffi::AnyBuffer>(i);
     const int64_t bytes = output.size_bytes();
     sizes_match = i < program.outputs.size() ? bytes == program.outputs[i].given_bytes()
-                                             : bytes >= scratch_bytes(program);
+                                             : bytes >= decoded->scratch_bytes;
     outputs.push_back(static_cast<char*>(output.untyped_data()));
     advise_huge_pages(outputs.back(), bytes);
   }
@@ -105,8 +104,8 @@ ffi::Error handle_program(ffi::ThreadPool pool, ffi::Span<const int64_t> words, 
         "jgather: the edge program's arrays do not have the sizes that it names");
   }
   Scratch scratch(outputs.back());
-  run(program, inputs.data(), outputs.data(), {borrow_threads(pool, program.max_threads), instructions},
-      scratch);
+  run(program, inputs.data(), outputs.data(),
+      {borrow_threads(pool, program.max_threads), best_instruction_set()}, scratch);
   return ffi::Error::Success();
 }
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "harness.h"
-#include "programs/program.h"
+#include "programs/decoded.h"
 
 namespace jgather::programs {
 namespace {
@@ -275,6 +275,29 @@ Words damaged(std::mt19937_64& random, Words words) {
   return Words(words.begin(), words.end());
 }
 
+// Two threads ask for more programs than are kept.
+void check_kept_programs(std::mt19937_64& random) {
+  const Words words = Author(random).write(0);
+  const auto with_threads = [&](int64_t more) {
+    Words other = words;
+    other[2] = 1 + more;
+    const auto decoded = find_or_decode(other.data(), other.size());
+    require(decoded->flaw.empty() && decoded->program.max_threads == other[2],
+            "a program is found by its words");
+    return decoded;
+  };
+  const auto first = with_threads(0);
+  require(with_threads(0) == first, "a program is decoded once");
+  const auto ask_for_many = [&] {
+    for (int64_t i = 1; i < 100; ++i) with_threads(i);
+  };
+  std::thread other(ask_for_many);
+  ask_for_many();
+  other.join();
+  require(with_threads(0) != first && first->words.size() == words.size(),
+          "an old one lives only while it is used");
+}
+
 }  // namespace
 }  // namespace jgather::programs
 
@@ -294,6 +317,7 @@ int main() {
   }
   require(survivors > 0 && survivors < kPrograms * kDamagedEach,
           "some damaged programs run, and some do not");
+  check_kept_programs(random);
   std::printf("%d edge programs ran, and %d of %d damaged ones; the rest were refused\n", kPrograms,
               survivors, kPrograms * kDamagedEach);
 }

@@ -1,6 +1,7 @@
 #include "rounds.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/drift.h"
 #include "set_aside.h"
@@ -11,8 +12,9 @@ namespace {
 constexpr int64_t kRoundBytes = 256 << 10;  // Of one thread's terms. They stay in the second cache.
 constexpr int64_t kMostBlockBytes = 4 << 20;
 constexpr int64_t kMostTasksPerOwner = 4;
-constexpr int64_t kSamples = 256;  // Of one part's round.
-constexpr int64_t kRowCost = 8;    // Of finding a term's row, in columns.
+constexpr int64_t kClearingTasks = 8;  // For each owner. Some meet fresh pages, and take much longer.
+constexpr int64_t kSamples = 128;      // Of one part's round.
+constexpr int64_t kRowCost = 8;        // Of finding a term's row, in columns.
 
 // The first write to a huge page takes as long as several rounds, so no thread should meet many of them.
 void map_huge_pages(const std::vector<Memory>& all, const Threads& threads) {
@@ -44,11 +46,11 @@ bool Rounds::suit(const Program& program, int64_t threads) {
 Rounds::Rounds(const Program& program, Parts& parts, int64_t threads, Scratch& scratch)
     : program_(program), parts_(parts), owners_(threads / parts.count()) {
   const int64_t blocks_per_owner = std::max<int64_t>(kRoundBytes / program.term_bytes, 1);
-  const int64_t blocks = std::min(owners_ * blocks_per_owner, parts.most_blocks());
-  rounds_ = ceil_div(parts.most_blocks(), blocks);
-  tasks_per_owner_ = std::min(ceil_div(blocks, owners_), kMostTasksPerOwner);
+  round_blocks_ = std::min(owners_ * blocks_per_owner, parts.most_blocks());
+  rounds_ = ceil_div(parts.most_blocks(), round_blocks_);
+  tasks_per_owner_ = std::min(ceil_div(round_blocks_, owners_), kMostTasksPerOwner);
   samples_per_task_ = std::max<int64_t>(kSamples / (owners_ * tasks_per_owner_), 4);
-  terms_ = scratch.take_slots(2 * parts.count(), blocks * program.term_bytes);
+  terms_ = scratch.take_slots(2 * parts.count(), round_blocks_ * program.term_bytes);
 }
 
 void Rounds::run(const Threads& threads) {
@@ -56,17 +58,17 @@ void Rounds::run(const Threads& threads) {
   std::vector<Memory> fresh = parts_.copies_in_memory();
   fresh.push_back({terms_.data, 2 * parts_.count() * terms_.stride});
   map_huge_pages(fresh, threads);
-  // A thread starts with an owner's task, whose length is uncertain, and the short ones fill the gaps.
-  const int64_t group = 1 + tasks_per_owner_;
   for (int64_t round = 0; round <= rounds_; ++round) {
+    // A thread starts with an owner's task, whose length is uncertain, and the short ones fill the gaps.
+    const int64_t clearing = round == 0 ? kClearingTasks : 0, group = 1 + tasks_per_owner_ + clearing;
     threads.for_each(parts_.count() * owners_ * group, [&](int64_t task, int64_t thread) {
       flush_subnormals();
       const int64_t part = task / group / owners_, owner = task / group % owners_, turn = task % group;
-      if (turn > 0) {
+      if (turn > tasks_per_owner_) {
+        parts_.clear(part, owner * clearing + turn - tasks_per_owner_ - 1, owners_ * clearing);
+      } else if (turn > 0) {
         if (round < rounds_) list_terms(part, round, owner * tasks_per_owner_ + turn - 1, thread);
-      } else if (round == 0) {
-        parts_.clear(part, owner, owners_);
-      } else {
+      } else if (round > 0) {
         const Range rows = rows_of(part, round - 1, owner);
         reduce_terms(part, round - 1, rows);
         if (round == rounds_) parts_.add_back(part, rows);
@@ -76,7 +78,9 @@ void Rounds::run(const Threads& threads) {
 }
 
 Range Rounds::blocks_of(int64_t part, int64_t round) const {
-  return Range{0, parts_.blocks_in(part)}.part(round, rounds_);
+  // A round takes as long with an idle thread as without, so only the last is short.
+  const int64_t all = parts_.blocks_in(part);
+  return {std::min(round * round_blocks_, all), std::min((round + 1) * round_blocks_, all)};
 }
 
 void Rounds::list_terms(int64_t part, int64_t round, int64_t task, int64_t thread) {
@@ -117,11 +121,12 @@ void Rounds::sample(const char* terms, int64_t blocks, uint64_t seed, int64_t* r
 Range Rounds::rows_of(int64_t part, int64_t round, int64_t owner) const {
   std::vector<int64_t> rows = samples_[slot_of(part, round)];
   rows.erase(std::remove(rows.begin(), rows.end(), -1), rows.end());
+  auto unsorted = rows.begin();
   const auto start_of = [&](int64_t number) {
     if (number == 0) return int64_t{0};
     if (number == owners_ || rows.empty()) return program_.rows;
     const auto quantile = rows.begin() + rows.size() * number / owners_;
-    std::nth_element(rows.begin(), quantile, rows.end());
+    std::nth_element(std::exchange(unsorted, quantile), quantile, rows.end());
     return *quantile;
   };
   return {start_of(owner), start_of(owner + 1)};

@@ -32,7 +32,8 @@ class Rounds {
 
   const Program& program_;
   Parts& parts_;
-  int64_t owners_;  // Of each part.
+  int64_t owners_;        // Of each part.
+  int64_t round_blocks_;  // Of each part.
   int64_t rounds_;
   int64_t tasks_per_owner_;  // That list terms.
   int64_t samples_per_task_;

@@ -99,10 +99,15 @@ void reduce_terms(const Access& access, const Terms& terms, Range owned, char* o
     prefetch(table + ids[term] * width);
     if (kColumns >= 8 || kColumns == 0) prefetch(values + term * columns);
   };
+  const auto reduce_all = [&](int64_t total, auto term_of) JGATHER_INLINE {
+    constexpr int64_t kAhead = 56;  // Fetching a whole list first is slower.
+    int64_t i = 0;
+    for (; i < total && i < kAhead; ++i) fetch(term_of(i));
+    for (i = 0; i + kAhead < total; ++i) fetch(term_of(i + kAhead)), reduce(term_of(i));
+    for (; i < total; ++i) reduce(term_of(i));
+  };
   if (terms.head->are_valid && terms.head->least >= first && terms.head->greatest < owned.end) {
-    for (int64_t term = 0; term < count && term < kBatch; ++term) fetch(term);
-    for (int64_t term = 0; term < count; ++term) reduce(term);
-    return;
+    return reduce_all(count, [](int64_t term) JGATHER_INLINE { return term; });
   }
   // The owner's terms are found without a branch, which could not be predicted.
   for (int64_t begin = 0; begin < count; begin += kBatch) {
@@ -118,8 +123,7 @@ void reduce_terms(const Access& access, const Terms& terms, Range owned, char* o
         found += kSetBits.counts[bits & 255];
       }
     }
-    for (int i = 0; i < found; ++i) fetch(begin + chosen[i]);
-    for (int i = 0; i < found; ++i) reduce(begin + chosen[i]);
+    reduce_all(found, [&](int64_t i) JGATHER_INLINE { return begin + chosen[i]; });
   }
 }
 
