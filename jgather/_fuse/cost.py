@@ -136,9 +136,9 @@ def edge_kernel(heads: int, elements: int, scattered: int, is_dot: bool = False)
     return CALL * (0.2 + is_dot) + rows + _LOOKUP[Kind.GATHER][1] * elements
 
 
-def fillers(elements: int) -> float:
-    """To look at what stands in where a mask leaves a product out."""
-    return _FILLER * elements
+def filler(elements: int) -> float:
+    """To look at what stands in where a mask leaves a product out, and to branch on it."""
+    return CALL + _FILLER * elements
 
 
 def update(scatters: Iterable[tuple[int, int]]) -> float:

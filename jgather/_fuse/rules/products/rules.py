@@ -129,7 +129,7 @@ def _kernel_cost(reduction: Reduction) -> Cost:
         masked = [
             p for p in reduction.term if is_filler(p) and any(isinstance(x.test, Factor) for x in p.masks)
         ]
-        filling = Cost(cost.fillers(sum(size(set(p.axes)) for p in masked if not p.is_zero)))
+        filling = Cost(sum(cost.filler(size(set(p.axes))) for p in masked if not p.is_zero))
         return filling + cost.total(_route_cost(route, reduction) for _, route in routes)
     assert reduction.target
     target, whole = reduction.target, size(reduction.axes)
