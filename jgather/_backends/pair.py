@@ -48,7 +48,7 @@ def scatter(
     choice = choose("pair", problem, site, plan.backend)
     if choice.kernels and problem:
         rows = flat.flatten_ids(ids, layout, plan, problem)
-        return choice.kernels.run(problem, table, rows, values.reshape(problem.values_shape))
+        return choice.kernels.run(problem, table, rows, values)
     if combine == "sum":
         choice.insist(plan, f"a sum into {table.dtype} data of shape {table.shape}")
     if onto_zeros and not site.partitioned:

@@ -72,7 +72,10 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
 
 
 def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-    """The result of `problem`. For a gather, `values` is the scalar fill value."""
+    """The result of `problem`. For a gather, `values` is the scalar fill value.
+
+    Others keep their shape, since XLA would fuse a reshape with what computes them, and slow that down.
+    """
     shape = problem.values_shape if problem.operation == "gather" else table.shape
     start, result = _start(problem), jax.ShapeDtypeStruct(shape, problem.table_dtype)
     operands = (ids, values) if start == "zeros" else (ids, values, table)

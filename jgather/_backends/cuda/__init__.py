@@ -47,6 +47,7 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
         jax.ShapeDtypeStruct((scratch_bytes(problem, method),), np.uint8),
     )
     call = jax.ffi.ffi_call(_HANDLER, results, input_output_aliases={2: 0} if given else {})
+    values = values.reshape(problem.values_shape)
     return call(ids, values, *given, method=method, wrap_negative=problem.wrap_negative)[0]
 
 
