@@ -169,7 +169,8 @@ def _mean_of_ties(
     table_ties = ((table == result) | jnp.isnan(table)) & takes_part
     value_ties = (values == extremes) | jnp.isnan(values)
     wide = accumulator(table.dtype)
-    ties = pair.scatter(table_ties.astype(wide), ids, value_ties.astype(values.dtype), plan)
+    own_ties = jnp.where(table_ties, jnp.ones((), wide), 0)  # XLA casts rows of some widths ten times slower.
+    ties = pair.scatter(own_ties, ids, value_ties.astype(values.dtype), plan)
     table_dot = jnp.where(table_ties, table_dot.astype(wide), 0)
     sums = pair.scatter(table_dot, ids, jnp.where(value_ties, values_dot, 0), plan)
     return (sums / jnp.maximum(ties, 1)).astype(table.dtype)
