@@ -9,9 +9,8 @@ from jgather._backends import flat
 from jgather._backends.choice import choose
 from jgather._backends.problem import Combine
 from jgather._backends.site import Site, xla_flags_ask_for_determinism
-from jgather._backends.xla import gathers, scatters
-from jgather._base.canonical import Layout, Plan, in_range
-from jgather._base.dtypes import padding_mark
+from jgather._backends.xla import gathers, indexing, scatters
+from jgather._base.canonical import Layout, Plan, count_from_start, in_range
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, *, plan: Plan, site: Site) -> jax.Array:
@@ -66,7 +65,7 @@ def scatter_with_xla(
     onto_zeros: bool,
     site: Site,
 ) -> jax.Array:
-    """XLA's scatter, but where a kernel may run, it sums the hot rows, which would drift."""
+    """XLA's scatter, but where a kernel may run, it sums the hot rows, which would drift or stall."""
     layout = Layout(table.shape, ids.shape, plan.axis)
     problem = flat.describe(table, ids, values, plan, combine, onto_zeros) if layout.is_static else None
     if (
@@ -75,11 +74,15 @@ def scatter_with_xla(
         or not problem
     ):
         return scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)
+    ids, plan = count_from_start(ids, layout.sizes, plan), dataclasses.replace(plan, wrap_negative=False)
     hot = kernels.run(problem, flat.flatten_ids(ids, layout, plan, problem), _as_xla_stores(values, layout))
-    cold_ids = jnp.where(hot.is_hot.reshape(*flat.spread_ids_shape(layout), 1), padding_mark(ids.dtype), ids)
-    table = scatters.scatter(table, cold_ids, values, plan, combine, onto_zeros, site)
-    # XLA folds a sum with the result into both scatters, so that they work in place.
-    return flat.add_at_places(table, layout, hot.places, hot.sums)
+    rows, values = hot.ids.reshape(*flat.spread_ids_shape(layout), 1), hot.values.reshape(values.shape)
+    ids = rows if layout.depth == 1 else jnp.where(rows < 0, -1, ids)
+    # XLA folds a sum with the result into these scatters, so that they work in place.
+    if hot.places_and_sums is None:
+        return indexing.scatter(table, ids, values, plan.axis, "sum", unique=True)
+    table = scatters.scatter(table, ids, values, plan, combine, onto_zeros, site)
+    return flat.add_at_places(table, layout, *hot.places_and_sums)
 
 
 def _as_xla_stores(values: jax.Array, layout: Layout) -> jax.Array:

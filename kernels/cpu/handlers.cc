@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <memory>
 
 #include "../library_version.h"
@@ -21,6 +22,25 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// A problem's need for scratch, and the sizes of its buffers.
+template <typename Family>
+struct Measures {
+  // Measuring takes as long as a small call's work, and a loop repeats a few problems.
+  static const Measures& of(const typename Family::Problem& problem) {
+    thread_local Measures recent[4];
+    thread_local size_t next = 0;
+    for (const Measures& known : recent) {
+      if (std::memcmp(&known.problem, &problem, sizeof(problem)) == 0) return known;
+    }
+    return recent[next++ % std::size(recent)] = {problem, scratch_bytes<Family>(problem),
+                                                 Family::buffer_bytes(problem)};
+  }
+
+  typename Family::Problem problem{};
+  int64_t scratch = -1;
+  std::vector<int64_t> buffers;
+};
+
 template <typename Family>
 ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::RemainingArgs inputs,
                   ffi::Result<ffi::AnyBuffer> output, ffi::Result<ffi::AnyBuffer> spare) {
@@ -35,7 +55,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::Re
   // An exported program names no number of threads. Its machine, or a later release, may need more scratch.
   const bool is_exported = problem.max_threads == 0;
   if (is_exported) problem.max_threads = std::max<int64_t>(pool.num_threads(), 1);
-  const int64_t needed = scratch_bytes<Family>(problem);
+  const Measures<Family>& measures = Measures<Family>::of(problem);
+  const int64_t needed = measures.scratch;
   const bool is_short = needed > int64_t(spare->size_bytes());
   if (needed < 0 || (is_short && !is_exported)) return stale();
   const std::unique_ptr<void, void (*)(void*)> own(
@@ -46,7 +67,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::Re
   void* const memory = is_short ? own.get() : spare->untyped_data();
 
   // Only sizes matter, so that callers need not reshape.
-  const std::vector<int64_t> sizes = Family::buffer_bytes(problem);
+  const std::vector<int64_t>& sizes = measures.buffers;
   bool sizes_match = sizes.size() == inputs.size() + 1 && sizes.back() == int64_t(output->size_bytes());
   Buffers buffers{{}, output->untyped_data()};
   for (size_t i = 0; sizes_match && i < inputs.size(); ++i) {
@@ -72,6 +93,16 @@ auto binding() {
       .RemainingArgs()
       .Ret<ffi::AnyBuffer>()   // output
       .Ret<ffi::AnyBuffer>();  // scratch
+}
+
+// Its first result is its ids, which XLA then lets it overwrite.
+ffi::Error handle_hot_sums(ffi::ThreadPool pool, ffi::Span<const int64_t> fields, ffi::RemainingArgs inputs,
+                           ffi::Result<ffi::AnyBuffer> ids, ffi::Result<ffi::AnyBuffer> output,
+                           ffi::Result<ffi::AnyBuffer> spare) {
+  if (inputs.empty() || inputs.get<ffi::AnyBuffer>(0)->untyped_data() != ids->untyped_data()) {
+    return ffi::Error::InvalidArgument("jgather: the kernel for hot rows must be given its ids to overwrite");
+  }
+  return handle<HotSumsFamily>(pool, fields, inputs, output, spare);
 }
 
 // An edge program names its own arrays, so it is no `Family`. Its last result is scratch.
@@ -129,17 +160,20 @@ ffi::Error handle_blanks(ffi::RemainingArgs, ffi::RemainingRets results) {
 }  // namespace
 }  // namespace jgather
 
-#define JGATHER_DEFINE_FAMILY(name, Family)                                       \
+#define JGATHER_DEFINE_HANDLER(name, Family, function, binding)                   \
   JGATHER_EXPORT const char* name##_fields() { return Family::Problem::kFields; } \
   JGATHER_EXPORT int64_t name##_scratch_bytes(const Family::Problem* problem) {   \
     return jgather::scratch_bytes<Family>(*problem);                              \
   }                                                                               \
   JGATHER_EXPORT XLA_FFI_Error* name(XLA_FFI_CallFrame* call_frame);              \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jgather::handle<Family>, jgather::binding())
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, binding)
+#define JGATHER_DEFINE_FAMILY(name, Family) \
+  JGATHER_DEFINE_HANDLER(name, Family, jgather::handle<Family>, jgather::binding())
 
 JGATHER_DEFINE_LIBRARY_VERSION(3);
 JGATHER_DEFINE_FAMILY(jgather_cpu, jgather::PairFamily);
-JGATHER_DEFINE_FAMILY(jgather_cpu_hot_sums, jgather::HotSumsFamily);
+JGATHER_DEFINE_HANDLER(jgather_cpu_hot_rows, jgather::HotSumsFamily, jgather::handle_hot_sums,
+                       jgather::binding().Ret<xla::ffi::AnyBuffer>());
 JGATHER_DEFINE_FAMILY(jgather_cpu_edges, jgather::EdgeFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_rows, jgather::RowFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_grids, jgather::GridFamily);

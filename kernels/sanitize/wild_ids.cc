@@ -44,6 +44,16 @@ constexpr Kind kKinds[] = {
     {Operation::kMin, Dtype::kFloat64, Dtype::kFloat64, 8, 8, false},
 };
 
+// The harness gives the same ids to several runs.
+struct HotSumsOnCopiedIds : HotSumsFamily {
+  static void run(const Problem& problem, Buffers buffers, const Machine& machine, Scratch& scratch) {
+    const auto* first = static_cast<const unsigned char*>(buffers.inputs[0]);
+    Bytes ids(first, first + (first ? buffer_bytes(problem)[0] : 0));
+    buffers.inputs[0] = ids.data();
+    HotSumsFamily::run(problem, buffers, machine, scratch);
+  }
+};
+
 Problem make_problem(std::mt19937_64& random, const Shape& shape, const Kind& kind) {
   const bool gathers = kind.operation == Operation::kGather,
              in_place = !gathers && shape.lookups < shape.rows;
@@ -66,8 +76,11 @@ void check(std::mt19937_64& random, const Shape& shape, const Kind& kind, std::s
   const Problem problem = make_problem(random, shape, kind);
   const std::vector<Bytes> inputs = make_inputs(random, problem, kind);
   checked_result<PairFamily>(problem, inputs, &shape - kShapes);
-  if (kind.onto_zeros && kind.table_dtype == Dtype::kFloat32) {
-    checked_result<HotSumsFamily>(problem, inputs, &shape - kShapes);
+  if (kind.onto_zeros) {
+    Problem hot = problem;
+    hot.wrap_negative = false;
+    hot.start = kind.table_bytes == 2 ? Start::kInPlace : Start::kEmpty;
+    checked_result<HotSumsOnCopiedIds>(hot, inputs, &shape - kShapes);
   }
   methods.insert(choose_method(Job(problem, {}, Threads(), InstructionSet::kBaseline)));
 }

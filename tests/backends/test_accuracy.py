@@ -116,7 +116,7 @@ def test_hot_rows_of_a_table_that_is_read_twice_do_not_drift(shape, ids_shape, r
     rows, term = shape[-2], np.array(0.1, dtype)
     ids = with_hot_rows(np.random.default_rng(0), rows, (2, *ids_shape))
     total = lambda x, ids: sum((read(x, i) * term).sum() for i in ids)
-    assert "jgather_cpu_hot_sums" in kernels_in(jax.grad(total), np.zeros(shape, dtype), ids)
+    assert "jgather_cpu_hot_rows" in kernels_in(jax.grad(total), np.zeros(shape, dtype), ids)
     hits = np.zeros((*shape[:-2], rows + 1, shape[-1]))
     for part in np.where(ids < 0, rows - 1, ids):
         part = np.broadcast_to(part, (*shape[:-2], ids_shape[-2], shape[-1]))
@@ -124,6 +124,33 @@ def test_hot_rows_of_a_table_that_is_read_twice_do_not_drift(shape, ids_shape, r
         np.add.at(hits, (*before, part, columns), 1)
     gradient = jax.jit(jax.grad(total))(np.zeros(shape, dtype), ids)
     assert_allclose(gradient, hits[..., :-1, :] * term, rtol=2e-5 if dtype == "float32" else 2e-3)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    ("shape", "ids_shape", "read"),
+    [
+        ((3000, 5), (600, 1), lambda x, i: jgather.gather(x, i[:, 0])),
+        ((3000, 3), (600, 3), jgather.gather_elements),
+        ((2, 3, 8000, 2), (2, 1, 600, 1), lambda x, i: jgather.gather(x, i[:, 0, :, 0], 2, batch_dims=1)),
+        ((3000, 3), (600, 1), lambda x, i: jgather.gather_nd(x.reshape(-1, 8, 3), in_eights(i))),
+    ],
+)
+def test_repeats_among_few_float16_lookups_are_rounded_once(shape, ids_shape, read):
+    rng, rows = np.random.default_rng(0), shape[-2]
+    ids = rng.choice(np.r_[-9:400, rows, -(2**31)], ids_shape).astype(np.int32)
+    values = rng.integers(1024, 2048, (*shape[:-2], 600, shape[-1])).astype("float16")
+
+    def pull_back(ids, values):
+        return jax.vjp(lambda x: read(x, ids), jnp.zeros(shape, "float16"))[1](values)[0], ids, values
+
+    assert kernels_in(pull_back, ids, values) == {"jgather_cpu_hot_rows"}
+    sums = np.zeros((*shape[:-2], rows + 1, shape[-1]))
+    *before, _, columns = np.indices(values.shape, sparse=True)
+    np.add.at(sums, (*before, np.where((ids >= -rows) & (ids < rows), ids % rows, rows), columns), values)
+    # The kernel overwrites both operands, which the caller must not see.
+    expected = rounded(sums[..., :-1, :], "float16"), ids, values
+    jax.tree.map(assert_array_equal, jax.jit(pull_back)(jnp.asarray(ids), jnp.asarray(values)), expected)
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -322,8 +322,11 @@ def test_refusals(operation, dtype, shape, reason):
         ("sum", "float32", {"rows": 10, "lookups": 5000, "width": 1}, True),
         ("sum", "bfloat16", {"rows": 10, "lookups": 40}, True),
         ("sum", "bfloat16", {"rows": 10, "lookups": 20}, jax.__version_info__ < (0, 12)),
+        ("max", "float32", {"rows": 10, "lookups": 5000, "width": 1}, False),
+        ("max", "float32", {"rows": 10, "lookups": 500_000, "width": 1}, True),
         ("set", "float32", {"rows": 10, "lookups": 40}, True),
-        ("set", "float32", {"rows": 10, "lookups": 20}, False),
+        ("set", "float32", {"rows": 10, "lookups": 20}, jax.__version_info__ < (0, 12)),
+        ("set", "float32", {"rows": 10, "lookups": 1}, False),
         ("sum", "float32", {"rows": 10, "lookups": 300}, True),
         ("sum", "float32", {"rows": 10, "lookups": 300, "onto_zeros": True}, False),
         ("sum", "float32", {"rows": 10**6, "lookups": 5000}, True),
@@ -332,7 +335,7 @@ def test_refusals(operation, dtype, shape, reason):
         ("sum", "float32", {"rows": 15_000, "lookups": 5000, "onto_zeros": True, "outer": 8}, True),
         ("sum", "bfloat16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, True),
         ("sum", "float16", {"rows": 10**6, "lookups": 5000, "onto_zeros": True}, False),
-        ("sum", "float16", {"rows": 25_000, "lookups": 5000, "onto_zeros": True}, True),
+        ("sum", "float16", {"rows": 10_000, "lookups": 5000, "onto_zeros": True}, True),
     ],
 )
 def test_automatic_choice(operation, dtype, shape, prefers_kernel):

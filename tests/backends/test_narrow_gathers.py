@@ -33,6 +33,26 @@ def test_bad_ids_read_a_spare_row(dtype, wrap_negative):
     assert_array_equal(by_axis, np.where(is_good[0, :, :1], data[:, :, rows[0]], fill))
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [("bfloat16", -2.5), ("float16", np.nan)])
+def test_bad_ids_of_the_shortest_half_rows_are_clamped_to_the_fill_value(dtype, fill):
+    rng = np.random.default_rng(0)
+    data = rng.normal(size=(9000, 2)).astype(dtype)
+    data[:5, 0] = -0.0, np.inf, -np.inf, np.nan, 0
+    ids = np.r_[WILD, rng.integers(-10_000, 10_000, 5000, np.int32), -9001, -9000, 8999, 9000]
+    tuples = np.stack([ids, ids % 3], -1)
+
+    def read(x, i):
+        options = {"mode": "fill", "fill_value": fill}
+        return jgather.gather(x, i[:, 0], **options), jgather.gather_nd(x, i, **options)
+
+    assert not kernels_in(read, data, tuples)
+    rows = np.where(((ids >= -9000) & (ids < 9000))[:, None], data[ids % 9000], np.array(fill, dtype))
+    elements = np.c_[rows, np.full(ids.size, fill, dtype)][np.arange(ids.size), tuples[:, 1]]
+    for result, expected in zip(jax.jit(read)(data, tuples), (rows, elements), strict=True):
+        assert_array_equal(np.float32(result), np.float32(expected))
+        assert_array_equal(np.signbit(result), np.signbit(expected))
+
+
 @pytest.mark.parametrize("rows", [5, 9000])
 def test_bfloat16_under_a_mask_with_a_row_to_fill_with(rows):
     data, ids = np.random.default_rng(0).normal(size=(rows, 8)).astype("bfloat16"), WILD[:, None]

@@ -15,7 +15,7 @@ from jgather._backends import exporting, library
 INTERFACE = 3
 PAIR, HOT_SUMS, EDGES, ROWS, GRIDS, STATISTICS, PROGRAMS, BLANKS = HANDLERS = (
     "jgather_cpu",
-    "jgather_cpu_hot_sums",
+    "jgather_cpu_hot_rows",
     "jgather_cpu_edges",
     "jgather_cpu_rows",
     "jgather_cpu_grids",
@@ -86,16 +86,25 @@ def call(
     handler: str, fields: Fields, operands: Sequence[jax.Array], result: Any, overwrites_last: bool = False
 ) -> jax.Array:
     """Runs `handler` for a result with the shape and dtype of `result`."""
-    results = (
-        jax.ShapeDtypeStruct(result.shape, result.dtype),
-        jax.ShapeDtypeStruct((scratch_bytes(handler, fields),), np.uint8),
-    )
-    aliases = {len(operands) - 1: 0} if overwrites_last else None
-    function = jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)
+    return call_for_all(handler, fields, operands, [result], [len(operands) - 1] * overwrites_last)[0]
+
+
+def call_for_all(
+    handler: str,
+    fields: Fields,
+    operands: Sequence[jax.Array],
+    results: Sequence[Any],
+    overwritten: Sequence[int],
+) -> Sequence[jax.Array]:
+    """For a handler with several results, of which the first take the places of `overwritten` operands."""
+    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    scratch = jax.ShapeDtypeStruct((scratch_bytes(handler, fields),), np.uint8)
+    aliases = {operand: result for result, operand in enumerate(overwritten)}
+    function = jax.ffi.ffi_call(handler, (*types, scratch), input_output_aliases=aliases or None)
     problem = _packed(handler, fields)
     if exporting.part.value == "kernels":
         problem[field_names(handler).index("max_threads")] = _THREADS_OF_THE_HOST
-    return function(*operands, problem=problem)[0]
+    return function(*operands, problem=problem)[:-1]
 
 
 def threads_for(tasks: int) -> int:

@@ -18,13 +18,17 @@ from jgather._base.limits import MAX_COUNT
 _TINY = (calling.MOST_PLAIN_ADDITIONS, 2**18)
 _TINY_UPDATE = (256, 2**18)  # XLA rounds a row of the table once for each of its terms.
 _MOST_ELEMENTS_IN_A_COMPILED_LOOP = 2**12
-_XLA_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)  # The whole table, for any scatter into it.
+# Older ones turn a whole bfloat16 table into float32, for any scatter into it or before a loop that reads it.
+_XLA_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)
+_XLA_COMPILES_LOOPS_OF_SCATTERS = jax.__version_info__ >= (0, 12)
 _SMALL_TABLE = 2**18
+_ELEMENTS_THAT_REPAY_THREADS = 2**18
+_GATHERS_TO_REPAY_WIDENING = 32  # Each of them costs a kernel the fusion with its neighbours.
 
 # Lookups are rare if a table has so many rows for each. A fresh row is written, and read again for a sum.
 _ROWS_PER_RARE_LOOKUP = 1.25
 _ROWS_PER_RARE_LOOKUP_IF_SMALL = 0.5  # Under the size for huge pages, a kernel gains little even alone.
-_ROWS_PER_RARE_FLOAT16_LOOKUP = 10  # XLA must first merge the repeats in float32.
+_ROWS_PER_RARE_FLOAT16_LOOKUP = 3  # The repeats must be merged first.
 _HUGE_PAGES_FROM = 2**22  # Bytes, as in kernels/cpu/common/memory.h.
 _BYTES_PER_ID = 8  # An id costs XLA as much as a pass over these.
 
@@ -56,11 +60,10 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
         return None if _copies_faster(problem) else "XLA copies such few or narrow rows as quickly"
     if problem.onto_zeros and not problem.stands_alone and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
-    if _fits_a_compiled_loop(problem):
-        return "XLA compiles a loop of so few updates into one function, which a kernel would prevent"
-    is_integer_extreme = problem.operation in ("max", "min") and problem.table_dtype.kind == "i"
-    if is_integer_extreme and problem.outer == 1 and (problem.per_column or problem.width <= 2):
-        return "XLA compares rows of one or two integers faster"
+    if reason := why_spare_a_call(problem):
+        return reason
+    if _xla_combines_short_rows_faster(problem):
+        return "XLA compares or multiplies rows of one or two numbers faster"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
     elements = math.prod(problem.values_shape)
@@ -69,6 +72,17 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
     if takes_one_pass and calling.is_tiny(problem.lookups, elements, limits, problem.stands_alone):
         return "so few updates cost less than the fusion that a kernel would prevent"
     return None
+
+
+def why_spare_a_call(problem: Problem) -> str | None:
+    """Why XLA is quicker even if it must compare all the ids with each other, if it is."""
+    if problem.stands_alone or math.prod(problem.values_shape) > _MOST_ELEMENTS_IN_A_COMPILED_LOOP:
+        return None
+    if _XLA_COMPILES_LOOPS_OF_SCATTERS and math.prod(problem.ids_shape) <= scatters.MOST_COMPARED_IDS:
+        return "XLA compiles a loop of so few updates into one function, which a kernel would prevent"
+    return (
+        "one update has no repeats" if problem.lookups == 1 and problem.table_dtype != jnp.bfloat16 else None
+    )
 
 
 def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
@@ -99,36 +113,39 @@ def _copies_faster(problem: Problem) -> bool:
 def _xla_masks_slowly(problem: Problem) -> bool:
     """Only in half precision does the mask cost more than storing the rows would."""
     has_half_rows = is_half(problem.table_dtype) and problem.width > 1
-    return has_half_rows and gathers.mask_is_slow(problem) and not gathers.affords_spare_row(problem)
+    if gathers.affords_spare_row(problem) or (gathers.clamps(problem) and not problem.stands_alone):
+        return False
+    return has_half_rows and gathers.mask_is_slow(problem)
 
 
 def _xla_widens_a_large_table(problem: Problem) -> bool:
-    """jax 0.10 turns a bfloat16 table into float32 before a loop that reads it."""
-    elements = math.prod(problem.table_shape)
-    return problem.table_dtype == jnp.bfloat16 and elements > max(
-        _SMALL_TABLE, math.prod(problem.values_shape)
+    most = max(_SMALL_TABLE, _GATHERS_TO_REPAY_WIDENING * math.prod(problem.values_shape))
+    return (
+        _XLA_WIDENS_BFLOAT16 and problem.table_dtype == jnp.bfloat16 and math.prod(problem.table_shape) > most
     )
 
 
-def _fits_a_compiled_loop(problem: Problem) -> bool:
-    if problem.stands_alone or (problem.table_dtype == jnp.bfloat16 and _XLA_WIDENS_BFLOAT16):
+def _xla_combines_short_rows_faster(problem: Problem) -> bool:
+    if problem.operation not in ("max", "min", "prod") or problem.outer > 1:
         return False
-    is_few = math.prod(problem.ids_shape) <= scatters.MOST_COMPARED_IDS
-    return is_few and math.prod(problem.values_shape) <= _MOST_ELEMENTS_IN_A_COMPILED_LOOP
+    if problem.table_dtype.kind == "i":
+        return problem.per_column or problem.width <= 2
+    is_short = problem.width <= 2 and not problem.per_column and not is_half(problem.table_dtype)
+    return is_short and math.prod(problem.values_shape) < _ELEMENTS_THAT_REPAY_THREADS
 
 
 def _has_rare_lookups(problem: Problem) -> bool:
     if problem.table_dtype == jnp.bfloat16:
         return False  # XLA widens the whole table for any scatter into it.
     row_bytes = problem.outer * (1 if problem.per_column else problem.width) * problem.table_dtype.itemsize
-    rows_per_lookup = _ROWS_PER_RARE_LOOKUP
+    rows_per_lookup, id_bytes = _ROWS_PER_RARE_LOOKUP, _BYTES_PER_ID
     if problem.table_dtype == np.float16:
-        rows_per_lookup = _ROWS_PER_RARE_FLOAT16_LOOKUP
+        rows_per_lookup, id_bytes = _ROWS_PER_RARE_FLOAT16_LOOKUP, 0  # XLA's pass over narrow rows is slow.
     elif problem.outer == 1 and row_bytes >= 64 and problem.rows * row_bytes < _HUGE_PAGES_FROM:
         rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_SMALL
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
     rows_per_lookup *= 1 if problem.outer == 1 else 4
-    return problem.lookups * (rows_per_lookup + _BYTES_PER_ID / row_bytes) <= problem.rows
+    return problem.lookups * (rows_per_lookup + id_bytes / row_bytes) <= problem.rows
 
 
 def _only_copies(problem: Problem) -> bool:

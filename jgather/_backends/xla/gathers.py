@@ -10,11 +10,13 @@ from jgather._backends import flat
 from jgather._backends.problem import Problem
 from jgather._backends.site import Site
 from jgather._backends.xla import indexing
-from jgather._base.canonical import Layout, Plan, count_from_start, in_range
+from jgather._base.canonical import Layout, Plan, components_from_start, count_from_start, in_range
+from jgather._base.dtypes import is_half
 from jgather._base.limits import MAX_ROWS
 
 _LOOKUPS_PER_COPIED_ROW = 4
 _NARROW_WIDTH = 32
+_CLAMPED_WIDTH = 2
 _SMALL_TABLE = 2**16
 _FEW_LOOKUPS, _FEW_BFLOAT16_LOOKUPS = 4096, 256
 
@@ -26,6 +28,8 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: 
         problem = flat.describe(table, ids, fill, plan, None)
         if mask_is_slow(problem) and affords_spare_row(problem):
             return _with_spare_row(table, ids, fill, layout, plan, problem.rows)
+        if clamps(problem):
+            return _clamped_as_bits(table, ids, fill, layout, plan, problem.rows)
         if table.dtype == jnp.bfloat16 and not plan.in_bounds:
             return _masked_as_bits(table, ids, fill, layout, plan)
     values = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis)
@@ -47,6 +51,12 @@ def affords_spare_row(problem: Problem) -> bool:
     return problem.rows * _LOOKUPS_PER_COPIED_ROW <= problem.lookups and elements <= most_elements
 
 
+def clamps(problem: Problem) -> bool:
+    """Whether a mask is slow, and rows are so short that XLA gains by taking several in one vector."""
+    is_short = is_half(problem.table_dtype) and problem.width <= _CLAMPED_WIDTH
+    return is_short and mask_is_slow(problem) and problem.rows <= MAX_ROWS
+
+
 def _masked_as_bits(
     table: jax.Array, ids: jax.Array, fill: jax.Array, layout: Layout, plan: Plan
 ) -> jax.Array:
@@ -55,6 +65,20 @@ def _masked_as_bits(
     table = table.view(jnp.uint16) if table.size <= _SMALL_TABLE else table
     bits = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis).view(jnp.uint16)
     return jnp.where(in_range(ids, layout.sizes, plan), bits, fill.view(jnp.uint16)).view(jnp.bfloat16)
+
+
+def _clamped_as_bits(
+    table: jax.Array, ids: jax.Array, fill: jax.Array, layout: Layout, plan: Plan, rows: int
+) -> jax.Array:
+    """Clamps a bad id's bits to the fill value's. Any comparison would become a branch for each element."""
+    if layout.depth == 1:
+        (numbers,) = components_from_start(ids, layout.sizes, plan)
+    else:
+        numbers = flat.row_numbers(ids, layout, plan, -1)
+    ones_if_good = (((numbers - rows) & ~numbers) >> jnp.iinfo(numbers.dtype).bits - 1).astype(jnp.uint16)
+    low, high = fill.view(jnp.uint16) & ~ones_if_good, fill.view(jnp.uint16) | ones_if_good
+    bits = indexing.gather(table, count_from_start(ids, layout.sizes, plan), plan.axis).view(jnp.uint16)
+    return jnp.maximum(jnp.minimum(bits, high), low).view(table.dtype)
 
 
 def _with_spare_row(

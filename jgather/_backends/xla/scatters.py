@@ -35,7 +35,8 @@ def scatter(
     may_regroup = layout.is_static and not site.partitioned
     uses_atomics = site.platform != "cpu"
     ids = count_from_start(ids, layout.sizes, plan)
-    if combine == "set" and plan.are_distinct:
+    is_single = layout.is_static and math.prod(layout.lookups_shape) == 1
+    if combine == "set" and (plan.are_distinct or is_single):
         return indexing.scatter(table, ids, values, plan.axis, "set", unique=True)
     if combine == "set":
         return _set(table, ids, values, layout, may_regroup)
@@ -45,7 +46,9 @@ def scatter(
         return indexing.scatter(table, ids, values, plan.axis, combine)
     if plan.deterministic and uses_atomics:
         return _combine_in_sorted_order(table, ids, values, layout, combine)
-    wide = accumulator(table.dtype)
+    wide = (
+        table.dtype if is_single and table.dtype == values.dtype == jnp.float16 else accumulator(table.dtype)
+    )
     if wide != table.dtype and may_regroup and _is_sparse(layout, site):
         return _merge_repeats_first(table, ids, values, layout, combine, onto_zeros)
     return indexing.scatter(table.astype(wide), ids, values.astype(wide), plan.axis, combine).astype(

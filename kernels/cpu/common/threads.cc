@@ -88,6 +88,7 @@ struct Loop {
 }  // namespace
 
 Threads Threads::for_bytes(int64_t bytes) const {
+  if (bytes < 2 * kTaskBytes) return Threads();
   // The caller wakes the threads one by one, so the time for that grows as each thread's share shrinks.
   const int64_t tasks = bytes / kTaskBytes, balanced = 2 * std::sqrt(tasks);
   return Threads(std::clamp<int64_t>(std::min(tasks, balanced), 1, count_), schedule_);

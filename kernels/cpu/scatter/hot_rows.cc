@@ -24,11 +24,19 @@ int64_t HotRows::sample_repeats() const {
   uint8_t* const seen = seen_;
   Entry* next = repeats_;
   std::fill_n(seen, int64_t{1} << bits, 0);
-  for (uint32_t at = 0; at < end; at += window) {
-    const uint32_t lookup = at + (hash_of_position(at) & (window - 1));
-    const uint32_t id = count_from_start(ids.data[lookup], ids.wrap), row = row_hit_by(ids, lookup, id);
+  const auto sample = [&](uint32_t lookup, uint32_t id, uint32_t row) {
     *next = {row, lookup};
     next += std::exchange(seen[hash_of_row(row, bits)], 1) & (id < ids.bound);
+  };
+  if (window == 1 && ids.columns == 1 && ids.wrap == 0 && end == ids.lookups) {
+    // The ids are the rows, which halves the time when all are read.
+    for (uint32_t at = 0; at < end; ++at) sample(at, ids.data[at], ids.data[at]);
+    return next - repeats_;
+  }
+  for (uint32_t at = 0; at < end; at += window) {
+    const uint32_t lookup = at + (hash_of_position(at) & (window - 1));
+    const uint32_t id = count_from_start(ids.data[lookup], ids.wrap);
+    sample(lookup, id, row_hit_by(ids, lookup, id));
   }
   return next - repeats_;
 }

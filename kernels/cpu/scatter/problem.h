@@ -34,8 +34,10 @@ struct PairFamily {
   static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch);
 };
 
-// For a sum onto float32 zeros (hot_sums.cc). The inputs are the ids and the values. The output is an int32
-// for each id, which says whether it names a hot row; then each hot row's number, or -1; and then their sums.
+// Sums the hot rows for another scatter (hot_sums.cc). The inputs are ids that do not wrap, and the values.
+// It overwrites the hot rows' ids with -1. For float32 it starts empty, and the output is each hot row's
+// number, or -1, and then their sums. For half precision the output is the values, in place, and one lookup
+// of each hot row keeps its id and gets the sum.
 struct HotSumsFamily {
   using Problem = jgather::Problem;
   static std::vector<int64_t> buffer_bytes(const Problem& problem);

@@ -4,6 +4,7 @@
 // row, the distinct rows are dealt into tiles, and a task opens a tile's rows, combines their lookups and
 // rounds them back. A few hundred lookups need no sort, and those that are alone in their row no tile.
 #include <algorithm>
+#include <cstring>
 
 #include "accumulator.h"
 #include "common/radix_sort.h"
@@ -49,23 +50,45 @@ class Sparse {
   int64_t max_tasks() const { return max_tiles_ * job_.problem.outer; }
   int64_t map_room() const { return std::min(2 * lookups_, kBlock); }
 
+  // Moves the entries whose row has a hash of its own to the front, and the others to `suspects`, without a
+  // branch. Returns how many stay.
+  static int64_t sift(Entry* entries, int64_t count, Entry* suspects) {
+    constexpr int kSpareBits = 5;
+    const int bits = floor_log2(count | 1) + kSpareBits;
+    uint8_t hits[kBlock << kSpareBits];  // A bit for each of the last eight.
+    std::memset(hits, 0, 1 << bits);
+    for (int64_t i = 0; i < count; ++i) {
+      uint8_t& own = hits[hash_of_row(entries[i].row, bits)];
+      own = 2 * own + 1;
+    }
+    int64_t singles = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const Entry entry = entries[singles] = suspects[i - singles] = entries[i];
+      singles += hits[hash_of_row(entry.row, bits)] == 1;
+    }
+    return singles;
+  }
+
   // Gives the same bits as the sort would.
   void update_few() {
     constexpr uint32_t kFirstSlot = kBlock + 1;  // More than any number of hits.
     Entry block[kBlock], repeats[kBlock];
     const int64_t count =
         job_.loops.decode(job_.batch_ids(), {0, lookups_}, {0, job_.problem.batch * job_.rows}, block).count;
-    hits_.reset(map_room());
-    bool has_repeats = false;
-    for (int64_t i = 0; i < count; ++i) has_repeats |= hits_[block[i].row]++ != 0;
-    uint32_t singles = 0, repeated = 0, distinct = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const Entry entry = job_.with_outer_slices(block[i]);
-      if (!has_repeats || hits_.number_of(block[i].row) == 1) {
+    if (job_.problem.batch > 1) {
+      for (int64_t i = 0; i < count; ++i) block[i] = job_.with_outer_slices(block[i]);
+    }
+    uint32_t singles = sift(block, count, repeats), repeated = 0, distinct = 0;
+    const int64_t suspects = count - singles;
+    hits_.reset(std::min(2 * suspects, map_room()));
+    for (int64_t i = 0; i < suspects; ++i) ++hits_[repeats[i].row];
+    for (int64_t i = 0; i < suspects; ++i) {
+      const Entry entry = repeats[i];
+      uint32_t& number = hits_[entry.row];
+      if (number == 1) {
         block[singles++] = entry;
         continue;
       }
-      uint32_t& number = hits_[block[i].row];
       if (number < kFirstSlot) number = kFirstSlot + distinct, distinct_rows_[distinct++] = entry.row;
       repeats[repeated++] = {number - kFirstSlot, entry.lookup};
     }
