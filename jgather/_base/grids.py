@@ -73,6 +73,8 @@ class GridCall:
     directions: tuple[Any, ...] = ()
     origin: Any = None  # If `grid` is one device's part, its first cell. Other cells count as outside.
     poison: bool = field(default=False, metadata=_STATIC)  # A point that is left out reads NaN, not 0.
+    # Whether a derivative's call has the same points. It steers speed only.
+    shares_points: bool = field(default=False, metadata=_STATIC)
 
     @property
     def result_role(self) -> Role:

@@ -87,6 +87,19 @@ def test_nearest_cells_at_and_beside_the_halves(boundary, sizes, width):
     assert_close(jax.jit(case.function(backend="native"))(*case.operands), case.expected())
 
 
+def test_a_read_and_its_gradient_share_their_nearest_cells():
+    rng, sizes = np.random.default_rng(0), (3, 4, 1, 5)
+    case = make_case(rng, "clip", sizes, (2,), (256,), (2,), method="nearest")
+    case.coords[:, :200] = rng.integers(-1, np.add(sizes, 2), (2, 200, 4)) - 0.5
+    case.coords[:, :200:2] = np.nextafter(case.coords[:, :200:2], np.float32(-9))
+    case.coords[0, 65:113:8, 1] = np.nan, np.inf, -np.inf, 3e38, -3e38, -1e-30
+    read, sums, _, _ = case.expected()
+    operands = case.grid, *(np.tile(x, (1, 16, 1)) for x in (case.coords, case.values))
+    both = jax.jit(lambda *operands: case.function()(*operands)[:2]).lower(*operands).compile()
+    assert both.as_text().count(" floor(") == len(sizes)
+    assert_close(both(*operands), (np.tile(read, (1, 16, 1)), 16 * sums))
+
+
 @pytest.mark.any_jax
 def test_a_cubic_on_wide_rows():
     case = make_case(np.random.default_rng(0), "fill", channels=(48,), method="cubic")

@@ -1,6 +1,7 @@
 """The CPU kernels of grids: which problems they take, where they beat XLA, and the call itself."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ _TINY = 32  # Elements at all the corners. XLA compiles a loop over so few into 
 _WIDE_CHANNELS = 64
 _CORNERS_TO_REPAY_A_CELL = 0.5  # A fresh cell is cleared, written, and read again for the sum.
 _CONVERSIONS_PER_CORNER = 4  # Converting so many elements takes as long as a kernel saves on a corner.
+_MANY_AXES, _POINTS_TO_REPAY_A_PASS = 4, 4096
+_ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # A sum with a whole half could round up a cell.
 
 
 class GridProblem(NamedTuple):
@@ -74,6 +77,8 @@ def why_prefer_xla(problem: GridProblem, site: Site) -> str | None:
 
 
 def run(problem: GridProblem) -> jax.Array:
+    if _gains_from_shared_cells(problem):
+        return run(GridProblem(_on_one_axis(problem))).reshape(problem.call.result.shape)
     call, stored = problem.call, _stored_dtype(problem.call)
     values_dtype = _values_dtype(call)
     sizes, held = ((*shape, *[1] * MAX_DEPTH)[:MAX_DEPTH] for shape in (call.sizes, call.cells_shape))
@@ -106,6 +111,32 @@ def run(problem: GridProblem) -> jax.Array:
     dtypes = {"grid": stored, "values": values_dtype, "coords": call.coords.dtype}
     like = jax.ShapeDtypeStruct(call.result.shape, dtypes[call.result_role])
     return calling.call(calling.GRIDS, fields, operands, like, in_place).astype(call.result.dtype)
+
+
+def _gains_from_shared_cells(problem: GridProblem) -> bool:
+    """Whether finding the nearest cells is most of the work, and a derivative would repeat it."""
+    call = problem.call
+    is_simple = call.method == "nearest" and call.boundary == "clip" and call.origin is None
+    is_exact = call.coords.dtype == np.float32 and problem.rows <= 2**24
+    is_dense = problem.corners >= max(_CORNERS_TO_REPAY_A_CELL * problem.rows, _POINTS_TO_REPAY_A_PASS)
+    return call.shares_points and call.depth >= _MANY_AXES and is_simple and is_exact and is_dense
+
+
+def _on_one_axis(problem: GridProblem) -> GridCall:
+    """The call with each point at the number of its nearest cell, which XLA finds once for equal points."""
+    call = problem.call
+    numbers = jnp.zeros(call.coords.shape[:-1], np.float32)
+    for x, size in zip(jnp.unstack(call.coords, axis=-1), call.sizes, strict=True):
+        # The last term makes a NaN of a coordinate that is not finite.
+        numbers = numbers * size + jnp.clip(jnp.floor(x + _ALMOST_HALF), 0, size - 1) + x * 0
+    shape = (*call.batch_shape, problem.rows, *call.channels_shape)
+    return replace(
+        call,
+        result=call.result._replace(shape=shape) if call.operation == "deposit" else call.result,
+        sizes=(problem.rows,),
+        coords=numbers[..., None],
+        grid=None if call.grid is None else call.grid.reshape(shape),
+    )
 
 
 def _blends_two_wide_rows(call: GridCall) -> bool:

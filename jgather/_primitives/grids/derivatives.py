@@ -21,6 +21,7 @@ def _is_given(tangent: Any) -> bool:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple[jax.Array, Any]:
     call, dotted = call_of(primals, tree), call_of(tangents, tree)
+    call = replace(call, shares_points=call.operation == "interpolate" and _is_given(dotted.grid))
     result, linear, start = bind(call), replace(call, poison=False), None
     if call.operation == "deposit":
         start = dotted.grid if _is_given(dotted.grid) else None
