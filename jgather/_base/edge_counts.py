@@ -1,4 +1,4 @@
-"""Counting the edges that reach each row, for means and poison. `run` computes an edge call."""
+"""Counting the edges that reach each row, for means, empty rows and poison. `run` computes an edge call."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,11 +60,15 @@ def with_integer_poison(result: jax.Array, call: EdgeCall, run: Run) -> jax.Arra
 
 def needs_counts(call: EdgeCall) -> bool:
     """Whether the call ends in a step that only a kernel which sees all of a row's edges can fuse."""
-    return call.mean or (call.poison and not jnp.issubdtype(call.wide, jnp.inexact))
+    return call.mean or call.empty_is_zero or (call.poison and not jnp.issubdtype(call.wide, jnp.inexact))
 
 
 def unfused(call: EdgeCall, run: Run) -> jax.Array:
     """A call that `needs_counts`, from calls that do not."""
+    if call.empty_is_zero:
+        takes_part = ~call.edges.source.is_padding() if call.poison else None
+        counts = count_edges(call, run, np.dtype(np.float32), takes_part)
+        return sharding.select(counts > 0, run(replace(call, empty_is_zero=False)), 0)
     if not call.mean:
         return with_integer_poison(run(replace(call, poison=False)), call, run)
     sums = run(replace(call, mean=False).returning(call.wide))

@@ -54,7 +54,7 @@ class End:
     offsets: Any = None  # Each is raised to the one before it, and clamped to the edges.
     wrap_negative: bool = field(default=False, metadata=_STATIC)
     marks_padding: bool = field(default=False, metadata=_STATIC)  # With an id that poisons nothing.
-    # The ids are known not to change along this many of the edges' last axes. It steers speed only.
+    # The ids are known not to change along this many of the edges' last axes.
     constant_axes: int = field(default=0, metadata=_STATIC)
 
     @property
@@ -111,6 +111,8 @@ class EdgeCall:
     poison: bool = field(default=False, metadata=_STATIC)
     # Whether a sum of floats, from ids and without a mask or a start, is divided by the edges that it keeps.
     mean: bool = field(default=False, metadata=_STATIC)
+    # Whether an extreme gives 0, and not its identity, in a row that keeps no edge.
+    empty_is_zero: bool = field(default=False, metadata=_STATIC)
     # Reads only this digit of each integer in the source, for long division.
     digit: Digit | None = field(default=None, metadata=_STATIC)
     # Of a quantised source, which ids index. Its last axis then holds a record in place of the elements.

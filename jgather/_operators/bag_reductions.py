@@ -39,10 +39,8 @@ def _reduce_numbers(sums: EdgeCall, reduce: Reduce) -> jax.Array:
     if reduce == "sum":
         return bind(sums)
     if reduce in ("max", "min"):
-        extremes = bind(replace(sums.returning(sums.wide), operation=reduce))
-        takes_part = ~sums.edges.source.is_padding() if sums.poison else None
-        counts = count_edges(sums, bind, np.dtype(np.float32), takes_part)
-        return sharding.select(counts > 0, extremes, 0).astype(sums.result.dtype)
+        extremes = bind(replace(sums.returning(sums.wide), operation=reduce, empty_is_zero=True))
+        return extremes.astype(sums.result.dtype)
     weights = sums.weights if reduce == "weighted_mean" else None
     if not jnp.issubdtype(sums.result.dtype, jnp.inexact):
         return _integer_mean(sums, divides_by_weights=weights is not None)

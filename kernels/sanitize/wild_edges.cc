@@ -123,6 +123,7 @@ class RandomCall {
     p_.has_mask = (sums || p_.operation == Operation::kDot) && random_() % 4 == 0;
     p_.poison = p_.reduces() && p_.source_indexing == Indexing::kIds && random_() % 4 == 0;
     p_.mean = sums && !p_.has_mask && p_.target_indexing != Indexing::kIds && flip();
+    p_.empty_is_zero = p_.reduces() && !sums && flip();
     p_.marks_padding = flip();
     p_.start =
         sums && p_.target_indexing == Indexing::kIds && random_() % 3 == 0 ? Start::kInPlace : Start::kEmpty;
@@ -241,6 +242,9 @@ class RandomCall {
       }
     }
     for (size_t at = 0; p_.mean && at < result.size(); ++at) result[at] /= std::max(counts[at / width], 1.0);
+    for (size_t at = 0; p_.empty_is_zero && at < result.size(); ++at) {
+      if (counts[at / width] == 0) result[at] = 0;
+    }
     return result;
   }
 

@@ -48,6 +48,11 @@ def test_half_precision_is_rounded_once(a_dtype, b_dtype, dtype, expected, backe
     assert_close(actual, expected_dots(*operands), 2**-8)
 
 
+def test_dots_of_single_numbers_on_the_default_back_end():
+    operands = make_dots(np.random.default_rng(0), (300, 1), (300, 5), (1,))
+    assert_close(jax.jit(dots_with_gradients(**POLICY))(*operands), expected_dots(*operands, **POLICY))
+
+
 def test_other_dtypes_and_spellings():
     assert gather_dot([[1, 2], [3, 4]], 1, np.int8([[5, 6]]), [0, -1]).tolist() == [39, 39]
     assert gather_dot(np.int8([[100, 100]]), [0], np.int8([[100, 1]]), [0], dtype=int).tolist() == [10100]

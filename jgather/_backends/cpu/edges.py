@@ -25,6 +25,7 @@ _SOURCES = {
 
 _TINY = (1024, 2**14)  # Edges and work.
 _ROWS_PER_RARE_EDGE = 3
+_SMALL_SCATTER = 2**16  # Elements.
 _NARROW_WIDTH = 8
 _MASKED_WIDTH = 32  # XLA unpacks the mask of a wider row slowly.
 _WORK_PER_ELEMENT = 4  # Beside a plain scatter's: XLA must also gather, weigh and store the element.
@@ -59,6 +60,9 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         return "with nothing to add up, this is a product of lookups, which XLA fuses with its neighbours"
     if call.operation in ("max", "min"):
         return None  # XLA needs a second pass to find a NaN.
+    has_wide_mask = call.edges.mask is not None and math.prod(call.row_shape) > _MASKED_WIDTH
+    if call.operation == "winners" or has_wide_mask:
+        return None  # XLA packs and unpacks a bit at a time.
     # XLA needs extra passes for half precision.
     takes_one_pass = call.source.dtype != jnp.bfloat16 and not (
         is_scatter and call.result.dtype == np.float16
@@ -79,24 +83,35 @@ def run(problem: EdgeProblem) -> jax.Array:
     return _call(call, "zeros").astype(call.result.dtype)
 
 
-def is_sparse_scatter(call: EdgeCall) -> bool:
-    """Whether a sum is better made as a scatter of its terms, because it has few edges beside its rows.
+def is_better_as_a_scatter(call: EdgeCall) -> bool:
+    """Whether a sum should store its terms and scatter them, since it may be one part of a gradient.
 
-    It may be one part of a gradient. XLA then adds the terms in place, where a kernel would write a table.
+    With few edges beside the rows, XLA adds the terms in place, where a kernel would write a table. Single
+    numbers it looks up only once, for a dot and for its gradients.
     """
     is_fresh_scatter = call.operation == "sum" and call.edges.target.ids is not None and call.target is None
-    return (
-        is_fresh_scatter
-        and call.plan.backend == "auto"
-        and not (call.plan.stands_alone or call.mean)
-        and call.result.dtype in (np.float16, np.float32, np.float64)  # XLA widens a whole bfloat16 table.
-        and math.prod(call.edges.shape) * _ROWS_PER_RARE_EDGE <= call.all_rows_of("target")
-    )
+    if not is_fresh_scatter or call.plan.backend != "auto" or call.plan.stands_alone or call.mean:
+        return False
+    if call.result.dtype not in (np.float16, np.float32, np.float64):
+        return False  # XLA widens a whole bfloat16 table.
+    is_sparse = math.prod(call.edges.shape) * _ROWS_PER_RARE_EDGE <= call.all_rows_of("target")
+    has_numbers = math.prod(call.row_shape) == 1 and call.source.dtype == call.wide
+    shares_lookups = call.plan.operator == "gather_dot" and has_numbers
+    return is_sparse or shares_lookups or is_small_beside_its_table(call)
+
+
+def is_small_beside_its_table(call: EdgeCall) -> bool:
+    """Whether a scatter takes less time than XLA needs to hand the sum of two tables to its threads."""
+    edges = math.prod(call.edges.shape)
+    is_small = edges * math.prod(call.row_shape) <= _SMALL_SCATTER and edges <= call.all_rows_of("target")
+    return is_small and call.result.dtype == call.wide
 
 
 def _is_a_product(call: EdgeCall) -> bool:
     """Whether each element of the result is a single term, of a kind that XLA computes quickly."""
     edges, width = call.edges, math.prod(call.row_shape)
+    if edges.source.offsets is not None or edges.target.offsets is not None:
+        return False  # XLA would first turn them into ids.
     is_narrow = width <= _NARROW_WIDTH and edges.mask is None
     if call.operation == "dot":
         return is_narrow and call.heads_shape == call.row_shape
@@ -158,6 +173,7 @@ def _call(call: EdgeCall, start: str) -> jax.Array:
         "has_weights": weights is not None,
         "has_mask": edges.mask is not None,
         "mean": call.mean,
+        "empty_is_zero": call.empty_is_zero,
         "poison": call.poison,
         "marks_padding": edges.source.marks_padding,
         "start": calling.STARTS.index(start),

@@ -59,7 +59,8 @@ def without_edges(call: EdgeCall) -> jax.Array:
     shape, dtype, _ = call.result
     if call.operation == "sum" and call.target is not None:
         return call.target.astype(dtype)
-    return jnp.full(shape, identity(call.operation, dtype) if call.result_role == "target" else 0, dtype)
+    has_identity = call.result_role == "target" and not call.empty_is_zero
+    return jnp.full(shape, identity(call.operation, dtype) if has_identity else 0, dtype)
 
 
 def _has_small_terms(call: EdgeCall) -> bool:

@@ -57,13 +57,13 @@ def _product_rule(call: EdgeCall, dots: dict[str, jax.Array]) -> jax.Array:
 
 def _extreme_jvp(call: EdgeCall, dots: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The mean tangent of the terms that tie for the extreme. They are compared before any rounding."""
-    wide = call.returning(call.wide)
-    extremes = bind(wide)
+    extremes = bind(call.returning(call.wide))
+    call = replace(call, empty_is_zero=False)
     mask_type = ArrayType(
         (*call.edges.shape, mask_bytes(call.row_shape)), np.dtype(np.uint8), (*_edges_spec(call), ())
     )
     mask = bind(replace(call, operation="winners", result=mask_type, target=extremes, poison=False))
-    winning = replace(wide, operation="sum", edges=replace(call.edges, mask=mask))
+    winning = replace(call.returning(call.wide), operation="sum", edges=replace(call.edges, mask=mask))
     ones = jnp.ones(call.row_shape, call.wide)
     ties = edge_sum(ones, None, replace(winning.edges, source=End()), extremes, call.plan)
     tangent = _product_rule(winning, dots) / jnp.maximum(ties, 1)

@@ -8,6 +8,7 @@ namespace {
 
 // A pass over ids is so quick that only a long one is worth sharing.
 constexpr int64_t kIdsPerTask = 1 << 14;
+constexpr int64_t kShortRow = 16;  // In edges.
 
 template <typename Body>
 void for_each_part(const Threads& threads, Range whole, int64_t ids, Body body) {
@@ -40,8 +41,13 @@ End End::without_offsets(const Threads& threads, Scratch& scratch) const {
     find_starts(threads, starts);
     std::fill_n(ids, starts[0], -1);
     for_each_part(threads, {0, rows_}, edges_, [=](Range rows) {
-      for (int64_t row = rows.begin; row < rows.end; ++row)
-        std::fill(ids + starts[row], ids + starts[row + 1], row);
+      const int64_t end = starts[rows.end];
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        // Writing past a short row's end, where later rows write again, spares a mispredicted branch.
+        const bool is_short = starts[row + 1] - starts[row] <= kShortRow && starts[row] + kShortRow <= end;
+        is_short ? void(std::fill_n(ids + starts[row], kShortRow, row))
+                 : std::fill(ids + starts[row], ids + starts[row + 1], row);
+      }
     });
   }
   return End(Indexing::kIds, ids, rows_, false, edges_);

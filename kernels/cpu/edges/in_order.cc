@@ -169,6 +169,24 @@ class InOrder {
     job_.block_loops.divide(tile, width_, counts, lists.size());
   }
 
+  // Likewise.
+  void zero_empty_lists(Range lists, char* tile) const {
+    const MayBeEmpty may_be_empty(scatter_);
+    const bool may_miss = job_.misses_a_source;
+    // Empty lists come at random, so they are found without a branch.
+    for (int64_t first = 0; first < lists.size(); first += 64) {
+      uint64_t bits = 0;
+      for (int64_t i = std::min<int64_t>(lists.size() - first, 64); i--;)
+        bits = 2 * bits + may_be_empty(tile + (first + i) * row_bytes_);
+      for (; bits; bits &= bits - 1) {
+        const int64_t own = first + __builtin_ctzll(bits);
+        const Range edges = edges_of(lists.begin + own);
+        const int64_t kept = may_miss ? job_.source.count_with_rows(edges) : edges.size();
+        if (kept == 0) std::memset(tile + own * row_bytes_, 0, row_bytes_);
+      }
+    }
+  }
+
   // Writes a block of short lists, or one long one, from the front of `lists`. Returns the next list.
   int64_t write_block(Range lists, int64_t thread) const {
     const int64_t begin = start(lists.begin), most = std::min(lists_per_block_, lists.size());
@@ -182,6 +200,7 @@ class InOrder {
     char* tile = scatter_.home(elements.begin, unrounded_[thread]);
     count ? reduce(begin, ends, count, tile) : reduce_long_list(edges_of(lists.begin), tile, thread);
     if (job_.problem.mean) divide_by_counts(written, tile);
+    if (job_.problem.empty_is_zero) zero_empty_lists(written, tile);
     scatter_.close(tile, elements);
     return written.end;
   }

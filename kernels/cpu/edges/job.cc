@@ -125,6 +125,35 @@ void poison_targets(const EdgeJob& job, const Job& scatter, const End& target) {
   }
 }
 
+// For an extreme of edges in no order.
+void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch) {
+  const EdgeProblem& problem = job.problem;
+  const int64_t rows = problem.target_rows, row_bytes = job.row_bytes();
+  uint8_t* const is_reached = scratch.take<uint8_t>(rows + 1);
+  if (scratch.measuring()) return;
+  const MayBeEmpty may_be_empty(scatter);
+  int64_t first = 0;
+  while (first < rows && !may_be_empty(job.output + first * row_bytes)) ++first;
+  if (first == rows) return;
+  std::fill_n(is_reached, rows, 0);
+  for (int64_t at = 0; at < problem.edges; at += kBlock) {
+    const Range edges{at, std::min(at + kBlock, problem.edges)};
+    uint32_t targets[kBlock], sources[kBlock];
+    int32_t has_target[kBlock], has_source[kBlock];
+    job.source.find_rows(edges, sources, has_source);
+    job.target.find_rows(edges, targets, has_target);
+    for (int64_t i = 0; i < edges.size(); ++i) targets[i] = has_source[i] & has_target[i] ? targets[i] : rows;
+    for (int64_t i = 0; i < edges.size(); ++i) is_reached[targets[i]] = 1;
+  }
+  const int64_t tasks = ceil_div((rows - first) * row_bytes, 2 * kTaskBytes);
+  job.machine.threads.for_each(tasks, [&](int64_t task, int64_t) {
+    const Range own = Range{first, rows}.part(task, tasks);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      if (!is_reached[row]) std::memset(job.output + row * row_bytes, 0, row_bytes);
+    }
+  });
+}
+
 void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
   const EdgeProblem& problem = job.problem;
   const Threads& threads = job.machine.threads;
@@ -157,7 +186,9 @@ void reduce_to_targets(const EdgeJob& job, Scratch& scratch) {
   const bool is_in_order = may_be_in_order && (scratch.measuring() || job.target.is_in_order(threads));
   if (is_in_order) reduce_in_order(job, scatter, ordered);
   if (scratch.measuring() ? job.target.has_ids() : !is_in_order) {
-    repays_sorting(job) ? reduce_sorted(job, unordered) : run(scatter, unordered);
+    const bool sorts = repays_sorting(job);
+    sorts ? reduce_sorted(job, unordered) : run(scatter, unordered);
+    if (problem.empty_is_zero && !sorts) zero_empty_targets(job, scatter, unordered);
   }
   if (problem.poison &&
       (scratch.measuring() || (job.misses_a_source && job.source.has_bad_id(problem.marks_padding)))) {

@@ -32,6 +32,24 @@ struct EdgeJob {
   mutable std::atomic<bool> misses_a_source = false;
 };
 
+// Tells quickly, of most rows of an extreme, that they have a term: they do not begin as the identity does.
+class MayBeEmpty {
+ public:
+  explicit MayBeEmpty(const Job& scatter) : bytes_before_(scatter.loops.tile_bytes - sizeof(uint32_t)) {
+    alignas(double) char identity[sizeof(double)];
+    scatter.clear(identity, 1);
+    std::memcpy(&word_, identity + bytes_before_, sizeof(word_));
+  }
+
+  bool operator()(const char* row) const {
+    return std::memcmp(row + bytes_before_, &word_, sizeof(word_)) == 0;
+  }
+
+ private:
+  int64_t bytes_before_;
+  uint32_t word_;
+};
+
 // Room for a block of links, and for what loops may read beyond them.
 class LinkBlock {
  public:

@@ -10,7 +10,7 @@ namespace jgather {
 namespace {
 
 // The rows of a larger source are asked for ahead, for which kMaxLookahead more must follow the last.
-constexpr int64_t kCachedBytes = 1 << 20;
+constexpr int64_t kCachedBytes = 512 << 10;
 
 // A piece of `kWidth` columns, in a block where pieces lie end to end or, if of three, a register apart.
 template <int kWidth>

@@ -50,6 +50,7 @@ struct EdgeProblem {
     int64_t marks_padding;  // unless this is set and it is the lowest int32.
     Start start;            // kEmpty, or kInPlace for a sum into a target with ids.
     int64_t max_threads;    // The scratch is sized for this many.
+    int64_t empty_is_zero;  // For an extreme: a row that keeps no edge is 0, and not the identity.
   )
   // clang-format on
 
