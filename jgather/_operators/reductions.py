@@ -122,8 +122,12 @@ class NamedRows:
         self.plan = dataclasses.replace(plan, wrap_negative=False, in_bounds=False)
 
     @staticmethod
-    def pay(table: jax.Array, ids: jax.Array, plan: Plan) -> bool:
-        return has_few_lookups(Layout(table.shape, ids.shape, plan.axis), _ELEMENTS_TO_NUMBER_A_LOOKUP)
+    def pay(table: jax.Array, ids: jax.Array, plan: Plan, passes: int = 1) -> bool:
+        """For work that would otherwise take so many `passes` over the table."""
+        layout = Layout(table.shape, ids.shape, plan.axis)
+        return has_few_lookups(
+            layout, _ELEMENTS_TO_NUMBER_A_LOOKUP // passes, _ROWS_PER_RARE_LOOKUP // passes
+        )
 
     def in_one_axis(self, values: jax.Array) -> jax.Array:
         return merge_lookup_axes(sharding.unshard(values, self._layout.lookup_axes), self._layout)
@@ -146,7 +150,7 @@ def _extreme(
 def _extreme_jvp(plan: Plan, reduce: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (table, ids, values, takes_part), (table_dot, _, values_dot, _) = primals, tangents
     result = _extreme(table, ids, values, takes_part, plan, reduce)
-    if not NamedRows.pay(table, ids, plan):
+    if not NamedRows.pay(table, ids, plan, passes=2):
         return result, _mean_of_ties(result, (table, table_dot), (values, values_dot), ids, takes_part, plan)
     named = NamedRows(table, ids, plan)
     rows, updates = map(named.read, (table, table_dot)), map(named.in_one_axis, (values, values_dot))

@@ -123,6 +123,8 @@ def test_every_shape(operation, dtype, options, shape):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 def test_every_reduction_and_float_type(operation, dtype):
     check(make_problem(operation, dtype, rows=40, lookups=90, width=31))
+    if dtype == "float32":
+        check(make_problem(operation, dtype, outer=6, rows=40, lookups=90, width=1))
 
 
 @pytest.mark.parametrize("operation", ["max", "min"])

@@ -144,6 +144,12 @@ void scatter(void* any_tile, const void* any_values, Entries entries, const Stri
       apply(interleaved_loop<T>(count), slice);
       slice += count;
     }
+  } else if constexpr (!std::is_same_v<Op, Overwrite>) {
+    // These are rarer, so they get no loops for the slices that are left over.
+    for (; strides.values_width == 1 && slice + kInterleavedSlices <= strides.slices;
+         slice += kInterleavedSlices) {
+      apply(scatter_narrow<Op, T, 1, kInterleavedSlices>, slice);
+    }
   }
   const auto loop =
       loop_for_width<Op, T, kPrefetches>(strides.width == strides.values_width ? strides.width : 0);

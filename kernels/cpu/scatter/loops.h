@@ -21,7 +21,7 @@ struct Strides {
   bool far_tile = false;  // Too large for a core's own cache, so that even narrow rows are worth prefetching.
 };
 
-// Slices with one column are summed this many at a time, or together with the few that would be left over.
+// Slices with one column are combined this many at a time, or together with the few that would be left over.
 // While one waits for the last addition to a popular row, the others go ahead.
 constexpr int kInterleavedSlices = 4;
 
