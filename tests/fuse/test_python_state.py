@@ -5,11 +5,14 @@ import collections
 import concurrent.futures
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import enum
 import functools
 import gc
+import importlib
 import mmap
+import operator
 import pickle
 import queue
 import random
@@ -242,6 +245,82 @@ def test_state_in_rarer_places_is_read(monkeypatch):
         before = jgather.fuse(f)(X).tolist()
         change()
         assert jgather.fuse(f)(X).tolist() == f(X).tolist() != before
+
+
+def test_state_that_is_replaced_whole_or_reached_indirectly_is_read(monkeypatch, tmp_path):
+    def helper(x, scale=2):
+        return x * scale * getattr(helper, "factor", 1)
+
+    class Doubled(Settings):
+        def scaled(self, x):
+            return x * 2 * self.scale
+
+    class Decorated:
+        __call__ = staticmethod(lambda x: x * settings.scale)
+
+    def rescale():
+        settings.scale += 1
+
+    (tmp_path / "bare_package").mkdir()
+    (tmp_path / "bare_package" / "config.py").write_text("scale = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    config, package = importlib.import_module("bare_package.config"), sys.modules["bare_package"]
+    made = types.ModuleType("made")
+    made.scale, settings, records, number = 2, Settings(), np.ones(1, [("scale", "f4")]), ctypes.c_float(2)
+    by_default, by_value = contextvars.ContextVar("a", default=settings), contextvars.ContextVar("b")
+    by_value.set(settings)
+    proxies, record, decorated = [weakref.proxy(settings), weakref.proxy(Settings())], records[0], Decorated()
+    factory, caller = collections.defaultdict(lambda: settings), operator.methodcaller("__call__", settings)
+    names = ["a"]
+    count = names.__len__
+    for f, change in [
+        (lambda x: x * settings.scale, lambda: setattr(settings, "__dict__", {"scale": 3})),
+        (settings, lambda: setattr(settings, "__dict__", {"scale": 4})),
+        (lambda x: settings.scaled(x), lambda: setattr(settings, "__class__", Doubled)),
+        (lambda x: x * package.config.scale, lambda: setattr(config, "scale", 3)),
+        (lambda x: x * made.scale, lambda: setattr(made, "scale", 3)),
+        (helper, lambda: setattr(helper, "factor", 3)),
+        (helper, lambda: setattr(helper, "__defaults__", (3,))),
+        (lambda x: x * globals()["SCALE"], lambda: monkeypatch.setitem(globals(), "SCALE", 3)),
+        (lambda x: x * record["scale"], lambda: records["scale"].fill(3)),
+        (lambda x: x * number.value, lambda: setattr(number, "value", 3)),
+        (lambda x: x * count(), lambda: names.append("b")),
+        (lambda x: decorated(x), rescale),
+        (lambda x: x * by_default.get().scale, rescale),
+        (lambda x: by_value.get()(x), rescale),
+        (lambda x: x * proxies[0].scale, rescale),
+        (lambda x: x * factory.default_factory().scale, rescale),
+        (lambda x: x * caller(lambda settings: settings.scale), rescale),
+    ]:
+        fused = jgather.fuse(f)
+        before = fused(X).tolist()
+        change()
+        assert fused(X).tolist() == f(X).tolist() != before
+
+
+def test_what_is_only_written_is_watched_too(monkeypatch):
+    def set_global(x, is_lost):
+        global SCALE
+        SCALE = x if is_lost else 5
+        return x
+
+    def set_on_itself(x):
+        set_on_itself.last = x
+        return x
+
+    def set_on_a_class(x):
+        Plain.last = x
+        return x
+
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    for f in (functools.partial(set_global, is_lost=True), set_on_itself, set_on_a_class):
+        with pytest.raises(TypeError, match=r"^fuse: the function stores an array in `(SCALE|last)`"):
+            jgather.fuse(f)(jnp.asarray(X))
+    assert (SCALE, hasattr(set_on_itself, "last"), hasattr(Plain, "last")) == (2, False, False)
+    for before in (5, 2):
+        monkeypatch.setitem(globals(), "SCALE", before)
+        jgather.fuse(set_global)(X, False)
+        assert SCALE == 5
 
 
 def test_the_methods_of_an_argument_are_watched(monkeypatch):

@@ -1,4 +1,4 @@
-"""Which names a function's code reads, so that a change to anything else need not cause a new trace."""
+"""Which names a function's code uses, so that a change to anything else need not cause a new trace."""
 
 import dis
 import functools
@@ -12,6 +12,7 @@ Uses = frozenset[tuple[str, ...]]
 WHOLE: Uses = frozenset({()})
 
 _LONGEST_CHAIN = 4
+_ON_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 _LIBRARY_FOLDERS = ("<frozen", sysconfig.get_path("stdlib"), __file__.rpartition("_fuse")[0])
 
 
@@ -22,7 +23,7 @@ def is_library_file(path: str) -> bool:
 
 @functools.lru_cache(4096)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    names = (step.argval for step in _instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    names = (step.argval for step in _instructions(code) if step.opname in _ON_GLOBALS)
     return tuple(dict.fromkeys(names))
 
 

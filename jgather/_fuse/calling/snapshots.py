@@ -8,6 +8,7 @@ trusted not to keep state in their globals.
 import array
 import collections
 import contextvars
+import ctypes
 import enum
 import functools
 import gc
@@ -46,10 +47,14 @@ _COPIED_BYTES = 2**16  # A larger NumPy array gets a checksum.
 _FORM = {("shape",), ("ndim",), ("size",), ("dtype",), ("__len__",)}
 _LOGGING = {("append",), ("extend",)}
 _CELL = vars(types.CellType)["cell_contents"]
-_CODE = vars(types.FunctionType)["__code__"]
+_OF_FUNCTIONS = [vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")]
+_REACH_ANY_GLOBAL = ("globals", "eval", "exec")
 _UNSET = object()
 _VALUES = str, bytes, int, float, complex, type(None), range, np.generic, np.dtype, jax.Ref, types.CodeType
+_NO_VALUES = enum.Enum, np.void  # An enum may have the user's methods, and a record is a view of its array.
+_BUFFERS: Any = (array.array, bytearray, memoryview, np.void, ctypes.Array.__base__)
 _VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_HOLDERS = (*_VIEWS, operator.methodcaller, types.MethodWrapperType)  # Compiled, and never changed.
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
 _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue)  # What is taken from these cannot be put back.
 
@@ -139,6 +144,8 @@ class Snapshot:
 
     def _visit(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
         """Records the places in `x`, or only those that its `uses` reach."""
+        if type(x) in weakref.ProxyTypes:
+            x = _behind_proxy(x)
         if is_a_value(x) or (id(x), is_public, uses) in self._visited:
             return
         self._visited[id(x), is_public, uses] = x
@@ -149,7 +156,7 @@ class Snapshot:
             return
         elif isinstance(x, enum.Enum):
             self._follow([type(x), x.value], name)
-        elif isinstance(x, (np.ndarray, array.array, bytearray, memoryview)):
+        elif isinstance(x, (np.ndarray, *_BUFFERS)):
             self._visit_array(x, name, is_public, uses)
         elif isinstance(x, (np.random.Generator, np.random.RandomState, random.Random)):
             self._visit_generator(x, name)
@@ -168,15 +175,14 @@ class Snapshot:
         elif hasattr(type(x), "__array__") and not hasattr(type(x), "__jax_array__"):
             self.is_complete = False  # pandas and torch keep their numbers out of sight, in compiled code.
         else:
-            if isinstance(x, threading.local):  # Each thread sees other attributes.
-                self._variable(name, functools.partial(getattr, x, "__dict__"))
+            self._visit_identity(x, name)
             if () in uses or not self._visit_attributes(x, name, by_attribute(uses)):
                 self._visit_contents(x, name, is_public)
                 self._visit_object(x, name, is_public)
 
     def _visit_array(self, x: Any, name: str, is_public: bool, uses: Uses) -> None:
         if not isinstance(x, np.ndarray):
-            self._digest(name, is_public, functools.partial(bytes, x))
+            self._digest(name, is_public, getattr(x, "tobytes", None) or functools.partial(bytes, x))
             return
         self._digest(name, is_public, functools.partial(_form_of, x))
         if uses <= _FORM:
@@ -212,13 +218,16 @@ class Snapshot:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._slot(cell, _CELL, name, False, uses_of(code, name))
         if not is_library_file(code.co_filename):
-            self._slot(function, _CODE, function.__name__, False, WHOLE)
+            for slot in _OF_FUNCTIONS:
+                self._slot(function, slot, function.__name__, False, WHOLE)
+            self._container(vars(function), function.__name__, False, vars(function).keys)
             for name in list(vars(function)):
                 self._item(vars(function), name, False, WHOLE)
             imported = imported_names(code, function.__globals__.get("__package__"))
             self._follow(list(map(sys.modules.get, imported)), function.__name__)
             for name in global_names(code):
                 self._item(function.__globals__, name, False, uses_of(code, name))
+                self.is_complete &= name not in _REACH_ANY_GLOBAL or name in function.__globals__
 
     def _visit_method(self, function: Any, owner: Any, name: str) -> None:
         code = function.__code__ if isinstance(function, types.FunctionType) else None
@@ -234,9 +243,18 @@ class Snapshot:
             used |= dict.fromkeys(members, WHOLE)
             self._digest(namespace.__name__, False, members.__len__, _nothing)  # One may be added.
         for name, own_uses in used.items():
-            if not name.startswith("__") or isinstance(members.get(name), types.FunctionType):
-                self._item(members, name, False, own_uses)
+            member = members.get(name)
+            if not name.startswith("__") or callable(member) or inspect.ismethoddescriptor(member):
+                self._item(members, name, False, own_uses, namespace if is_class else None)
         self._follow(namespace.__bases__ if is_class else (), namespace.__name__)
+
+    def _visit_identity(self, x: Any, name: str) -> None:
+        """All attributes may be replaced at once, as pydantic does to change one. Threads have their own."""
+        if type(x).__dictoffset__ or isinstance(x, threading.local):
+            read = functools.partial(getattr, x, "__dict__", None)
+            if (stored := read()) is read():
+                self._variable(name, read, functools.partial(object.__setattr__, x, "__dict__", stored))
+            self._variable(name, functools.partial(type, x))
 
     def _visit_attributes(self, x: Any, name: str, used: dict[str, Uses]) -> bool:
         """Records these attributes alone, unless one is more than a plain method or a stored value."""
@@ -255,6 +273,8 @@ class Snapshot:
         return True
 
     def _visit_contents(self, x: Any, name: str, is_public: bool) -> None:
+        if isinstance(x, collections.defaultdict):
+            self._follow([x.default_factory], name)
         if isinstance(x, (tuple, frozenset)):
             self._follow(x if self._take_room(len(x) // _ITEMS_PER_OBJECT) else (), name, is_public)
         elif isinstance(x, dict):
@@ -263,12 +283,13 @@ class Snapshot:
             self._container(x, name, is_public, functools.partial(dict.values, x))
         elif isinstance(x, (list, set, collections.deque)):
             self._container(x, name, is_public, itertools.repeat(x).__next__)
-        elif isinstance(x, _VIEWS):
+        elif isinstance(x, _HOLDERS):
             self._follow(gc.get_referents(x), name)
         elif isinstance(x, weakref.ref):
             self._follow([x()], name)
         elif isinstance(x, contextvars.ContextVar):
             self._variable(name, functools.partial(x.get, _UNSET))
+            self._follow([x.get(None), *gc.get_referents(x)], name)  # Its default is among those.
         elif isinstance(x, functools.partial):
             self._follow([x.func, x.args, x.keywords], name, is_public)
         elif isinstance(x, property):
@@ -291,15 +312,15 @@ class Snapshot:
                 if isinstance(member, types.MemberDescriptorType):
                     self._slot(x, member, key, is_public and not key.startswith("_"), WHOLE)
 
-    def _item(self, members: Any, key: str, is_public: bool, uses: Uses) -> None:
+    def _item(self, members: Any, key: str, is_public: bool, uses: Uses, owner: type | None = None) -> None:
         seen = members.get(key, _UNSET)
         read = functools.partial(members.get, key, _UNSET)
-        self._variables.append(Place(key, is_public, read, seen, functools.partial(_put, members, key, seen)))
+        write = functools.partial(_put, members if owner is None else owner, key, seen)
+        self._variables.append(Place(key, is_public, read, seen, write))
         self._waiting.append((seen, key, is_public, uses))
 
-    def _variable(self, name: str, read: Callable[[], Any]) -> None:
-        self._variables.append(Place(name, False, read, read()))
-        self._follow([] if callable(read()) else [read()], name)
+    def _variable(self, name: str, read: Callable[[], Any], restore: Callable[[], Any] | None = None) -> None:
+        self._variables.append(Place(name, False, read, read(), restore))
 
     def _slot(self, x: Any, slot: Any, name: str, is_public: bool, uses: Uses) -> None:
         read = functools.partial(_read_slot, slot, x)
@@ -342,7 +363,14 @@ def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]
 
 
 def is_a_value(x: Any) -> bool:
-    return isinstance(x, _VALUES) and not isinstance(x, enum.Enum)  # An enum may have the user's methods.
+    return type(x) not in weakref.ProxyTypes and isinstance(x, _VALUES) and not isinstance(x, _NO_VALUES)
+
+
+def _behind_proxy(proxy: Any) -> Any:
+    try:
+        return getattr(proxy.__repr__, "__self__", None)
+    except ReferenceError:
+        return None
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -353,7 +381,10 @@ def _is_from_library(namespace: Any) -> bool:
     module = sys.modules.get(namespace.__module__) if isinstance(namespace, type) else namespace
     if module is None or module.__name__ == "__main__":
         return False
-    return is_library_file(vars(module).get("__file__") or "<frozen>")
+    members = vars(module)
+    if path := members.get("__file__") or next(iter(members.get("__path__", ())), None):
+        return is_library_file(path)  # A package without an `__init__.py` has only folders.
+    return module.__name__ in sys.modules  # Otherwise the program made it, as from a file of settings.
 
 
 def read_cell(cell: types.CellType) -> Any:
@@ -385,7 +416,9 @@ def _checksum(x: np.ndarray) -> int:
 
 
 def _put(members: Any, key: str, value: Any) -> None:
-    if isinstance(members, dict):  # A class's members are not one.
+    if isinstance(members, type):
+        delattr(members, key) if value is _UNSET else setattr(members, key, value)
+    elif isinstance(members, dict):
         members.pop(key, None) if value is _UNSET else members.update({key: value})
 
 
