@@ -167,9 +167,10 @@ def test_a_bad_bound_on_memory_is_refused(memory, error):
         jgather.fuse(propagate, memory=memory)
 
 
-def test_a_bound_on_memory_holds_in_explain_too():
-    f = lambda x, _, senders, receivers: jnp.sin(jnp.tanh(x[senders] * x[receivers]) @ x[:64]).sum()
-    args = graph(200, 20_000, 64)
+@pytest.mark.parametrize("width", [32, 64])  # An edge program could hold the narrower one, but gains no time.
+def test_a_bound_on_memory_holds_in_explain_too(width):
+    f = lambda x, _, senders, receivers: jnp.sin(jnp.tanh(x[senders] * x[receivers]) @ x[:width]).sum()
+    args = graph(200, 20_000, width)
     assert set(fates(jgather.fuse(jax.grad(f), memory=2**20), *args)) == {"tiles"}
     assert temporary_bytes(jgather.fuse(jax.grad(f), memory=2**20), *args) < 2**21
 

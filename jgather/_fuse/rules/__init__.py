@@ -4,7 +4,7 @@ from jgather._fuse.rewriting import Rule
 from jgather._fuse.rules.broadcasts import broadcasts_in_sums
 from jgather._fuse.rules.casts import casts_after_lookups
 from jgather._fuse.rules.float16 import float16_overflows, unrounded_float16_sums
-from jgather._fuse.rules.loops import edge_programs, tiles
+from jgather._fuse.rules.loops import edge_programs, tiles, tiles_for_a_bound
 from jgather._fuse.rules.matrices import looked_up_matrices
 from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, sums_of_products
 from jgather._fuse.rules.ordering import reads_before_updates
@@ -24,6 +24,7 @@ RULES: tuple[Rule, ...] = (
     wide_products,
     tiles,
     edge_programs,
+    tiles_for_a_bound,
     products,
     scatters,
     half_sums,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
@@ -21,11 +21,7 @@ from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
     """For regions that an edge program could not hold. Accelerators get them only if `memory` asks."""
-    is_split_by_xla = setting.site.on_a_shard.partitioned
-    if setting.keeps_bits or (setting.memory is None and setting.site.platform != "cpu") or is_split_by_xla:
-        return
-    byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
-    for plan in plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost, site=setting.site):
+    for plan in _plans(graph, setting) if setting.memory or setting.site.platform == "cpu" else ():
         unsuited = [eqn for eqn in plan.region.dims if not suits_a_program(plan.region, eqn)]
         is_mostly_unsuited = sum(map(cost.work, unsuited)) >= cost.TILED_SHARE * plan.before.time
         if plan.is_mostly_dense and setting.memory is None:
@@ -33,6 +29,20 @@ def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
         if setting.why_no_kernels or is_mostly_unsuited or (unsuited and setting.memory):
             reason = why_not_shared(plan.region, setting.site)
             yield Refusal(plan.lookups, reason) if reason else _rewrite(plan, setting)
+
+
+def tiles_for_a_bound(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
+    """For regions that are still above `memory`, since an edge program would not have been faster."""
+    for plan in _plans(graph, setting) if setting.memory and not setting.why_no_kernels else ():
+        if not why_not_shared(plan.region, setting.site) and (found := _rewrite(plan, setting)).is_needed:
+            yield found
+
+
+def _plans(graph: Graph, setting: Setting) -> Iterable[LoopPlan]:
+    if setting.keeps_bits or setting.site.on_a_shard.partitioned:
+        return ()
+    byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
+    return plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost, site=setting.site)
 
 
 def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
