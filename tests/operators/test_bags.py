@@ -72,6 +72,8 @@ def test_narrow_rows_in_no_order(width):
         ("offsets", 40, 8, (2, 1), (2,), "mean", np.float32),
         ("offsets", 2, 60_000, (7,), (7,), "min", np.float32),
         ("last axis", 3, 8, (2, 3), (2,), "max", np.float16),
+        ("last axis", 4, 8, (3, 2), (3,), "sum", np.float32),
+        ("offsets", 3, 60_000, (4, 2), (4,), "max", np.float32),
     ],
 )
 def test_many_bags_of_narrow_rows(grouping, size, rows, width, heads, reduce, dtype):

@@ -28,6 +28,19 @@ struct Piece {
     }
   }
 
+  // The piece has `kHeads` weights: one, one for each column, or one for each pair of four columns.
+  template <int kHeads, typename W>
+  JGATHER_INLINE static auto weighed(Vector<W, 4> values, const W* weights) {
+    if constexpr (kHeads == 1) {
+      return values * *weights;
+    } else if constexpr (kHeads == kWidth) {
+      return values * read(weights);
+    } else {
+      const auto two = load<2>(weights);
+      return values * Vector<W, 4>{two[0], two[0], two[1], two[1]};
+    }
+  }
+
   template <typename W>
   JGATHER_INLINE static void write(W* to, Vector<W, 4> piece) {
     store<kWidth == 3 ? 2 : kWidth>(to, piece);
@@ -35,7 +48,7 @@ struct Piece {
   }
 };
 
-template <typename T, int kWidth, bool kByColumn, bool kFetches>
+template <typename T, int kWidth, int kHeads, bool kFetches>
 void read(const Terms& terms, Range edges, const uint32_t* rows, int64_t column, void* any_block) {
   using W = Wide<T>;
   using P = Piece<kWidth>;
@@ -48,7 +61,7 @@ void read(const Terms& terms, Range edges, const uint32_t* rows, int64_t column,
   for (int64_t i = 0; i < count; ++i, weights += step) {
     if (kFetches) prefetch(source + rows[i + kMaxLookahead] * width);
     const auto values = P::read(source + rows[i] * width);
-    store<P::kStride>(block + i * P::kStride, kByColumn ? values * P::read(weights) : values * *weights);
+    store<P::kStride>(block + i * P::kStride, P::template weighed<kHeads>(values, weights));
   }
 }
 
@@ -91,7 +104,7 @@ void fold_each(void* any_block, const NarrowLists& lists, int64_t width, void* t
 }
 
 // `read`, `leave_out` and `fold_each` in one, for a source that needs no conversion.
-template <typename Op, typename W, int kWidth, bool kByColumn>
+template <typename Op, typename W, int kWidth, int kHeads>
 void reduce_each(const Terms& terms, const NarrowLists& lists, const uint32_t* rows, const int32_t* is_kept,
                  int64_t column, void* tile) {
   using P = Piece<kWidth>;
@@ -107,7 +120,7 @@ void reduce_each(const Terms& terms, const NarrowLists& lists, const uint32_t* r
       V total = V{} + kNothing<Op, W>;
       for (const int64_t end = ends[list] - begin; i < end; ++i, weights += step) {
         const V values = P::read(source + rows[i] * width);
-        total = accumulate<Op>(total, keep(i, kByColumn ? values * P::read(weights) : values * *weights));
+        total = accumulate<Op>(total, keep(i, P::template weighed<kHeads>(values, weights)));
       }
       P::write(to, Op::admit(total));
     }
@@ -153,34 +166,34 @@ void fold_running(void* any_block, const NarrowLists& lists, int64_t width, void
   }
 }
 
-template <typename T, int kWidth, bool kFetches>
-auto find_read(bool by_column) {
-  return by_column ? read<T, kWidth, (kWidth > 1), kFetches> : read<T, kWidth, false, kFetches>;
+template <typename Op, typename T, int kWidth, int kHeads>
+NarrowLoops piece_loops(const EdgeProblem& problem) {
+  using W = Wide<T>;
+  const bool is_cached = problem.source_rows * problem.source_row_bytes() <= kCachedBytes;
+  NarrowLoops loops{kWidth,
+                    is_cached ? read<T, kWidth, kHeads, false> : read<T, kWidth, kHeads, true>,
+                    mask<W, kWidth>,
+                    leave_out<Op, W, kWidth>,
+                    fold_each<Op, W, kWidth>,
+                    fold_running<Op, W, kWidth>,
+                    nullptr};
+  if constexpr (std::is_same_v<T, W>) {
+    if (is_cached && !problem.has_mask) loops.reduce_each = reduce_each<Op, W, kWidth, kHeads>;
+  }
+  return loops;
 }
 
 template <typename Op, typename T>
 NarrowLoops typed_loops(const EdgeProblem& problem) {
-  using W = Wide<T>;
+  if (problem.heads > 1 && problem.head_width == 2) return piece_loops<Op, T, 4, 2>(problem);
   const bool by_column = problem.heads > 1 && problem.head_width == 1;
-  const bool is_cached = problem.source_rows * problem.source_row_bytes() <= kCachedBytes;
   const int64_t whole = by_column ? problem.heads : problem.head_width;
   return for_fixed_width(std::min<int64_t>(whole, 4), [&](auto piece) -> NarrowLoops {
-    if constexpr (piece() < 1 || piece() > 4) {
+    constexpr int N = piece();
+    if constexpr (N < 1 || N > 4) {
       return {};
     } else {
-      constexpr int N = piece();
-      NarrowLoops loops{N,
-                        is_cached ? find_read<T, N, false>(by_column) : find_read<T, N, true>(by_column),
-                        mask<W, N>,
-                        leave_out<Op, W, N>,
-                        fold_each<Op, W, N>,
-                        fold_running<Op, W, N>,
-                        nullptr};
-      if constexpr (std::is_same_v<T, W>) {
-        if (is_cached && !problem.has_mask)
-          loops.reduce_each = by_column ? reduce_each<Op, W, N, (N > 1)> : reduce_each<Op, W, N, false>;
-      }
-      return loops;
+      return by_column ? piece_loops<Op, T, N, N>(problem) : piece_loops<Op, T, N, 1>(problem);
     }
   });
 }
