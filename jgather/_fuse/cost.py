@@ -18,7 +18,7 @@ from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
 # How many times as fast a rewrite must seem, unless it saves much memory. The estimates are rough.
-MARGIN = 1.45
+MARGIN = 1.6
 
 NARROWEST_LOOKED_UP_ROW, NARROWEST_STORED_ROW = 3, 8  # For an edge sum to beat a plain scatter.
 NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has a table to spare.

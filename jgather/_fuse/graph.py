@@ -71,6 +71,15 @@ class Graph:
                 waiting += [(var, True), *((operand, False) for operand in variables(eqn.invars)[::-1])]
         return list(inputs), list(eqns)
 
+    def only_for(self, result: Var, eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+        """Those of the equations, which are in order, that nothing needs but `result`."""
+        found: set[JaxprEqn] = set()
+        for eqn in reversed(eqns):
+            others = [var for var in eqn.outvars if var is not result]
+            if all(var not in self.results and found.issuperset(self.users.get(var, ())) for var in others):
+                found.add(eqn)
+        return [eqn for eqn in eqns if eqn in found]
+
     def redefine(self, eqns: Sequence[JaxprEqn]) -> None:
         """Makes these the makers of their results, and forgets what is then unused."""
         self._order = None

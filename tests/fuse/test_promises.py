@@ -60,6 +60,22 @@ def test_an_outer_product_needs_no_more_memory():
     assert temporary_bytes(jgather.fuse(gradient), *args) < temporary_bytes(gradient, *args) / 2
 
 
+def test_a_difference_does_not_move_to_the_table_at_the_cost_of_memory():
+    def f(x, _, senders, receivers):
+        return jnp.tanh((x[senders] - x[receivers]) @ x[:128]).reshape(-1, 2, 128).sum(1)
+
+    args = graph(2000, 16_000, 128)
+    assert temporary_bytes(jgather.fuse(f), *args) <= temporary_bytes(f, *args)
+
+
+def test_the_norm_of_rows_that_are_read_anyway_is_left_to_xla():
+    def f(x, _, senders, receivers):
+        rows = x[senders]
+        return jnp.sort(rows / (rows**2).sum(1, keepdims=True))
+
+    assert "edge dot" not in fates(f, *graph(2000, 4000, 256))
+
+
 def test_the_gradient_of_a_maximum_stores_no_rows():
     loss = lambda x, _, senders, receivers: jnp.tanh(jax.ops.segment_max(x[senders], receivers, len(x))).sum()
     args = graph(2000, 200_000, 64)

@@ -191,6 +191,9 @@ class _Planner:
             return both if is_safe else Named(both.array.astype(self._dtype), both.axes)
 
         formula = algebra.joined(formulas, eqn, join)
+        if not is_safe:  # XLA writes both sides out in float64, if a sum follows.
+            sides_bytes = len(formulas) * size(flat(out)) * planner._dtype.itemsize
+            formula = formula._replace(cost=formula.cost + cost.writing(sides_bytes))
 
         def emit(values: Values) -> Named:
             with x64_for([jax.ShapeDtypeStruct((), planner._dtype)]):

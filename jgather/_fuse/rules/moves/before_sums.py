@@ -43,11 +43,11 @@ def sums_of_products(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 
 
 def is_only_summed(graph: Graph, var: Any, depth: int = 0) -> bool:
-    """Whether the array is needed for nothing but sums over its leading axes."""
+    """Whether the array is needed for nothing but sums over its leading axes, into fewer numbers."""
 
-    def sums_it(user: JaxprEqn) -> bool:
+    def sums_it(user: Any) -> bool:
         if user.primitive.name == "scatter-add":
-            return user.invars[0] is not var
+            return user.invars[0] is not var and user.outvars[0].aval.size < var.aval.size
         if user.primitive.name == "reduce_sum":
             return var.aval.ndim - 1 not in user.params["axes"]
         return user.primitive.name in _LINEAR and is_only_summed(graph, user.outvars[0], depth + 1)

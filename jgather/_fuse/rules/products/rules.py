@@ -111,9 +111,14 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
         UPDATE if is_update else "sum",
     )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
-    sizes = [(size(x.target.axes), size(x.axes)) for _, x in match.reductions if x.target]
     after += cost.forcing(graph, atoms)
-    after += Cost(cost.update(sizes)) if match.starts else cost.writing(cost.nbytes(result))
+    after += Cost() if match.starts else cost.writing(cost.nbytes(result))
+    # Without a start, the first reduction writes the table that the others update.
+    updates = [x for n, (_, x) in enumerate(match.reductions) if match.starts or (n and _is_sparse(x))]
+    if updates:
+        after += Cost(cost.update((size(x.target.axes), size(x.axes)) for x in updates if x.target))
+    if len(lookups) == 1 and any(len(route.lookups) == 2 for _, route in _routes(first)):
+        eqns = graph.only_for(result, eqns)  # A norm of rows that are read anyway costs XLA next to nothing.
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     # It becomes more exact. An update around it need not join in, unless that gains.
     is_alone = not match.starts or is_half(result)

@@ -78,7 +78,8 @@ def _onto(
 def _is_needed(filler: Product, reduction: Reduction, values: Values, dtype: np.dtype) -> jax.Array:
     """False only if the filler changes nothing. Its values are tested where that is cheap."""
     is_needed = values.passes(filler.masks, reduction.axes)
-    is_cheap = size(set(filler.axes)) * _LOOKS_PER_WRITE < size(reduction.result_axes)
+    looks = size(set(filler.axes))
+    is_cheap = looks * _LOOKS_PER_WRITE < size(reduction.result_axes) and looks < size(reduction.axes)
     if not filler.lookups and (is_cheap or not filler.factors):
         terms = values.product(filler.constant, filler.factors, reduction.axes, accumulator(dtype))
         is_needed &= terms != IDENTITY[reduction.combine]
