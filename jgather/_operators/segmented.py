@@ -77,55 +77,42 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
 
 def _of_scores(kind: str, scores: jax.Array, segments: Segments, dtype: Any) -> jax.Array:
     """A softmax or a logsumexp. If most segments are empty, only the others get a peak and a sum."""
-    function = _softmax if kind == "softmax" else _logsumexp
+    place = ("softmax", "logsumexp").index(kind)
     layout = Layout(segments.shape, segments.ids.shape, 0)
     is_sparse = reductions.has_few_lookups(layout, _ELEMENTS_TO_NUMBER_A_ROW, _SEGMENTS_PER_RARE_ROW)
     if not is_sparse or layout.is_empty or sharding.mesh_of(scores, segments.ids).explicit_axes:
-        return function(scores, segments).astype(dtype)
+        return _softmax_and_logsumexp(scores, segments)[place].astype(dtype)
     empty = segments.table(scores, -jnp.inf, dtype)
     named = reductions.NamedRows(empty, segments.ids, segments.plan)
     scores = named.in_one_axis(scores)
-    result = function(scores, Segments(named.ids, scores.shape, named.plan, None)).astype(dtype)
+    renumbered = Segments(named.ids, scores.shape, named.plan, None)
+    result = _softmax_and_logsumexp(scores, renumbered)[place].astype(dtype)
     return result if kind == "softmax" else named.write(empty, result)
 
 
-def _exponentials(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
-    """Each segment's peak, which is never -inf, and `exp(score - peak)`. Not differentiable."""
-    lowest = segments.table(scores, jnp.finfo(scores.dtype).min, scores.dtype)
+@jax.custom_jvp
+def _softmax_and_logsumexp(scores: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
+    """They come together, since the derivative of either needs the softmax."""
+    lowest = segments.table(scores, jnp.finfo(scores.dtype).min, scores.dtype)  # So that no peak is -inf.
     peaks = pair.scatter(lowest, segments.ids, scores, segments.plan, "max")
     own_peaks = segments.read(peaks, scores)
-    return peaks, jnp.exp(jnp.where(scores == own_peaks, 0, scores - own_peaks))  # Not inf - inf.
-
-
-@jax.custom_jvp
-def _softmax(scores: jax.Array, segments: Segments) -> jax.Array:
-    _, terms = _exponentials(scores, segments)
+    terms = jnp.exp(jnp.where(scores == own_peaks, 0, scores - own_peaks))  # Not inf - inf.
+    sums = segments.sum(terms, terms.dtype)
     # A peak adds 1, so only a segment of zeros sums to less.
-    totals = segments.read(jnp.maximum(segments.sum(terms, terms.dtype), 1), terms)
+    totals = segments.read(jnp.maximum(sums, 1), terms)
     # Masked before the division, whose result XLA stores.
     is_kept = in_range(segments.ids, segments.shape[:1])
-    return sharding.select(is_kept, terms, 0) / sharding.select(is_kept, totals, 1)
+    return sharding.select(is_kept, terms, 0) / sharding.select(is_kept, totals, 1), peaks + jnp.log(sums)
 
 
-@_softmax.defjvp
-def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """Needs only the result, and one sum in either direction."""
-    shares, segments = _softmax(*primals), primals[1]
+@_softmax_and_logsumexp.defjvp
+def _softmax_and_logsumexp_jvp(primals: Any, tangents: Any) -> Any:
+    """Needs only the softmax, and one sum in either direction."""
+    results, segments = _softmax_and_logsumexp(*primals), primals[1]
+    shares = results[0]
     tangent = _where_shared(shares, tangents[0])
-    means = segments.read(segments.sum(shares * tangent, shares.dtype), shares)
-    return shares, _where_shared(shares, shares * (tangent - means))
-
-
-@jax.custom_jvp
-def _logsumexp(scores: jax.Array, segments: Segments) -> jax.Array:
-    peaks, terms = _exponentials(scores, segments)
-    return peaks + jnp.log(segments.sum(terms, terms.dtype))
-
-
-@_logsumexp.defjvp
-def _logsumexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    shares, segments = _softmax(*primals), primals[1]
-    return _logsumexp(*primals), segments.sum(shares * _where_shared(shares, tangents[0]), shares.dtype)
+    means = segments.sum(shares * tangent, shares.dtype)
+    return results, (_where_shared(shares, shares * (tangent - segments.read(means, shares))), means)
 
 
 def _where_shared(shares: jax.Array, tangent: jax.Array) -> jax.Array:
