@@ -73,7 +73,7 @@ def test_the_norm_of_rows_that_are_read_anyway_is_left_to_xla():
         rows = x[senders]
         return jnp.sort(rows / (rows**2).sum(1, keepdims=True))
 
-    assert "edge dot" not in fates(f, *graph(2000, 4000, 256))
+    assert "edge dot" not in fates(f, *graph(2000, 20_000, 16))
 
 
 def test_the_gradient_of_a_maximum_stores_no_rows():
