@@ -118,7 +118,7 @@ def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Contai
 
     for eqn in eqns:
         eqn = eqn.replace(invars=rename(eqn.invars, same))
-        if _changes_nothing(eqn):
+        if changes_nothing(eqn):
             same[eqn.outvars[0]] = eqn.invars[0]
         elif not doubt(eqn) and (first := seen.setdefault(key_of(eqn), eqn)) is not eqn:
             same.update(zip(eqn.outvars, first.outvars, strict=True))
@@ -127,7 +127,7 @@ def simplified(eqns: Iterable[JaxprEqn], outputs: Sequence[Atom], slices: Contai
     return Graph(kept, rename(outputs, same), slices)
 
 
-def _changes_nothing(eqn: Any) -> bool:
+def changes_nothing(eqn: Any) -> bool:
     if eqn.primitive.name not in ("copy", "stop_gradient", "reshape", "convert_element_type") or doubt(eqn):
         return False
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval

@@ -13,6 +13,7 @@ from jgather._base.upgrades import warn_once
 from jgather._fuse import meshes, rewriting
 from jgather._fuse.graph import jaxpr_of, simplified
 from jgather._fuse.inlining import Inliner
+from jgather._fuse.masks import with_selects
 from jgather._fuse.region import Region, region_p
 from jgather._fuse.rewriting import Record, Setting
 from jgather._fuse.rules import RULES
@@ -31,7 +32,8 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
         original = _local(Inliner(keeps_derivatives=False).flatten(region.jaxpr), operands)
         mesh = meshes.automatic_mesh(original)
         jaxpr = meshes.made_automatic(original, mesh, operands) if mesh else original
-        graph = functools.partial(simplified, jaxpr.eqns, jaxpr.outvars, region.slices)
+        # Once more, for the products that were within a `custom_jvp`.
+        graph = functools.partial(simplified, with_selects(jaxpr).eqns, jaxpr.outvars, region.slices)
         try:
             record = rewriting.apply(RULES, graph(), setting, numbered=records is not None)
         except (

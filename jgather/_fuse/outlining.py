@@ -12,6 +12,7 @@ from jgather._fuse.analysis.cuts import compares_floats
 from jgather._fuse.analysis.primitives import doubt, doubt_on_types, fits_a_region, has_lookups
 from jgather._fuse.graph import Graph, closed, jaxpr_of
 from jgather._fuse.inlining import Inliner, copy_body
+from jgather._fuse.masks import with_selects
 from jgather._fuse.region import Options, Region, region_p
 from jgather._fuse.staging import Stage
 from jgather._jaxpr.walking import opened, variables
@@ -70,7 +71,8 @@ class _Outliner:
 
     def _divide(self, jaxpr: Jaxpr, late: Collection[Var] = ()) -> None:
         if jaxpr not in self._stages:
-            self._stages[jaxpr] = staging.stages_of(self._inliner.flatten(jaxpr), self._is_known, late)
+            flat = with_selects(self._inliner.flatten(jaxpr))
+            self._stages[jaxpr] = staging.stages_of(flat, self._is_known, late)
             for eqn in (eqn for stage in self._stages[jaxpr] if not stage.is_open for eqn in stage.eqns):
                 for body in (body for own in bodies_of(eqn).values() for body in own if body is not None):
                     self._divide(opened(body)[0])

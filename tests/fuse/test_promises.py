@@ -291,3 +291,25 @@ def test_a_state_that_moves_on_by_a_step_is_written_in_place(width, any_size):
             assert_same(jgather.fuse(f)(state, field), f(state, field))
     if width < 16:  # Of a wider row, some columns are written before others are read.
         assert temporary_bytes(jgather.fuse(step), (x, v), field, donate_argnums=0) < x.nbytes / 2
+
+
+@pytest.mark.parametrize("spell", [lambda mask: mask, lambda mask: lax.stop_gradient(mask * 1.0)])
+def test_a_product_with_booleans_hides_a_nan_from_a_sum_of_products(spell, any_size):
+    def f(rows, head, mask, ids):
+        return jax.ops.segment_sum((rows @ head + 1) * spell(mask[:, None]), ids, 10)
+
+    rows, w, ids, _ = graph(nodes=40)
+    rows[w < 0] = np.nan
+    args = rows, np.ones((8, 1), np.float32), w >= 0, ids
+    wanted = jax.jit(f)(*args)
+    assert np.isfinite(wanted).all()
+    assert_same(jgather.fuse(f)(*args), wanted)
+
+
+def test_a_product_with_booleans_hides_an_infinite_gradient_outside_fuse(any_size):
+    def f(x, w, senders, receivers):
+        return jnp.sqrt((1 + (x[senders] - x[receivers]) ** 2).sum(1) * (w > 0)).sum()
+
+    wanted = jax.jit(jax.grad(f))(*graph())
+    assert np.isfinite(wanted).all()
+    assert_same(jax.jit(jax.grad(jgather.fuse(f)))(*graph()), wanted)

@@ -116,11 +116,6 @@ class Reader:
     def _is_full(self, factor: Factor) -> bool:
         return factor.atom.aval.size == self._size
 
-    def _is_full_mask(self, factor: Factor) -> bool:
-        cast = self._graph.maker(factor.atom)
-        is_cast = cast is not None and cast.primitive.name == "convert_element_type"
-        return bool(cast and is_cast and self._is_full(factor) and _is_bool(cast.invars[0]))
-
     def _full_factors(self, term: Term) -> int:
         return sum(self._is_full(factor) for product in term for factor in product.factors)
 
@@ -151,8 +146,7 @@ class Reader:
             return operand(0)
         if name == "neg":
             return times(operand(0), (Product(-1.0),))
-        # XLA makes a `where` of a product with booleans of the same shape, and a program may rely on that.
-        if name == "mul" and not any(self._is_full_mask(plain(number)) for number in (0, 1)):
+        if name == "mul":
             return times(operand(0), operand(1))
         if name == "square" or (name == "integer_pow" and eqn.params["y"] == 2):
             return times(operand(0), operand(0))

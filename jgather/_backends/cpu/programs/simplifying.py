@@ -251,6 +251,9 @@ class SimplifyingGraph(Graph):
         test = self.nodes[mask]
         if test.name == "bit_xor" and test.operands[1] == self.true:
             return self._select(type, test.operands[0], if_false, if_true)
+        inner = self.nodes[if_false]
+        if inner[:2] == ("select", type) and inner.operands[0] == mask:
+            return self._select(type, mask, if_true, inner.operands[2])
         result = self.add(Node("select", type, (mask, if_true, if_false)))
         if is_float(type):
             return result

@@ -15,7 +15,6 @@ from jgather._base.loops import Loop
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Dims, among, flat
 from jgather._fuse.analysis.edge_regions import EdgeRegion
-from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.graph import Graph, jaxpr_of
 from jgather._fuse.inlining import Inliner
 from jgather._fuse.rules.loops import addressing, sinks
@@ -196,27 +195,7 @@ class Body:
             return [Lookup(self._region, eqn).read(operands[0], operands[1], self._position, fill[()])]
         if name == "iota" and (along := dims[0][eqn.params["dimension"]]):
             return [jnp.broadcast_to(self._position.along(along).astype(result.dtype), shape)]
-        if name == "mul" and (place := self._mask_in(eqn)) is not None:
-            return [jnp.broadcast_to(jnp.where(operands[place] != 0, operands[1 - place], 0), shape)]
         resized = {_RESULT_SHAPES[name]: shape} if name in _RESULT_SHAPES else {}
         if key := _OPERAND_SHAPES.get(name):
             resized = {key: shape_on_an_edge(eqn.params[key], dims[0])}
         return bind(eqn.replace(params=eqn.params | resized), operands)
-
-    def _mask_in(self, product: Any) -> int | None:
-        """XLA makes a `where` of a product with booleans of its own shape, and a program may rely on that."""
-        result = product.outvars[0].aval
-        for place, atom in enumerate(product.invars):
-            cast: Any = self._region.graph.maker(atom)
-            is_mask = (
-                cast
-                and cast.primitive.name == "convert_element_type"
-                and cast.invars[0].aval.dtype == np.bool_
-            )
-            if (
-                is_mask
-                and is_float(atom)
-                and (atom.aval.shape, atom.aval.dtype) == (result.shape, result.dtype)
-            ):
-                return place
-        return None
