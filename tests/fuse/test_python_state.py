@@ -298,6 +298,69 @@ def test_state_that_is_replaced_whole_or_reached_indirectly_is_read(monkeypatch,
         assert fused(X).tolist() == f(X).tolist() != before
 
 
+def test_attributes_of_values_and_of_namespaces_are_read():
+    class Mode(enum.Enum):
+        TRAIN = 1
+
+    class Rate(float):
+        pass
+
+    class Meta(type):
+        pass
+
+    class Config(metaclass=Meta):
+        pass
+
+    def look_up(name):
+        return getattr(settings, name)
+
+    settings, mode, rate, lazy = Settings(), Mode.TRAIN, Rate(1), types.ModuleType("lazy")
+    lazy.__getattr__ = look_up
+    for f, owner in [
+        (lambda x: x * mode.scale, mode),
+        (lambda x: x * rate.scale, rate),
+        (lambda x: x * Config.scale, Meta),
+        (lambda x: x * lazy.scale, settings),
+    ]:
+        fused = jgather.fuse(f)
+        for owner.scale in (2, 3):
+            assert fused(X).tolist() == f(X).tolist()
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_what_a_memoized_function_hands_out_is_watched(size):
+    @functools.lru_cache(size)
+    def settings(name):
+        return {"scale": 2}
+
+    def f(x):
+        traces.append(None)
+        return x * settings("a")["scale"] * settings("b")["scale"]
+
+    fused, traces = jgather.fuse(f), []
+    for change in (lambda: None, lambda: settings("a").update(scale=3), settings.cache_clear):
+        change()
+        assert fused(X).tolist() == fused(X).tolist() == f(X).tolist()
+    traces.clear()
+    settings("a")
+    fused(X)
+    assert not traces
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_memoized_function_is_not_left_with_a_tracer(size):
+    @functools.lru_cache(size)
+    def frequencies(count):
+        return jnp.arange(count) * 2.0
+
+    def f(x):
+        return x * frequencies(len(x))
+
+    with pytest.raises(TypeError, match=r"^fuse: the function stores an array in `frequencies`"):
+        jgather.fuse(f)(X)
+    assert f(X).tolist() == jgather.fuse(f)(X).tolist()
+
+
 def test_what_is_only_written_is_watched_too(monkeypatch):
     def set_global(x, is_lost):
         global SCALE

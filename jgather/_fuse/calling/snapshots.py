@@ -55,6 +55,7 @@ _NO_VALUES = enum.Enum, np.void  # An enum may have the user's methods, and a re
 _BUFFERS: Any = (array.array, bytearray, memoryview, np.void, ctypes.Array.__base__)
 _VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _HOLDERS = (*_VIEWS, operator.methodcaller, types.MethodWrapperType)  # Compiled, and never changed.
+_MEMO = type(functools.cache(len))
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
 _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue)  # What is taken from these cannot be put back.
 
@@ -155,7 +156,7 @@ class Snapshot:
         elif isinstance(x, (jax.Array, Unwatched, *_OUTLETS)):
             return
         elif isinstance(x, enum.Enum):
-            self._follow([type(x), x.value], name)
+            self._visit_object(x, name, False)
         elif isinstance(x, (np.ndarray, *_BUFFERS)):
             self._visit_array(x, name, is_public, uses)
         elif isinstance(x, (np.random.Generator, np.random.RandomState, random.Random)):
@@ -242,11 +243,13 @@ class Snapshot:
         if is_class or () in uses:
             used |= dict.fromkeys(members, WHOLE)
             self._digest(namespace.__name__, False, members.__len__, _nothing)  # One may be added.
+        if "__getattr__" in members:  # It may stand in for any name.
+            used["__getattr__"] = WHOLE
         for name, own_uses in used.items():
             member = members.get(name)
             if not name.startswith("__") or callable(member) or inspect.ismethoddescriptor(member):
                 self._item(members, name, False, own_uses, namespace if is_class else None)
-        self._follow(namespace.__bases__ if is_class else (), namespace.__name__)
+        self._follow([type(namespace), *(namespace.__bases__ if is_class else ())], namespace.__name__)
 
     def _visit_identity(self, x: Any, name: str) -> None:
         """All attributes may be replaced at once, as pydantic does to change one. Threads have their own."""
@@ -298,6 +301,16 @@ class Snapshot:
             self._follow([x.__func__], name)
         elif isinstance(x, types.BuiltinMethodType):
             self._follow([x.__self__], name)
+        elif isinstance(x, _MEMO) and not _is_from_library(sys.modules.get(x.__module__)):
+            self._visit_memo(x, name)
+
+    def _visit_memo(self, memo: Any, name: str) -> None:
+        """A function under `functools.cache` may hand out settings, or keep an array from the trace."""
+        read = functools.partial(_held_by_memo, memo)
+        if self._take_room(memo.cache_info().currsize):
+            seen = tuple(read())
+            self._containers.append(Place(name, False, read, seen, functools.partial(_forget, memo, seen)))
+            self._follow(seen, name)
 
     def _visit_object(self, x: Any, name: str, is_public: bool) -> None:
         self._follow([type(x)], name)
@@ -363,7 +376,23 @@ def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]
 
 
 def is_a_value(x: Any) -> bool:
-    return type(x) not in weakref.ProxyTypes and isinstance(x, _VALUES) and not isinstance(x, _NO_VALUES)
+    if type(x) in weakref.ProxyTypes or not isinstance(x, _VALUES) or isinstance(x, _NO_VALUES):
+        return False
+    return not type(x).__dictoffset__ or _is_from_library(type(x))  # The user's subclass may have attributes.
+
+
+def _held_by_memo(memo: Any) -> list[Any]:
+    """In an order that a hit does not change. The table itself must stay out of reach of `restore`."""
+    parts = [x for x in gc.get_referents(memo) if x is not vars(memo)]
+    table = [x for x in parts if type(x) is dict][-1]  # A bounded one lists its results first.
+    return sorted([*(x for x in parts if x is not table), *table, *table.values()], key=id)
+
+
+def _forget(memo: Any, seen: Sequence[Any]) -> None:
+    """It can only forget everything, so new entries stay unless they hold tracers."""
+    old = set(map(id, seen))
+    if Snapshot({"new": tuple(x for x in _held_by_memo(memo) if id(x) not in old)}).tracers:
+        memo.cache_clear()
 
 
 def _behind_proxy(proxy: Any) -> Any:
