@@ -272,7 +272,7 @@ def test_state_that_is_replaced_whole_or_reached_indirectly_is_read(monkeypatch,
     proxies, record, decorated = [weakref.proxy(settings), weakref.proxy(Settings())], records[0], Decorated()
     factory, caller = collections.defaultdict(lambda: settings), operator.methodcaller("__call__", settings)
     names = ["a"]
-    count = names.__len__
+    count, universal = names.__len__, np.frompyfunc(lambda x: x * settings.scale, 1, 1)
     for f, change in [
         (lambda x: x * settings.scale, lambda: setattr(settings, "__dict__", {"scale": 3})),
         (settings, lambda: setattr(settings, "__dict__", {"scale": 4})),
@@ -291,6 +291,7 @@ def test_state_that_is_replaced_whole_or_reached_indirectly_is_read(monkeypatch,
         (lambda x: x * proxies[0].scale, rescale),
         (lambda x: x * factory.default_factory().scale, rescale),
         (lambda x: x * caller(lambda settings: settings.scale), rescale),
+        (lambda x: x * float(universal(1)), rescale),
     ]:
         fused = jgather.fuse(f)
         before = fused(X).tolist()
