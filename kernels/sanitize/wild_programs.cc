@@ -45,6 +45,7 @@ class Author {
  private:
   static constexpr int64_t kIds = kMaxColumns, kRegisters = 2 * kMaxColumns + 1;
 
+  // Never twice among one call's arguments, whose order differs between processors.
   int64_t pick(std::initializer_list<int64_t> options) { return options.begin()[random_() % options.size()]; }
 
   Type pick_type(int types) {
@@ -109,6 +110,10 @@ class Author {
           {add_output(1, Type::kFloat64, columns, width, random_() % 2), width, column, columns});
     } else if (!moves) {
       operands.resize(operand_count(form));
+      // Its factor is a float64. Half of a narrower register would be left from the thread's last block.
+      if (form == Form::kScale) {
+        add(Opcode::read, Type::kFloat64, {1}, {}, {add_input(edges_, 1, Type::kFloat64), 1, 0, 0});
+      }
       for (int64_t& operand : operands) operand = random_() % 3 ? operand : pick({-1, -2});
       add(opcode, type, stored = {kIds + 1}, operands);
       stored_type = result_type(opcode, form, type);
@@ -130,17 +135,17 @@ class Author {
     if (form == Form::kSpread) {
       add(opcode, type, {0}, {1});
     } else if (form == Form::kGather) {
-      add(opcode, type, {0}, {pick({kIds, kIds, -1})},
-          {add_input(rows + 2, width, type), width, column + pick({0, width}), 0});
+      const int64_t ids = pick({kIds, kIds, -1});
+      add(opcode, type, {0}, {ids}, {add_input(rows + 2, width, type), width, column + pick({0, width}), 0});
     } else {
       add(Opcode::read_row, type, {0}, {}, {add_input(edges_, width, type), width, column, 0});
     }
     add(Opcode::copy, bytes_of(type) == 8 ? Type::kUint64 : Type::kUint32, {2}, {0});
     if (form == Form::kScatter) {
       const Words operands = random_() % 2 ? Words{kIds, 2} : Words{pick({kIds, -1}), kIds + 1, 0, 2};
+      const int64_t reduction = pick({1, 1, 2, 3}), height = pick({0, rows, rows, rows});
       add(opcode, type, {}, operands,
-          {add_output(pick({1, 1, 2, 3}), type, pick({0, rows, rows, rows}), width), width,
-           column + pick({0, 0, width}), 0});
+          {add_output(reduction, type, height, width), width, column + pick({0, 0, width}), 0});
     } else if (form == Form::kFold) {
       add(opcode, type, {3}, {2});
       write_out({3}, type);
