@@ -33,13 +33,14 @@ def test_bad_ids_read_a_spare_row(dtype, wrap_negative):
     assert_array_equal(by_axis, np.where(is_good[0, :, :1], data[:, :, rows[0]], fill))
 
 
+@pytest.mark.parametrize("width", [2, 5])
 @pytest.mark.parametrize(("dtype", "fill"), [("bfloat16", -2.5), ("float16", np.nan)])
-def test_bad_ids_of_the_shortest_half_rows_are_clamped_to_the_fill_value(dtype, fill):
+def test_bad_ids_of_the_shortest_half_rows_are_clamped_to_the_fill_value(dtype, fill, width):
     rng = np.random.default_rng(0)
-    data = rng.normal(size=(9000, 2)).astype(dtype)
+    data = rng.normal(size=(9000, width)).astype(dtype)
     data[:5, 0] = -0.0, np.inf, -np.inf, np.nan, 0
     ids = np.r_[WILD, rng.integers(-10_000, 10_000, 5000, np.int32), -9001, -9000, 8999, 9000]
-    tuples = np.stack([ids, ids % 3], -1)
+    tuples = np.stack([ids, ids % (width + 1)], -1)
 
     def read(x, i):
         options = {"mode": "fill", "fill_value": fill}

@@ -16,9 +16,10 @@ from jgather._base.limits import MAX_ROWS
 
 _LOOKUPS_PER_COPIED_ROW = 4
 _NARROW_WIDTH = 32
-_CLAMPED_WIDTH = 2
+# XLA computes slowly on stored rows of these widths, so it had better fuse their lookups.
+_CLAMPED_WIDTHS = {"float16": range(1, 8), "bfloat16": (1, 2, 3, 5)}
 _SMALL_TABLE = 2**16
-_FEW_LOOKUPS, _FEW_BFLOAT16_LOOKUPS = 4096, 256
+_FEW_LOOKUPS, _FEW_HALF_LOOKUPS = 4096, 256
 
 
 def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: Site) -> jax.Array:
@@ -39,7 +40,7 @@ def gather(table: jax.Array, ids: jax.Array, fill: jax.Array, plan: Plan, site: 
 def mask_is_slow(problem: Problem) -> bool:
     """On a CPU, masking narrow rows keeps XLA from moving each as one vector: up to five times slower."""
     is_narrow = problem.width <= _NARROW_WIDTH and not problem.per_column
-    few = _FEW_BFLOAT16_LOOKUPS if problem.table_dtype == jnp.bfloat16 else _FEW_LOOKUPS
+    few = _FEW_HALF_LOOKUPS if is_half(problem.table_dtype) else _FEW_LOOKUPS
     return problem.reads_scalar_fill and is_narrow and problem.outer * problem.lookups > few
 
 
@@ -53,7 +54,7 @@ def affords_spare_row(problem: Problem) -> bool:
 
 def clamps(problem: Problem) -> bool:
     """Whether a mask is slow, and rows are so short that XLA gains by taking several in one vector."""
-    is_short = is_half(problem.table_dtype) and problem.width <= _CLAMPED_WIDTH
+    is_short = problem.width in _CLAMPED_WIDTHS.get(problem.table_dtype.name, ())
     return is_short and mask_is_slow(problem) and problem.rows <= MAX_ROWS
 
 
