@@ -31,6 +31,8 @@ _ROWS_PER_RARE_LOOKUP_IF_SMALL = 0.5  # Under the size for huge pages, a kernel 
 _ROWS_PER_RARE_FLOAT16_LOOKUP = 3  # The repeats must be merged first.
 _HUGE_PAGES_FROM = 2**22  # Bytes, as in kernels/cpu/common/memory.h.
 _BYTES_PER_ID = 8  # An id costs XLA as much as a pass over these.
+_BYTES_PER_FLOAT16_ID = 64
+_VECTORISED_WIDTH = 8
 
 _FEWEST_COPIED_ROWS, _FEWEST_COPIED_ELEMENTS = 8, 640
 _FEW_COPIED_ROWS = 512
@@ -140,7 +142,9 @@ def _has_rare_lookups(problem: Problem) -> bool:
     row_bytes = problem.outer * (1 if problem.per_column else problem.width) * problem.table_dtype.itemsize
     rows_per_lookup, id_bytes = _ROWS_PER_RARE_LOOKUP, _BYTES_PER_ID
     if problem.table_dtype == np.float16:
-        rows_per_lookup, id_bytes = _ROWS_PER_RARE_FLOAT16_LOOKUP, 0  # XLA's pass over narrow rows is slow.
+        rows_per_lookup = _ROWS_PER_RARE_FLOAT16_LOOKUP
+        # XLA's pass over rows of a few numbers is slow.
+        id_bytes = _BYTES_PER_FLOAT16_ID if problem.width == 1 or problem.width >= _VECTORISED_WIDTH else 0
     elif problem.outer == 1 and row_bytes >= 64 and problem.rows * row_bytes < _HUGE_PAGES_FROM:
         rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_SMALL
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
