@@ -73,6 +73,7 @@ def test_narrow_rows_in_no_order(width):
         ("offsets", 2, 60_000, (7,), (7,), "min", np.float32),
         ("last axis", 3, 8, (2, 3), (2,), "max", np.float16),
         ("last axis", 4, 8, (3, 2), (3,), "sum", np.float32),
+        ("segment_ids", 4, 8, (3, 8), (3,), "sum", np.float32),
         ("offsets", 3, 60_000, (4, 2), (4,), "max", np.float32),
     ],
 )

@@ -24,6 +24,7 @@ _SOURCES = {
 }
 
 _TINY = (1024, 2**14)  # Edges and work.
+_TINY_LOOKUPS = (calling.MOST_PLAIN_ADDITIONS, 2**18)  # XLA gathers and scatters quicker than it sums bags.
 _ROWS_PER_RARE_EDGE = 3
 _SMALL_SCATTER = 2**16  # Elements.
 _NARROW_WIDTH = 8
@@ -68,7 +69,9 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         is_scatter and call.result.dtype == np.float16
     )
     work = _WORK_PER_ELEMENT * edges * math.prod(call.row_shape)
-    if takes_one_pass and calling.is_tiny(edges, work, _TINY, call.plan.stands_alone):
+    only_moves_rows = (is_scatter or _has_own_rows(call)) and call.source.dtype == call.wide
+    limits = _TINY_LOOKUPS if only_moves_rows else _TINY
+    if takes_one_pass and calling.is_tiny(edges, work, limits, call.plan.stands_alone):
         return "so few edges cost less than the fusion that a kernel would prevent"
     return None
 
@@ -115,11 +118,16 @@ def _is_a_product(call: EdgeCall) -> bool:
     is_narrow = width <= _NARROW_WIDTH and edges.mask is None
     if call.operation == "dot":
         return is_narrow and call.heads_shape == call.row_shape
-    has_own_rows = not edges.target.has_index and len(edges.target.axes) == len(edges.shape)
-    if call.operation != "sum" or not has_own_rows or is_half(call.source.dtype):
+    if not _has_own_rows(call) or is_half(call.source.dtype):
         return False
     only_repeats_rows = not edges.source.has_index and not call.plan.stands_alone
     return is_narrow or (only_repeats_rows and (edges.mask is None or width <= _MASKED_WIDTH))
+
+
+def _has_own_rows(call: EdgeCall) -> bool:
+    """Whether it is a sum with a row of the result for each edge."""
+    target = call.edges.target
+    return call.operation == "sum" and not target.has_index and len(target.axes) == len(call.edges.shape)
 
 
 def _narrow_end_first(call: EdgeCall) -> EdgeCall:

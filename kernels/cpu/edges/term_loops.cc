@@ -302,7 +302,11 @@ Step find_add(const EdgeProblem& problem) {
   if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Bfloat16>) {
     if (problem.heads == 1) return width > 8 ? add<T, ByEdge, true> : nullptr;
     // Wider rows than a tile come in strips.
-    if (has_whole_heads<T>(problem) && width * sizeof(Wide<T>) <= kTileBytes) return add<T, ByWholeHead>;
+    const bool has_whole_rows = width * sizeof(Wide<T>) <= kTileBytes;
+    if (has_whole_rows && has_whole_heads<T>(problem)) return add<T, ByWholeHead>;
+    if (has_whole_rows && problem.head_width == 8 && problem.repeats == 1 && !problem.has_mask) {
+      return add<T, ByHeadOfEight>;
+    }
     const bool has_own_weights = problem.head_width == 1 && problem.weights_dtype == problem.source_dtype;
     if (has_own_weights && !problem.has_mask && width > kNarrowWidth) return add<T, ByColumn<T>>;
   }
