@@ -18,7 +18,8 @@ from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
 # How many times as fast a rewrite must seem, unless it saves much memory. The estimates are rough.
-MARGIN = 1.6
+MARGIN = 1.45
+_BRIEF, _BRIEF_MARGIN = 2_000_000, 1.6  # They are rougher still on work that takes less than this.
 
 NARROWEST_LOOKED_UP_ROW, NARROWEST_STORED_ROW = 3, 8  # For an edge sum to beat a plain scatter.
 NARROWEST_SCATTER = 4  # For the scatter kernel to beat XLA's, when neither has a table to spare.
@@ -102,7 +103,7 @@ def gains(before: Cost, after: Cost) -> str | None:
     if after.bytes > before.bytes:
         return "that would take more memory"
     saves_much = before.bytes >= _FRESH_BYTES and after.bytes < _MUCH_LESS * before.bytes
-    margin = 1.0 if saves_much else MARGIN
+    margin = 1.0 if saves_much else _BRIEF_MARGIN if before.total < _BRIEF else MARGIN
     return "XLA is about as fast here" if after.total * margin > before.total else None
 
 
