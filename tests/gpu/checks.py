@@ -158,7 +158,8 @@ def _rehearsal():
     from tests.gpu import devices  # Needs pytest.
 
     jax.config.update("jax_platforms", "cpu")
-    with devices.emulated(), mock.patch.dict(choice._KERNELS["pair"], cpu=cuda):
+    # Beside XLA's scatter a CPU has a kernel for the hot rows, and a GPU has none.
+    with devices.emulated(), mock.patch.dict(choice._KERNELS, {"pair": {"cpu": cuda}, "hot sums": {}}):
         yield
 
 
