@@ -36,6 +36,7 @@ class Program:
     sparse: Step | None = None  # With `sparse.grad` and `optim.sgd`.
     compiled_in_torch: Step | None = None
     split: tuple[str, ...] = ()  # The inputs that two CPU devices share. PyTorch then sits out.
+    tolerance: float = 1e-4  # Of `fuse`, from plain JAX's results.
 
     @classmethod
     def from_losses(cls, inputs: Any, loss: Loss, torch_loss: Loss) -> "Program":

@@ -44,14 +44,13 @@ def comparisons(
             spellings = {rival: [when_ready() for when_ready in waits] for rival, waits in starting.items()}
             expected = spellings[JAX][0].outcome()
             direction = f"{allocator} allocator"
-            own = {FUSED: program.tolerance} if isinstance(program, LibraryProgram) else {}
             yield Comparison(
                 name,
                 direction,
                 "float32",
                 expected,
                 spellings,
-                tolerances=own,
+                tolerances={FUSED: program.tolerance},
                 turn_seconds=_SECONDS_PER_TURN,
             )
 

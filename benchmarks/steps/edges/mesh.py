@@ -1,5 +1,6 @@
 """A learned simulator on a mesh. Each edge has a state that every block updates, and that must be stored."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -45,4 +46,5 @@ def _torch_loss(params: Tree, graph: Tree) -> Any:
     return torch.nn.functional.cross_entropy(dense(params["head"], x), graph["labels"])
 
 
-PROGRAM = Program.from_losses(inputs, _loss, _torch_loss)
+# On some processors a `relu` in plain JAX falls on its other side, which puts JAX 1e-3 from float64.
+PROGRAM = replace(Program.from_losses(inputs, _loss, _torch_loss), tolerance=3e-3)
