@@ -25,7 +25,8 @@ _TOLERANCES = {"int32": 0, "float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
 _LARGEST_TOLERANCE = 0.2
 # The check must see the gradient, and the timed steps must leave the table much as it is.
 _CHECKING_RATE, _TIMING_RATE = 2.0**20, 2.0**-40
-_FUSED_RATE = 2.0**-3
+# The first at which a loop of descents does not diverge.
+_FUSED_RATES, _DIVERGED = (2.0**-3, 2.0**-13, 2.0**-23), 1e15
 
 
 def comparisons(seed: int, device: str) -> Iterator[Comparison]:
@@ -46,18 +47,22 @@ def fused_comparisons(seed: int, device: str) -> Iterator[Comparison]:
         leaves[0] = leaves[0] - harness.to_numpy(table) if recipe.donates else leaves[0]
         return np.concatenate(leaves, axis=None)
 
+    with jax.enable_x64(True), np.errstate(over="ignore"):
+        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == table.dtype else x, (table, *others))
+        exact = jax.jit(fused.program(recipe, lambda f: f))
+        for rate in _FUSED_RATES:
+            if np.abs(expected := outcome(exact(*wide, rate))).max() < _DIVERGED:
+                break
+
     def spelling(wrap: Any) -> Spelling:
         first, *rest = *jax.tree.map(jnp.array, arrays), jnp.asarray(_TIMING_RATE)
         once = harness.jax_spelling(
             fused.program(recipe, wrap), first, *rest, donate_argnums=(0,) * recipe.donates
         )
-        checked = lambda: outcome(once.run(jnp.array(table), *rest[:-1], jnp.asarray(_FUSED_RATE)))  # noqa: E731
+        checked = lambda: outcome(once.run(jnp.array(table), *rest[:-1], jnp.asarray(rate)))  # noqa: E731
         return replace(harness.passing_on(once, first, *rest) if recipe.donates else once, outcome=checked)
 
     rivals = {OURS: [spelling(jgather.fuse)], JAX: [spelling(lambda f: f)]}
-    with jax.enable_x64(True):
-        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == table.dtype else x, (table, *others))
-        expected = outcome(jax.jit(fused.program(recipe, lambda f: f))(*wide, _FUSED_RATE))
     rounding = harness.relative_error(rivals[JAX][0].outcome(), expected)
     floor = _TOLERANCES["bfloat16" if recipe.table == "cast" else recipe.dtype]
     # A change of the table is known only to the table's last digits.
