@@ -6,7 +6,7 @@ from benchmarks.steps import edges, programs
 
 _SPLIT = {
     "dlrm": ("bags", "numbers", "signs"),
-    "word2vec": ("words", "contexts"),
+    "word2vec": ("word_ids", "context_ids"),
     "hash_grid": ("points", "targets"),
     "warp": ("maps", "flow", "targets"),
     "moe": ("tokens", "targets"),

@@ -20,8 +20,8 @@ _SIGNS = np.array([1] + [-1] * 10, np.float32)
 def inputs(rng: np.random.Generator, scale: float) -> Inputs:
     rows, examples = scaled(50_000, scale), scaled(8192, scale)
     return {"words": normal(rng, rows, 128, std=0.1), "contexts": normal(rng, rows, 128, std=0.1)}, {
-        "words": power_law(rng, rows, (examples,), 1.0),
-        "contexts": power_law(rng, rows, (examples, len(_SIGNS)), 0.75),
+        "word_ids": power_law(rng, rows, (examples,), 1.0),
+        "context_ids": power_law(rng, rows, (examples, len(_SIGNS)), 0.75),
         "rate": RATE,
     }
 
@@ -31,17 +31,21 @@ def _loss(score: Callable[[Tree, Tree], Array], params: Tree, batch: Tree) -> Ar
 
 
 def _plain(params: Tree, batch: Tree) -> Array:
-    return jnp.einsum("bd,bkd->bk", params["words"][batch["words"]], params["contexts"][batch["contexts"]])
+    return jnp.einsum(
+        "bd,bkd->bk", params["words"][batch["word_ids"]], params["contexts"][batch["context_ids"]]
+    )
 
 
 def _ours(params: Tree, batch: Tree) -> Array:
-    return jgather.gather_dot(params["words"], batch["words"][:, None], params["contexts"], batch["contexts"])
+    return jgather.gather_dot(
+        params["words"], batch["word_ids"][:, None], params["contexts"], batch["context_ids"]
+    )
 
 
 def _torch_loss(params: Tree, batch: Tree) -> Any:
     """The tables' gradients are sparse here, and dense in both JAX spellings."""
     read = partial(torch.nn.functional.embedding, sparse=True)
-    words, contexts = read(batch["words"], params["words"]), read(batch["contexts"], params["contexts"])
+    words, contexts = read(batch["word_ids"], params["words"]), read(batch["context_ids"], params["contexts"])
     scores = (contexts @ words[..., None]).squeeze(2)
     return -torch.nn.functional.logsigmoid(scores * scores.new_tensor(_SIGNS)).sum(1).mean()
 
