@@ -1,6 +1,7 @@
 """Several steps of each library's usual training loop, with and without `fuse`."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,21 @@ def test_an_nnx_model_or_its_method_can_be_the_function(bind):
         assert_same([fused(BAGS) for _ in range(STEPS)], [plain(BAGS) for _ in range(STEPS)])
     assert_same(values_of(model), values_of(plain))
     assert len(compiled) == 1
+
+
+@needs_nnx
+def test_nnx_cached_partial_may_be_outside():
+    def call(model, bags):
+        return model(bags)
+
+    if "graph" in inspect.signature(nnx.cached_partial).parameters:  # Later versions of flax must be told.
+        mode = {"graph": True, "graph_updates": True}
+    else:
+        mode = {}
+    plain, model, jitted = nnx_model(), nnx_model(), nnx.jit(call, **mode)
+    wanted, fused = nnx.cached_partial(jitted, plain, **mode), nnx.cached_partial(fuse(jitted), model, **mode)
+    assert_same([fused(BAGS) for _ in range(STEPS)], [wanted(BAGS) for _ in range(STEPS)])
+    assert_same(values_of(model), values_of(plain))
 
 
 @needs_nnx

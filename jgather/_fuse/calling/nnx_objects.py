@@ -51,7 +51,8 @@ class Originals:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._objects = tuple(objects)
-        with _nnx().split_context() as context:
+        # `nnx.cached_partial` raises unless each call opens an update context, as flax's transforms do.
+        with _nnx().update_context(_TAG), _nnx().split_context() as context:
             self.graph, self.values = context.flatten(self._objects, with_paths=False)
             self._indices = context.ref_index
 
