@@ -415,6 +415,18 @@ def test_settings_that_are_equal_but_differ_are_told_apart():
         assert jgather.fuse(f)(x, settings) == f(x, settings)
 
 
+def test_arrays_in_static_fields_are_told_apart():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Graph:
+        nodes: jax.Array
+        ids: np.ndarray = dataclasses.field(metadata={"static": True})
+
+    fused = jgather.fuse(lambda graph: graph.nodes[graph.ids].sum())
+    first, second = (Graph(jnp.arange(4.0), np.array(ids)) for ids in ([0, 1], [2, 3]))
+    assert [fused(graph) for graph in (first, second, second, first)] == [1, 5, 5, 1]
+
+
 def test_a_count_that_would_overflow_as_an_array_stays_an_int():
     step = jgather.fuse(lambda state: {"x": state["x"] + 1, "tokens": state["tokens"] + 10**9})
     assert step(step(step({"x": X, "tokens": 0})))["tokens"] == 3 * 10**9

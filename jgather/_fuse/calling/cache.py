@@ -87,7 +87,7 @@ class Cache(Unwatched):
         self._kinds, self._programs = _Table(), _Table()
 
     def run(self, f: Callable[..., Any], call: Call) -> Any:
-        kind = self._kinds.get(name := call.kind())
+        kind = self._kind(name := call.kind())
         entry = kind.entries.get(kind.key(call)) if kind else None
         if entry and not entry.snapshot.holds():
             entry = None
@@ -105,6 +105,13 @@ class Cache(Unwatched):
         if entry.snapshot and not any(isinstance(x, jax.core.Tracer) for x in entry.constants):
             kind.remember(call, entry)
         return entry.run(entry.program.run_fresh, call, found.traced)
+
+    def _kind(self, name: Any) -> _Kind | None:
+        try:
+            return self._kinds.get(name)
+        except ValueError:  # JAX cannot compare two trees that have different arrays in a static field.
+            self._kinds.clear()
+            return None
 
     def _entry(self, found: Trace, call: Call, earlier: _Entry | None) -> _Entry:
         whole, constants = found.program.jaxpr, list(found.program.consts)
