@@ -94,6 +94,7 @@ def test_a_process_that_fails_is_reported():
 
 def test_a_step_on_two_devices_splits_its_examples():
     program = suite.PROGRAMS["word2vec_on_two_devices"]
-    _, batch = runners.placed(program, program.inputs(np.random.default_rng(0), SCALE))
-    assert not batch["words"].sharding.is_fully_replicated
+    state, batch = runners.placed(program, program.inputs(np.random.default_rng(0), SCALE))
+    assert not batch["word_ids"].sharding.is_fully_replicated
+    assert all(table.sharding.is_fully_replicated for table in state.values())
     assert harness.relative_error(outcome(program, OURS), outcome(program, JAX)) < 1e-4
