@@ -215,10 +215,11 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        self._follow([function.__defaults__, function.__kwdefaults__], function.__name__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._slot(cell, _CELL, name, False, uses_of(code, name))
-        if not is_library_file(code.co_filename):
+        if is_library_file(code.co_filename):
+            self._follow([function.__defaults__, function.__kwdefaults__], function.__name__)
+        else:
             for slot in _OF_FUNCTIONS:
                 self._slot(function, slot, function.__name__, False, WHOLE)
             self._container(vars(function), function.__name__, False, vars(function).keys)

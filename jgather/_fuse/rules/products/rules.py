@@ -112,7 +112,8 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms)
-    after += Cost() if match.starts else cost.writing(cost.nbytes(result))
+    if not match.starts:
+        after += cost.writing(cost.nbytes(result))
     # Without a start, the first reduction writes the table that the others update.
     updates = [x for n, (_, x) in enumerate(match.reductions) if match.starts or (n and _is_sparse(x))]
     if updates:
