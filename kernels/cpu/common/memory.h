@@ -47,11 +47,16 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// Fetches into the second-level cache, which can wait for more lines at once than the first. The address may
-// be past the end of an array.
-static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
+// The second-level cache can wait for more lines at once than the first.
+enum class Cache { kSecond = 2, kFirst = 3 };
+
+// The address may be past the end of an array.
+template <Cache kInto = Cache::kSecond>
+__attribute__((always_inline)) static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_beyond), 0,
-                     2);
+                     static_cast<int>(kInto));
+  // GCC finds no effect in a function that only prefetches, and drops the calls to it.
+  __asm__ volatile("");
 }
 
 // A large buffer is usually unmapped, and faulting it in by small pages takes longer than filling it. The

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <utility>
 
 namespace jgather::programs {
@@ -15,6 +16,7 @@ constexpr int64_t kMaxArrays = 1 << 12;
 constexpr int64_t kMaxRecordFloats = INT32_MAX;
 constexpr int64_t kMaxRowLength = 1 << 20;
 constexpr int64_t kFarBytes = 2 << 20;  // Of an array that a core's own cache is far from holding.
+constexpr int64_t kColumnsAhead = 512;  // Of wide rows. They arrive while the columns before are worked on.
 constexpr int64_t kMaxBytes = int64_t{1} << 40;
 
 struct Description {
@@ -276,6 +278,14 @@ class Decoder {
                    : find_writing<Set>(reduction, instruction.type, access);
     });
     if (reduction != Reduction::kNone) add_reduction(instruction, access);
+    if (opcode == Opcode::gather) link_gather(instruction, access);
+  }
+
+  // A wide row is read in pieces, in whatever order the compiler chose.
+  void link_gather(const Instruction& instruction, Access& access) {
+    Access*& last = last_gathers_[{access.array, instruction.operands[0]}];
+    if (last) last->next_offset = (access.column - last->column) * bytes_of(instruction.type);
+    last = &access;
   }
 
   void set_columns(const Instruction& instruction, Access& access, const int64_t* registers, int64_t count) {
@@ -284,6 +294,7 @@ class Decoder {
       require(count == (instruction.opcode == Opcode::scatter_row ? access.targets : 1),
               "it needs one register for each row");
       access.columns = program_.row_loops.back().length;
+      access.edges_ahead = ceil_div(kColumnsAhead, access.columns);
     } else {
       require(count > 0 && count <= kMaxColumns, "it must move 1 to 16 columns");
       access.columns = count;
@@ -365,6 +376,7 @@ class Decoder {
   const int64_t* const end_;
   const InstructionSet instructions_;
   Program& program_;
+  std::map<std::pair<int64_t, int64_t>, Access*> last_gathers_;  // By input and id register.
   int64_t registers_ = 0;
   int64_t length_ = 0;
   int64_t left_in_loop_ = 0;  // Instructions.

@@ -119,6 +119,35 @@ JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
   return true;
 }
 
+#ifdef __AVX2__
+// Two rows of one or two numbers, repeated in turn across a strip. One load brings both their starts.
+template <int kColumns>
+JGATHER_INLINE inline Strip alternate_rows(const float* table, const uint32_t* starts) {
+  const uint64_t both = read<uint64_t>(starts);
+  const auto repeated = [table](uint32_t start) JGATHER_INLINE {
+    using Row = std::conditional_t<kColumns == 1, uint32_t, uint64_t>;
+    return (Strip)splat<Lanes<Row, kTileEdges / kColumns>>(read<Row>(table + start));
+  };
+  return _mm256_blend_ps(repeated(both), repeated(both >> 32), kColumns == 1 ? 0xaa : 0xcc);
+}
+
+// A load repeats its row for free, and more of the processor's ports can blend than can shuffle.
+template <int kColumns>
+JGATHER_INLINE inline void blend_rows(const float* table, const uint32_t* starts, float* first,
+                                      [[maybe_unused]] float* second) {
+  for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
+    const auto two = [&](int i) JGATHER_INLINE { return alternate_rows<kColumns>(table, starts + lane + i); };
+    const Strip a = _mm256_blend_ps(two(0), two(4), 0xf0), b = _mm256_blend_ps(two(2), two(6), 0xf0);
+    if constexpr (kColumns == 1) {
+      write(first + lane, _mm256_blend_ps(a, b, 0xcc));
+    } else {
+      write(first + lane, _mm256_shuffle_ps(a, b, 0x88));
+      write(second + lane, _mm256_shuffle_ps(a, b, 0xdd));
+    }
+  }
+}
+#endif
+
 // Reads `kRead` elements at a time.
 template <int kColumns, int kRead, bool kHasIds>
 JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& block, Rows& starts) {
@@ -131,9 +160,14 @@ JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& blo
   std::memcpy(offsets, access.column_registers, sizeof(offsets));
   for (int lane = 0; kHasIds && access.is_far && lane < kBlockEdges; ++lane)
     prefetch(table + starts.numbers[lane]);
+#ifdef __AVX2__
+  if constexpr (kHasIds && kColumns <= 2) {
+    return blend_rows<kColumns>(table, starts.numbers, register_at<float>(block, offsets[0]),
+                                register_at<float>(block, offsets[kColumns - 1]));
+  }
+#endif
   // The row's next columns will be wanted soon, or else the next block's rows.
-  const bool has_more = kColumns == kMaxColumns && access.column + kColumns < width;
-  const int64_t ahead = sizeof(float) * (kHasIds ? (has_more ? kColumns : 0) : kBlockEdges * width);
+  const int64_t ahead = kHasIds ? access.next_offset : sizeof(float) * kBlockEdges * width;
   for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
     const float* rows[kTileEdges];
     for (int i = 0; i < kTileEdges; ++i) rows[i] = table + starts.numbers[lane + i];

@@ -1,4 +1,5 @@
 // The instructions of a loop along the rows, where a register holds a piece of a few edges' rows.
+#include "common/memory.h"
 #include "reductions.h"
 
 namespace jgather::programs {
@@ -51,6 +52,12 @@ JGATHER_INLINE inline void copy_numbers(To* to, const From* from, int count) {
   }
 }
 
+// The hardware cannot guess where the next edges' rows lie.
+template <typename T>
+JGATHER_INLINE inline void fetch_piece(const T* row, Piece piece) {
+  for (size_t at = 0; at < piece.columns * sizeof(T); at += kCacheLine) prefetch<Cache::kFirst>(row, at);
+}
+
 template <typename T>
 struct Spread {
   template <int kColumns>
@@ -95,8 +102,10 @@ struct Read {
       const int32_t id = kHasIds ? ids.at(block, edge) : first + edge;
       return table + (id < 0 ? 0 : id < last ? id : last) * width;
     };
+    const int ahead = access.edges_ahead;
     auto* to = register_at<InRegister<T>>(block, access.column_registers[0]);
     for (int i = 0, edge = piece.first_edge; i < piece.edges; ++i, ++edge, to += piece.stride) {
+      if (edge + ahead < block.count) fetch_piece(row_of(edge + ahead), piece);
       copy_numbers<kColumns>(to, row_of(edge), piece.columns);
     }
   }
@@ -151,9 +160,14 @@ struct Scatter {
     const int64_t width = access.width;
     const uint32_t rows = access.rows;
     const int targets = access.targets;
+    const int ahead = access.edges_ahead;
     for (int i = 0, edge = piece.first_edge; i < piece.edges; ++i, ++edge) {
       for (int target = 0; target < targets; ++target) {
         const uint32_t id = access.id_registers[target].at(block, edge);
+        if (edge + ahead < block.count) {
+          const uint32_t coming = access.id_registers[target].at(block, edge + ahead);
+          if (coming < rows) fetch_piece(table + coming * width, piece);
+        }
         if (id >= rows) continue;
         T* const row = table + id * width;
         const T* const from = register_at<T>(block, access.column_registers[target]) + i * piece.stride;

@@ -72,9 +72,11 @@ struct Access {
   int64_t width;
   int64_t column;
   int32_t columns;
-  int32_t factors;                   // Of a product: how many rows of the matrix it covers.
-  int32_t targets;                   // How many ids it takes.
-  bool is_far;                       // The array is so large that a block's rows are all fetched first.
+  int32_t factors;      // Of a product: how many rows of the matrix it covers.
+  int32_t targets;      // How many ids it takes.
+  bool is_far;          // The array is so large that a block's rows are all fetched first.
+  int64_t next_offset;  // Of a gather: bytes to the columns that its rows will be asked for next.
+  int32_t edges_ahead;  // In a loop along the rows: of the row that is fetched.
   const uint32_t* column_registers;  // These are offsets in bytes, as are all registers here.
   const uint32_t* factor_registers;
   const IdRegister* id_registers;

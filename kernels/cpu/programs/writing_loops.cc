@@ -29,6 +29,19 @@ struct Columns {
     for (int i = 0; i < kColumns; ++i) from[i] = register_at<T>(block, access.column_registers[first + i]);
   }
 
+  JGATHER_INLINE T* row_or(T* dropped, uint32_t id) const { return id < rows ? table + id * width : dropped; }
+
+  // Where the lanes' rows start, if every id is valid and 32 bits can number the table.
+  JGATHER_INLINE bool find_starts(const uint32_t* ids, uint32_t* starts) const {
+    using V = Lanes<uint32_t, kLanes<uint32_t>>;
+    V greatest{};
+    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>) {
+      greatest = combine<Reduction::kMax>(greatest, read<V>(ids + lane));
+      write(starts + lane, read<V>(ids + lane) * uint32_t(width));
+    }
+    return lane_bits(greatest >= rows) == 0 && rows * width <= UINT32_MAX;
+  }
+
   T* const table;
   const uint32_t rows;
   const int64_t width;
@@ -36,14 +49,9 @@ struct Columns {
   const T* from[kColumns];
 };
 
-// Each lane in turn goes to the row that `id_of(lane)` names.
-template <Reduction kReduction, typename T, int kColumns, typename IdOf>
-JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf id_of) {
-  T dropped[kColumns] = {};
-  const auto row_of = [&](int lane) JGATHER_INLINE {
-    const uint32_t id = id_of(lane);
-    return id < columns.rows ? columns.table + id * columns.width : dropped;
-  };
+// Each lane in turn goes to `row_of(lane)`.
+template <Reduction kReduction, typename T, int kColumns, typename RowOf>
+JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, RowOf row_of) {
   if constexpr (kColumns == 2 && std::is_same_v<T, float>) {
     float pairs[2 * kBlockEdges];
     for (int lane = 0; lane < kBlockEdges; lane += kLanes<float>) {
@@ -108,6 +116,21 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, IdOf
 }
 
 template <Reduction kReduction, typename T, int kColumns>
+JGATHER_INLINE inline void scatter_lanes(const Columns<T, kColumns>& columns, const uint32_t* ids) {
+  if constexpr (kColumns <= 2 && std::is_same_v<T, float>) {
+    // Beside so few columns, it takes long to test and scale each id by itself.
+    alignas(64) uint32_t starts[kBlockEdges];
+    if (columns.find_starts(ids, starts)) {
+      return write_lanes<kReduction>(columns,
+                                     [&](int lane) JGATHER_INLINE { return columns.table + starts[lane]; });
+    }
+  }
+  T dropped[kColumns] = {};
+  write_lanes<kReduction>(columns,
+                          [&](int lane) JGATHER_INLINE { return columns.row_or(dropped, ids[lane]); });
+}
+
+template <Reduction kReduction, typename T, int kColumns>
 void scatter(const Step& step, const Block& block) {
   if (block.terms) return step.access->list_terms(step, block);
   const Runs runs(step, block);
@@ -119,7 +142,7 @@ void scatter(const Step& step, const Block& block) {
         prefetch(columns.table,
                  uint64_t{runs.ids[lane] < columns.rows ? runs.ids[lane] : 0} * columns.width * sizeof(T));
       }
-      write_lanes<kReduction>(columns, [ids = runs.ids](int lane) JGATHER_INLINE { return ids[lane]; });
+      scatter_lanes<kReduction>(columns, runs.ids);
       continue;
     }
     uint32_t run = 0;
@@ -173,9 +196,11 @@ void store_tiles(const Step& step, const Block& block) {
                                   columns.from[1], columns.from[kColumns - 1]);
     }
   }
-  write_lanes<Reduction::kNone>(Columns<float, kColumns>(*step.access, block, 0),
-                                [first = uint32_t(block.first)](int lane)
-                                    JGATHER_INLINE { return first + lane; });
+  const Columns<float, kColumns> columns(*step.access, block, 0);
+  float dropped[kColumns] = {};
+  write_lanes<Reduction::kNone>(columns, [&, first = uint32_t(block.first)](int lane) JGATHER_INLINE {
+    return columns.row_or(dropped, first + lane);
+  });
 }
 
 template <Reduction kReduction, typename T>

@@ -19,6 +19,7 @@ from jgather._backends.cpu.programs.simplifying import SimplifyingGraph
 from jgather._jaxpr.walking import descendants
 
 _WIDE = 384  # Narrower values are quicker number by number, as their registers stay in the cache.
+_WIDE_IF_FAR, _FAR_BYTES = 128, 2**22  # Unless their table is so large that fetching whole rows matters more.
 _SHORTEST, _LONGEST = 32, 2**20
 _NARROW = 16  # An axis that is no longer than this has no say in the rows' length.
 _MOST_PRODUCTS = 4  # For each number of an edge's largest operand or result. With more, `matmul` is quicker.
@@ -33,7 +34,10 @@ def common_length(body: Jaxpr, streamed: int) -> int | None:
     """The longest row into which every wide value of an edge can be cut, if such rows would gain."""
     lengths = {_last_length(aval_of(x).shape) for x in descendants(body.eqns, body.invars[: 1 + streamed])}
     length = math.gcd(*(n for n in lengths if n > _NARROW))
-    return length if max(lengths) >= _WIDE and _SHORTEST <= length <= _LONGEST else None
+    tables = map(aval_of, body.invars[1 + streamed :])
+    is_far = any(x.size * x.dtype.itemsize > _FAR_BYTES and _last_length(x.shape) > _NARROW for x in tables)
+    is_wide = max(lengths) >= (_WIDE_IF_FAR if is_far else _WIDE)
+    return length if is_wide and _SHORTEST <= length <= _LONGEST else None
 
 
 def _last_length(shape: Sequence[int]) -> int:
