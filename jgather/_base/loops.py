@@ -33,6 +33,7 @@ class Scatter(NamedTuple):
     row_count: int
     reducer: Reducer = "sum"
     is_sorted: bool = False  # The ids are known to ascend with the edge. Only speed may depend on it.
+    groups: int = 1  # Cut into so many equal runs, the edges each reach only that same share of the rows.
 
 
 class Total(NamedTuple):

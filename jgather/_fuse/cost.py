@@ -38,6 +38,8 @@ MOST_SLICES = 6  # Of a matrix product. Each becomes a product of its own, which
 TILE_BYTES = 2**22  # For all the arrays of a tile together.
 BYTES_PER_THREAD = 2**18  # XLA splits no less of an array among its threads, so tiles are at least that long.
 TILED_SHARE = 0.15  # Of the time. With less in matrix products, edge programs between them gain more.
+FAR_TABLE = 2**21  # Bytes. A core's own cache holds little of a larger one.
+FAR_ROW = 2.0  # To wait for a row of such a table, or for one that is read out of order.
 SHORTEST_TILE = 256  # Edges. With fewer, the loop costs more than the cache saves.
 
 RARE = 4  # Lookups are rare if the table has this many times their elements.

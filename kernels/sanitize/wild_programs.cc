@@ -2,6 +2,7 @@
 // must be refused, or else stay inside its arrays and give the same bits however it is run.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "harness.h"
 #include "programs/decoded.h"
@@ -31,7 +32,9 @@ class Author {
   Words write(int64_t first_opcode) {
     for (int64_t round = 0; round < 4; ++round) add_round((first_opcode + round) % kKindCount);
     const int64_t inputs = inputs_.size();
-    Words words{edges_, pick({1, 1, 2, 5, 12}), kMaxThreads, kRegisters, inputs, output_count_, 2, length_};
+    const int64_t groups = std::gcd(edges_, pick({1, 1, 2, 15, 7}));
+    Words words{edges_, groups, pick({1, 1, 2, 5, 12}), kMaxThreads, kRegisters, inputs, output_count_,
+                2,      length_};
     const Words uniforms{int(Type::kUint32), 0, 0, int(is_wide_ ? Type::kUint64 : Type::kUint32), -1,
                          int64_t(random_())};
     for (const Words& section : {inputs_, outputs_, uniforms, code_})
@@ -285,9 +288,9 @@ void check_kept_programs(std::mt19937_64& random) {
   const Words words = Author(random).write(0);
   const auto with_threads = [&](int64_t more) {
     Words other = words;
-    other[2] = 1 + more;
+    other[3] = 1 + more;
     const auto decoded = find_or_decode(other.data(), other.size());
-    require(decoded->flaw.empty() && decoded->program.max_threads == other[2],
+    require(decoded->flaw.empty() && decoded->program.max_threads == other[3],
             "a program is found by its words");
     return decoded;
   };

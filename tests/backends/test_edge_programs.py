@@ -4,6 +4,7 @@ import dataclasses
 import math
 import operator
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -606,6 +607,41 @@ def test_the_bits_do_not_depend_on_the_threads(parts, monkeypatch):
     kept, sums = (ids >= 0) & (ids < rows), np.zeros((rows, 3))
     np.add.at(sums, ids[kept], -x[kept, :3])
     np.testing.assert_allclose(expected[0], sums, atol=1e-3)
+
+
+@pytest.mark.parametrize(("groups", "parts"), [(3, 1), (3, 4), (34, 2), (40, 2)])
+def test_groups_of_edges_sum_into_their_own_rows(groups, parts, monkeypatch):
+    """A group ends inside a block, whose other lanes must not be stored over the next group's."""
+    each, rows = 1100, 8000
+    count = groups * each
+    ids, x = wild_ids(count, rows), normal(count, 8)
+    group, kept = np.arange(count) // each, (ids >= 0) & (ids < rows)
+    ids, wide_ids = np.where(kept, ids + group * rows, -1), np.where(kept, ids % 60 + group * 60, -1)
+    sinks = [Scatter(groups * rows, groups=groups), Scatter(groups * rows, "max", groups=groups), Store()]
+    sinks += [Total(), Total("max"), Contraction(), Scatter(5), Scatter(groups * 60, groups=groups)]
+
+    def body(edge, i, j, x, row):
+        return i, x, i, x[:1], x[:4], x, x[:2], x[None, :2], x[None], edge % 5, x[:1], j, row * x[0]
+
+    inputs = np.int32(ids), np.int32(wide_ids), x, normal(WIDE)
+    program = compiled(body, inputs[:3], inputs[3:], sinks)
+    assert program.groups == {3: 3, 34: 2, 40: 10}[groups]
+    monkeypatch.setattr(costs, "parts", lambda *_: parts)
+    monkeypatch.setattr(costs, "threads", lambda *_: 64)
+    monkeypatch.setattr(calling, "usable_cores", lambda: 64)
+    run = jax.jit(lambda *xs: programs.run(program, xs))
+    got, *others = (on_imagined_threads(threads, lambda: run(*inputs)) for threads in (1, 0, 64))
+    for other in others:
+        chex.assert_trees_all_equal(other, got)
+    x = np.float64(x)
+    sums, peaks = np.zeros((groups * rows, 8)), np.full((groups * rows, 1), -np.inf)
+    np.add.at(sums, ids[kept], x[kept])
+    np.maximum.at(peaks, ids[kept], x[kept, :1])
+    fifths = np.bincount(np.arange(count) % 5, x[:, 0])[:, None]
+    wide = np.outer(np.bincount(wide_ids[kept], x[kept, 0], groups * 60), inputs[3])
+    expected = [sums, peaks, x[:, :4], x.sum(0), x[:, :2].max(0), x[:, :2].T @ x, fifths, wide]
+    for ours, theirs in zip(got, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-3)
 
 
 def on_imagined_threads(threads, run):

@@ -21,7 +21,7 @@ def has_long_ids(eqn: Any) -> bool:
 
 
 class EdgeRegion:
-    """Grows from a gather or scatter, along some axes of its values, through what is `admitted`.
+    """Grows from a gather or scatter, `along` some axes of its values, through what is `admitted`.
 
     An array is *full* if it has all of the edges' axes. Each equation here has a full operand or result.
     """
@@ -33,7 +33,7 @@ class EdgeRegion:
         place = 2  # Of the values: a gather's result, and a scatter's last operand.
         shape = (*seed.invars, *seed.outvars)[place].aval.shape
         dims = tuple((Axis(length),) if axis in along else () for axis, length in enumerate(shape))
-        self._axes = flat(dims)
+        self._axes = flat(dims[axis] for axis in along)
         # Only the edges' axes are named, in each operand and then in each result.
         self.dims: dict[JaxprEqn, list[Dims]] = {}
         self._made: dict[Var, Dims] = {}

@@ -24,7 +24,7 @@ void run(const Program& program, const void* const* inputs, char* const* outputs
     rounds.run(machine.threads);
   } else {
     if (scratch.measuring()) return;
-    if (parts.copies() < parts.count() - 1) return run_in_turns(parts, machine);
+    if (parts.share_copies()) return run_in_turns(parts, machine);
     machine.threads.for_each(parts.count(),
                              [&](int64_t part, int64_t thread) { parts.run_whole(part, thread); });
   }

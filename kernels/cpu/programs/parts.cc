@@ -54,13 +54,14 @@ void fill_uniforms(const Program& program, const void* const* inputs, char* regi
 }
 
 // A copy for every part spares the threads from waiting for each other.
-int64_t copies_for(const Program& program, int64_t parts, int64_t threads) {
+int64_t copies_for(const Program& program, int64_t later_parts, int64_t threads) {
   constexpr int64_t kNegligibleBytes = 256 << 10;
   int64_t bytes = 0;
   for (const Output& output : program.outputs) {
     if (output.reduction != Reduction::kNone) bytes += output.bytes();
   }
-  return parts <= 2 * threads || bytes <= kNegligibleBytes / parts ? parts - 1 : threads + 1;
+  return later_parts < 2 * threads || bytes <= kNegligibleBytes / (later_parts + 1) ? later_parts
+                                                                                    : threads + 1;
 }
 
 }  // namespace
@@ -82,38 +83,53 @@ Parts::Parts(const Program& program, const void* const* inputs, char* const* out
     : program_(program),
       inputs_(inputs),
       outputs_(outputs),
-      blocks_(ceil_div(program.edges, kBlockEdges)),
+      group_edges_(program.edges / program.groups),
+      blocks_(ceil_div(group_edges_, kBlockEdges)),
       count_(count_for(program)),
-      copies_(copies_for(program, count_, threads)),
+      per_group_(count_ / program.groups),
+      copies_(copies_for(program, later_parts(), threads)),
       has_registers_(threads) {
   const int64_t most_edges = most_blocks() * kBlockEdges;
   stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
   registers_ = scratch.take_slots(threads, program.register_bytes);
   records_ = scratch.take_slots(count_, most_edges / stretch_ * program.record_floats * 4);
-  for (int64_t part = 0; part <= copies_; ++part) {
+  for (int64_t set = 0; set < program.groups + copies_; ++set) {
     for (size_t i = 0; i < program.outputs.size(); ++i) {
       const Output& output = program.outputs[i];
-      const bool is_copy = output.reduction != Reduction::kNone && (part > 0 || output.is_rounded);
+      const bool is_copy =
+          output.reduction != Reduction::kNone && (set >= program.groups || output.is_rounded);
       char* const copy = scratch.take<char>(is_copy ? output.bytes() : 0);
-      if (!scratch.measuring()) tables_.push_back(is_copy ? copy : outputs[i]);
+      if (!scratch.measuring())
+        tables_.push_back(is_copy ? copy : outputs[i] + set % output.tables * output.bytes());
     }
   }
 }
 
 int64_t Parts::count_for(const Program& program) {
-  return std::min(program.parts, ceil_div(program.edges, kBlockEdges));
+  return program.groups * std::min(program.parts, ceil_div(program.edges / program.groups, kBlockEdges));
+}
+
+int64_t Parts::last_with_copy_of(int64_t part) const {
+  const int64_t earlier = later_parts_before(part) - copies_;
+  return part % per_group_ == 0 || earlier < 0 ? -1 : earlier + earlier / (per_group_ - 1) + 1;
+}
+
+char* const* Parts::tables_of(int64_t part) const {
+  const int64_t set =
+      part % per_group_ == 0 ? part / per_group_ : program_.groups + later_parts_before(part) % copies_;
+  return tables_.data() + set * program_.outputs.size();
 }
 
 Range Parts::edges_of(int64_t part) const {
   const Range edges = blocks_of(part) * kBlockEdges;
-  return {edges.begin, std::min(edges.end, program_.edges)};
+  const int64_t first = part / per_group_ * group_edges_;
+  return {first + edges.begin, first + std::min(edges.end, group_edges_)};
 }
 
-Block Parts::block(int64_t part, int64_t number) const {
-  const Range edges = edges_of(part);
+Block Parts::block(int64_t part, int64_t number, Range edges, char* const* tables) const {
   Block block{};
   block.inputs = inputs_;
-  block.outputs = tables_of(part);
+  block.outputs = tables;
   block.first = edges.begin + number * kBlockEdges;
   block.count = std::min<int64_t>(kBlockEdges, edges.end - block.first);
   block.picked = -1;
@@ -150,8 +166,10 @@ void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
     std::memset(registers, 0, program_.register_bytes);
     fill_uniforms(program_, inputs_, registers);
   }
+  const Range edges = edges_of(part);
+  char* const* const tables = tables_of(part);
   for (int64_t number = blocks.begin; number < blocks.end; ++number) {
-    Block own = block(part, number);
+    Block own = block(part, number, edges, tables);
     own.registers = registers;
     own.terms = terms ? terms + (number - blocks.begin) * program_.term_bytes : nullptr;
     for (const Step& step : program_.steps) step.loop(step, own);
@@ -160,7 +178,7 @@ void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
 
 void Parts::run_whole(int64_t part, int64_t thread) {
   flush_subnormals();
-  if (part <= copies_) clear(part, 0, 1);  // `merge` has cleared the others.
+  if (last_with_copy_of(part) < 0) clear(part, 0, 1);  // `merge` has cleared the others.
   run(part, {0, blocks_in(part)}, thread);
   add_back(part, {0, program_.rows});
 }
@@ -173,13 +191,15 @@ void Parts::add_back(int64_t part, Range rows) const {
 void Parts::merge_all(const Machine& machine) const {
   const std::vector<Span> spans = spans_to_merge();
   machine.threads.for_bytes(spans.size() * kSpanBytes * count_)
-      .for_each(spans.size(), [&](int64_t task, int64_t) {
+      .for_each(spans.size() * program_.groups, [&](int64_t task, int64_t) {
         flush_subnormals();
-        merge(spans[task], {1, count_}, machine.instructions);
+        const int64_t first = task / spans.size() * per_group_;
+        merge(spans[task % spans.size()], {first + 1, first + per_group_}, machine.instructions);
       });
 }
 
 void Parts::merge_one(int64_t part, InstructionSet instructions) const {
+  if (part % per_group_ == 0) return;
   for (const Span span : spans_to_merge()) merge(span, {part, part + 1}, instructions);
 }
 
@@ -187,7 +207,7 @@ std::vector<Parts::Span> Parts::spans_to_merge() const {
   std::vector<Span> spans;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const Output& output = program_.outputs[i];
-    if (output.reduction == Reduction::kNone || (count_ == 1 && !output.is_rounded)) continue;
+    if (output.reduction == Reduction::kNone || (per_group_ == 1 && !output.is_rounded)) continue;
     for (int64_t offset = 0; offset < output.bytes(); offset += kSpanBytes) spans.push_back({i, offset});
   }
   return spans;
@@ -200,17 +220,19 @@ void Parts::merge(Span span, Range parts, InstructionSet instructions) const {
       instructions, [&](auto set) { return find_merge<decltype(set)>(output.reduction, output.type); });
   const int64_t bytes = std::min(kSpanBytes, output.bytes() - span.offset),
                 count = bytes / bytes_of(output.type);
-  char* const merged = tables_of(0)[span.output] + span.offset;
+  const int64_t group = (parts.end - 1) / per_group_;
+  char* const merged = tables_of(group * per_group_)[span.output] + span.offset;
   for (int64_t part = parts.begin; part < parts.end; ++part) {
     char* const copy = tables_of(part)[span.output] + span.offset;
     // Where edges come in the order of their rows, a part leaves most of its copy as it was.
     if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, bytes) == 0) continue;
     combine(merged, copy, count);
-    if (part + copies_ < count_) fill_with_identity(output, copy, {0, count});
+    if (later_parts_before(part) + copies_ < later_parts()) fill_with_identity(output, copy, {0, count});
   }
-  if (output.is_rounded && parts.end == count_) {
+  if (output.is_rounded && parts.end % per_group_ == 0) {
     std::copy_n(reinterpret_cast<double*>(merged), count,
-                reinterpret_cast<float*>(outputs_[span.output] + span.offset / 2));
+                reinterpret_cast<float*>(outputs_[span.output] + group * output.given_table_bytes() +
+                                         span.offset / 2));
   }
 }
 

@@ -1,4 +1,5 @@
-// A program's edges, cut into parts. Each part reduces its edges, in order, into its own copy of the outputs.
+// A program's edges, cut into parts. Each part reduces its edges, in order, into its own copy of its group's
+// outputs.
 #pragma once
 
 #include <vector>
@@ -23,12 +24,17 @@ class Parts {
   static int64_t count_for(const Program& program);
 
   int64_t count() const { return count_; }
-  int64_t copies() const { return copies_; }  // Beside the first part's. Later parts take them in rotation.
+  bool share_copies() const { return copies_ < later_parts(); }
   int64_t blocks_in(int64_t part) const { return blocks_of(part).size(); }
-  int64_t most_blocks() const { return ceil_div(blocks_, count_); }
+  int64_t most_blocks() const { return ceil_div(blocks_, per_group_); }
+
+  // The part that has this one's copy before it, or -1.
+  int64_t last_with_copy_of(int64_t part) const;
 
   // A part's block, without registers or terms.
-  Block block(int64_t part, int64_t number) const;
+  Block block(int64_t part, int64_t number) const {
+    return block(part, number, edges_of(part), tables_of(part));
+  }
 
   // Fills one of `pieces` pieces of each of the part's copies with its reduction's identity.
   void clear(int64_t part, int64_t piece, int64_t pieces) const;
@@ -44,7 +50,7 @@ class Parts {
   // Those of the program's `rows` that were set aside.
   void add_back(int64_t part, Range rows) const;
 
-  // Combines the later parts' copies, in order, into the first part's, which completes the outputs.
+  // Combines each group's copies, in order, into its first part's, which completes the outputs.
   void merge_all(const Machine& machine) const;
 
   // One step of that, on a thread that has run a part.
@@ -56,25 +62,30 @@ class Parts {
     int64_t offset;
   };
 
+  Block block(int64_t part, int64_t number, Range edges, char* const* tables) const;
   std::vector<Span> spans_to_merge() const;
   void merge(Span span, Range parts, InstructionSet instructions) const;
-  Range blocks_of(int64_t part) const { return Range{0, blocks_}.part(part, count_); }
+  Range blocks_of(int64_t part) const { return Range{0, blocks_}.part(part % per_group_, per_group_); }
   Range edges_of(int64_t part) const;
-  char* const* tables_of(int64_t part) const {
-    return tables_.data() + (part == 0 ? 0 : 1 + (part - 1) % copies_) * program_.outputs.size();
-  }
+  char* const* tables_of(int64_t part) const;
+
+  // Those after the first of their group. They take the copies in rotation.
+  int64_t later_parts() const { return count_ - program_.groups; }
+  int64_t later_parts_before(int64_t part) const { return part - ceil_div(part, per_group_); }
 
   const Program& program_;
   const void* const* const inputs_;
   char* const* const outputs_;
-  const int64_t blocks_;
+  const int64_t group_edges_;
+  const int64_t blocks_;  // Of a group.
   const int64_t count_;
+  const int64_t per_group_;
   const int64_t copies_;
   int64_t stretch_;
   Slots registers_;                  // For each thread.
   std::vector<char> has_registers_;  // Whether each thread has filled its own.
   Slots records_;                    // For each part.
-  std::vector<char*> tables_;        // For each copy and output. The first part's is the output, if it fits.
+  std::vector<char*> tables_;        // For each group's first part and each copy, and for each output.
 };
 
 }  // namespace jgather::programs

@@ -66,7 +66,9 @@ class Decoder {
   void decode() {
     const int64_t words = end_ - next_;
     program_.edges = take(1, kMaxEdges, "the number of edges is out of range");
-    program_.parts = take(1, kMaxParts, "the number of parts is out of range");
+    program_.groups = take(1, kMaxParts, "the number of groups is out of range");
+    require(program_.edges % program_.groups == 0, "its groups do not divide its edges");
+    program_.parts = take(1, kMaxParts / program_.groups, "the number of parts is out of range");
     program_.max_threads = take(1, kMaxParts, "the number of threads is out of range");
     registers_ = take(0, kMaxRegisters, "it has too many registers");
     const int64_t inputs = take(0, kMaxArrays, "it has too many inputs");
@@ -127,6 +129,7 @@ class Decoder {
     output.width = take(0, kMaxBytes / 8 / std::max<int64_t>(output.rows, 1), "an output is too large");
     output.is_rounded = take(0, output.type == Type::kFloat64, "only float64 can be rounded");
     require(!is_stored || output.rows == program_.edges, "a stored output needs a row for each edge");
+    output.tables = is_stored ? 1 : program_.groups;
     output.first_row = std::exchange(program_.rows, program_.rows + output.rows);
     return output;
   }

@@ -2,7 +2,8 @@
 //
 // It arrives as 64-bit words, perhaps from a saved file, so nothing in it is trusted:
 //
-//   header        edges, parts, max_threads, registers, then how many inputs, outputs, uniforms, instructions
+//   header        edges, groups, parts, max_threads, registers, then how many inputs, outputs, uniforms and
+//                 instructions
 //   input         bytes
 //   output        reduction, type, rows, width, is_rounded
 //   uniform       type, input, element; or type, -1, bits
@@ -30,9 +31,11 @@ struct Output {
   int64_t width;
   bool is_rounded;    // A float64 sum that the caller is given as float32.
   int64_t first_row;  // Among the rows of all the outputs.
+  int64_t tables;     // That the caller is given: one for each group, if it is reduced.
 
   int64_t bytes() const { return rows * width * bytes_of(type); }
-  int64_t given_bytes() const { return is_rounded ? bytes() / 2 : bytes(); }
+  int64_t given_table_bytes() const { return is_rounded ? bytes() / 2 : bytes(); }
+  int64_t given_bytes() const { return tables * given_table_bytes(); }
 };
 
 struct Uniform {
@@ -43,7 +46,8 @@ struct Uniform {
 
 struct Program {
   int64_t edges;
-  // The edges are cut into this many parts, each with its own copy of the outputs that are reduced. The
+  int64_t groups;  // Equal runs of edges, which reduce into tables of their own.
+  // Each group is cut into this many parts, each with its own copy of the outputs that are reduced. The
   // copies merge in order, so the bits do not depend on the threads.
   int64_t parts;
   int64_t max_threads;

@@ -198,9 +198,10 @@ void store_tiles(const Step& step, const Block& block) {
   }
   const Columns<float, kColumns> columns(*step.access, block, 0);
   float dropped[kColumns] = {};
-  write_lanes<Reduction::kNone>(columns, [&, first = uint32_t(block.first)](int lane) JGATHER_INLINE {
-    return columns.row_or(dropped, first + lane);
-  });
+  write_lanes<Reduction::kNone>(
+      columns, [&, first = block.first, count = block.count](int lane) JGATHER_INLINE {
+        return lane < count ? columns.table + (first + lane) * columns.width : dropped;
+      });
 }
 
 template <Reduction kReduction, typename T>

@@ -82,24 +82,25 @@ def threads(count: int, code: Sequence[Instruction]) -> int:
     return int(min(max(count * nanoseconds_per_edge(code) // _SMALLEST_PART, 1), max(_PARTS)))
 
 
-def parts(count: int, code: Sequence[Instruction], outputs: Sequence[Output]) -> int:
-    """Into how many parts to cut the edges. Each has its own copy of every output that is reduced.
+def parts(count: int, code: Sequence[Instruction], outputs: Sequence[Output], groups: int) -> int:
+    """Into how many parts to cut each group of edges. Each has its own copy of every output that is reduced.
 
     The bits follow from the number of parts, so it must not depend on the machine.
     """
-    work, copy_bytes = count * nanoseconds_per_edge(code), _copy_bytes(outputs)
+    work, copy_bytes = count / groups * nanoseconds_per_edge(code), _copy_bytes(outputs)
 
     def is_affordable(parts: int) -> bool:
-        if parts == 2:
+        if parts == 2 and groups in (1, 3):  # Or else one of two cores would have far more work.
             return _FRESH_COPY_BYTE * copy_bytes < work
-        return copy_bytes <= _LARGEST_COPY and _COPY_BYTE * (parts - 1) * copy_bytes <= _PARTS[parts] * work
+        share = next((share for most, share in _PARTS.items() if parts * groups <= most), -1)
+        return copy_bytes <= _LARGEST_COPY and _COPY_BYTE * (parts - 1) * copy_bytes <= share * work
 
     return max((n for n in (2, *_PARTS) if n * _SMALLEST_PART <= work and is_affordable(n)), default=1)
 
 
-def scratch_bytes(parts: int, outputs: Sequence[Output]) -> int:
+def scratch_bytes(parts: int, outputs: Sequence[Output], groups: int) -> int:
     """Roughly, and on two cores, so that no choice depends on the machine."""
-    return min(parts - 1, _COPIES_ON_TWO_CORES) * _copy_bytes(outputs)
+    return min(groups * (parts - 1), _COPIES_ON_TWO_CORES) * _copy_bytes(outputs)
 
 
 def _copy_bytes(outputs: Sequence[Output]) -> int:

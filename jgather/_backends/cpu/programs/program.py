@@ -1,6 +1,7 @@
 """A compiled loop: how it is made, listed and run."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jgather._backends.cpu import calling
-from jgather._backends.cpu.programs import costs, instructions, listing, row_loops, rows, sinks
+from jgather._backends.cpu.programs import costs, grouping, instructions, listing, row_loops, rows, sinks
 from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, RowLoop
 from jgather._backends.cpu.programs.instructions import Instruction
 from jgather._backends.cpu.programs.translating import Body, Input
@@ -22,6 +23,7 @@ from jgather._jaxpr import walking
 # In the order of the enums in kernels/cpu/programs/instructions.h.
 _TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "uint8", "uint16")
 _REDUCERS = (None, "sum", "max", "min")
+_COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 _MAX_ARRAYS = 4096
 
 
@@ -34,6 +36,7 @@ class Program:
     uniforms: Sequence[Node]
     code: Sequence[Instruction]
     registers: int
+    groups: int  # Runs of edges, each with its own table of every output that is reduced.
 
     @property
     def nanoseconds_per_edge(self) -> float:
@@ -42,12 +45,12 @@ class Program:
 
     @property
     def parts(self) -> int:
-        """Into how many parts the edges are cut."""
-        return costs.parts(self.loop.count, self.code, self.outputs)
+        """Into how many parts each group of edges is cut."""
+        return costs.parts(self.loop.count, self.code, self.outputs, self.groups)
 
     @property
     def scratch_bytes(self) -> int:
-        return costs.scratch_bytes(self.parts, self.outputs)
+        return costs.scratch_bytes(self.parts, self.outputs, self.groups)
 
     def listing(self) -> str:
         """A line for the whole program, and one for each instruction."""
@@ -71,13 +74,13 @@ def compile_loop(loop: Loop) -> Program | str:
 
 
 def _compiled(loop: Loop, row_length: int | None) -> Program:
-    body = Body(loop, row_length)
+    body = Body(loop, row_length, grouping.count_for(loop))
     outputs, writes = sinks.translate(loop, body)
     if max(len(body.inputs), len(outputs)) > _MAX_ARRAYS:
         raise Refusal(f"edge programs take at most {_MAX_ARRAYS} inputs and as many outputs")
     code, registers, shared = row_loops.scheduled(instructions.select(body.graph, writes), row_length)
     uniforms = [body.graph.nodes[x] for x in shared]
-    return Program(loop, body.shared_eqns, list(body.inputs), outputs, uniforms, code, registers)
+    return Program(loop, body.shared_eqns, list(body.inputs), outputs, uniforms, code, registers, body.groups)
 
 
 def run(
@@ -85,7 +88,7 @@ def run(
 ) -> list[jax.Array]:
     """Gives a result for each of the loop's sinks. Some stores may take the memory of a streamed operand."""
     inputs = _inputs(program, operands)
-    results = [_as_written(x) for x in program.outputs]
+    results = [_as_written(x, program.groups) for x in program.outputs]
     aliases = {}
     for output, operand in (overwritten or {}).items():
         if (input := _read_before(program, operand, output)) is not None:
@@ -112,6 +115,7 @@ def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
     lists = program.inputs, program.outputs, program.uniforms, program.code
     encoded = [
         program.loop.count,
+        program.groups,
         program.parts,
         calling.threads_for(costs.threads(program.loop.count, program.code)),
         program.registers,
@@ -154,15 +158,17 @@ def _as_read(input: Input, array: jax.Array) -> jax.Array:
     return (array.transpose(input.axes) if input.axes else array).astype(input.dtype)
 
 
-def _as_written(output: sinks.Output) -> jax.ShapeDtypeStruct:
+def _as_written(output: sinks.Output, groups: int) -> jax.ShapeDtypeStruct:
     if output.reducer is None:
         return jax.ShapeDtypeStruct(output.shape, output.dtype)
-    return jax.ShapeDtypeStruct(
-        output.shape[:: -1 if output.is_transposed else 1], output.dtype if output.is_rounded else output.type
-    )
+    tables = () if groups == 1 or output.is_divided else (groups,)
+    shape = (*tables, *output.shape[:: -1 if output.is_transposed else 1])
+    return jax.ShapeDtypeStruct(shape, output.dtype if output.is_rounded else output.type)
 
 
 def _finished(output: sinks.Output, written: jax.Array) -> jax.Array:
+    if output.reducer and written.ndim > len(output.shape):
+        written = functools.reduce(_COMBINE[output.reducer], written)
     if output.reducer in ("max", "min") and output.dtype.kind in "iu" and output.dtype != output.type:
         limits = np.iinfo(output.dtype)
         written = jnp.clip(written, limits.min, limits.max)  # An empty row holds the identity of 32 bits.

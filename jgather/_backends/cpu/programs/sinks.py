@@ -29,6 +29,9 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     is_transposed: bool = False
+    is_divided: bool = (
+        False  # Each group of edges has so many `rows` of its own, and not a term for them all.
+    )
 
     @property
     def is_rounded(self) -> bool:
@@ -98,7 +101,13 @@ def _scatter(
     # A sum of bools is their maximum.
     reducer = "max" if on.is_bool and sink.reducer == "sum" else sink.reducer
     dtype = accumulator(on.dtype) if on.is_float and reducer == "sum" else on.dtype
-    output = Output(on.type, reducer, sink.row_count, width, (sink.row_count, width), dtype)
+    is_divided = body.groups > 1 and sink.groups % body.groups == 0
+    height = sink.row_count // body.groups if is_divided else sink.row_count
+    output = Output(on.type, reducer, height, width, (sink.row_count, width), dtype, is_divided=is_divided)
+
+    def placed(id: int) -> int:
+        return body.within_group(id, height) if is_divided else id
+
     require_numbers(ids)
     if rows := _rows_of(body, values, width):
         values = np.array(rows.nodes(values, on))
@@ -114,7 +123,12 @@ def _scatter(
     if rows:
         # One instruction takes all the terms for some columns, which fixes their order.
         return output, [
-            Node("scatter_row", on.type, (*reduced, *terms), Columns(array, width, n * rows.length))
+            Node(
+                "scatter_row",
+                on.type,
+                (*map(placed, reduced), *terms),
+                Columns(array, width, n * rows.length),
+            )
             for n, terms in enumerate(zip(*reduced.values(), strict=True))
         ]
     writes: list[Node] = []
@@ -124,7 +138,7 @@ def _scatter(
         name, positives = "scatter", [graph.negated(x, "float32") for x in row]
         if (reducer, on.type) == ("sum", "float32") and None not in positives:
             name, row = "scatter_negated", [x for x in positives if x is not None]
-        writes += _writes(name, on.type, Columns(array, width, offset * width), (base,), row, columns)
+        writes += _writes(name, on.type, Columns(array, width, offset * width), (placed(base),), row, columns)
     return output, writes
 
 

@@ -70,7 +70,8 @@ class Input(NamedTuple):
 
 
 class Body:
-    def __init__(self, loop: Loop, row_length: int | None) -> None:
+    def __init__(self, loop: Loop, row_length: int | None, groups: int) -> None:
+        self.groups = groups
         self.graph = SimplifyingGraph()
         self.rows = Rows(self.graph, row_length) if row_length else None
         self.inputs: dict[Input, int] = {}
@@ -91,6 +92,14 @@ class Body:
                     self._constants.update(eqn.outvars)
             else:
                 self._nodes.update(zip(eqn.outvars, self._translated(eqn), strict=True))
+
+    def within_group(self, id: int, rows: int) -> int:
+        """Counts an id from the first of the rows of its edge's group, which has so many."""
+        graph = self.graph
+        group = graph.apply("div", "int32", self._edge, graph.constant(self._count // self.groups, "int32"))
+        return graph.apply(
+            "sub", "int32", id, graph.apply("mul", "int32", group, graph.constant(rows, "int32"))
+        )
 
     def nodes(self, atom: Any) -> np.ndarray:
         """A node for each number of a variable or a literal."""

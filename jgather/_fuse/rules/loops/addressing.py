@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jgather._base.loops import take_rows
 from jgather._fuse.analysis.axes import Axes, Dims, flat, size
+from jgather._fuse.analysis.counters import counted_axes
 from jgather._fuse.analysis.edge_regions import EdgeRegion
 from jgather._fuse.graph import Graph
 from jgather._jaxpr.access import windows_of
@@ -107,11 +108,30 @@ def _order_in_memory(graph: Graph, eqn: Any) -> list[int]:
     return list(range(eqn.invars[0].aval.ndim))
 
 
+def _axes_in_step(graph: Graph, eqn: JaxprEqn) -> dict[int, int]:
+    """The table's axes that run in step with an axis of the values, each with that axis."""
+    windows = windows_of(eqn)
+    spanned = {
+        axis: own
+        for axis, own in (windows.sliced | windows.batches).items()
+        if axis not in windows.components and windows.values[own] == windows.table[axis]
+    }
+    return spanned | counted_axes(graph, eqn)
+
+
+def axis_of_examples(graph: Graph, eqn: JaxprEqn) -> int | None:
+    """The values' axis along which each place has its own block of the table, as under `vmap`."""
+    lengths = windows_of(eqn).table
+    outermost = next((axis for axis in _order_in_memory(graph, eqn) if lengths[axis] > 1), -1)
+    return _axes_in_step(graph, eqn).get(outermost)
+
+
 class Lookup:
     """One of a region's gathers or scatters, with any dimension numbers."""
 
     def __init__(self, region: EdgeRegion, eqn: JaxprEqn) -> None:
         self._windows, self._dims = (windows := windows_of(eqn)), (dims := region.dims[eqn][2])
+        self._graph, self._eqn = region.graph, eqn
         self._reads = eqn.primitive.name == "gather"
         self.shape = shape_on_an_edge(windows.values, dims)
         every = _order_in_memory(region.graph, eqn)
@@ -132,14 +152,11 @@ class Lookup:
     @property
     def row_dims(self) -> list[Axes]:
         """The edges' axes that alone choose the place on each axis of the rows, if any do."""
-        windows = self._windows
-        places = windows.sliced | windows.batches
+        places = _axes_in_step(self._graph, self._eqn)
         return [
-            self._dims[places[axis]]
-            if axis in places and axis not in windows.components and windows.values[places[axis]] == length
-            else ()
+            self._dims[places[axis]] if axis in places else ()
             for axis in self.table.order[: self.table.leading]
-            if (length := windows.table[axis]) > 1
+            if self._windows.table[axis] > 1
         ]
 
     @property
@@ -172,7 +189,10 @@ class Lookup:
             # A loop's own reads clamp and its own writes drop.
             return jnp.broadcast_to(indices.reshape(spread), self.ids_shape), None
         starts, tests = {}, []
+        counted = counted_axes(self._graph, self._eqn)
         for number, axis in enumerate(windows.components):
+            if axis in counted:
+                continue
             start = lax.index_in_dim(indices, number, indices.ndim - 1).reshape(spread)
             last = min(windows.table[axis] - windows.length(axis), np.iinfo(start.dtype).max)
             nearest = lax.clamp(start.dtype.type(0), start, start.dtype.type(last))
@@ -180,7 +200,7 @@ class Lookup:
             tests.append(nearest == start)
         places = []
         for axis in leading:
-            own = (windows.sliced | windows.batches).get(axis)
+            own = (windows.sliced | windows.batches | counted).get(axis)
             parts = [starts[axis]] if axis in starts else []
             if own is not None and self._dims[own]:
                 parts.append(position.along(self._dims[own]))

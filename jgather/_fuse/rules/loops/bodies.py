@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jgather._base.loops import Loop
+from jgather._base.loops import Loop, Scatter
 from jgather._fuse import cost
 from jgather._fuse.analysis.axes import Dims, among, flat
 from jgather._fuse.analysis.edge_regions import EdgeRegion
@@ -97,7 +97,11 @@ class Body:
         jaxpr = Inliner(keeps_derivatives=False).flatten(program.jaxpr)
         body = jaxpr_of(jaxpr.invars, jaxpr.outvars, Graph(jaxpr.eqns, jaxpr.outvars).equations())
         streamed = sum(operand.is_streamed for operand in self.operands)
-        return Loop(count, body, streamed, tuple(outlet.sink for outlet in self.outlets))
+        grouped = (
+            outlet.sink._replace(groups=groups) if isinstance(outlet.sink, Scatter) else outlet.sink
+            for outlet, groups in zip(self.outlets, self.groups()[len(self.operands) :], strict=True)
+        )
+        return Loop(count, body, streamed, tuple(grouped))
 
     def groups(self) -> list[int]:
         """For each operand and then each sink, how many groups of consecutive edges have their own rows."""

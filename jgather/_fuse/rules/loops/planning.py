@@ -10,12 +10,14 @@ from jax.extend.core import JaxprEqn, Var
 from jgather._backends.site import Site
 from jgather._base.limits import MAX_ROWS
 from jgather._fuse import cost
+from jgather._fuse.analysis.axes import flat
 from jgather._fuse.analysis.edge_regions import EdgeRegion, has_long_ids
 from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.analysis.reading import constant
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rules.loops import passes, sinks
+from jgather._fuse.rules.loops.addressing import Lookup, axis_of_examples, groups_along
 from jgather._fuse.rules.loops.bodies import Body
 from jgather._jaxpr.access import is_indexing, values_of, windows_of
 
@@ -50,6 +52,22 @@ class LoopPlan(NamedTuple):
         return min(counts, default=1) > 1
 
     @property
+    def gain(self) -> float:
+        return self.before.total - self.memory.total - self.work
+
+    @property
+    def locality(self) -> float:
+        """What it saves to finish with one example's rows before the next's, less what that order costs."""
+        region = self.region
+        far = (eqn for eqn in self.lookups if cost.nbytes(eqn.invars[0]) > cost.FAR_TABLE)
+        lookups = (Lookup(region, eqn) for eqn in far)
+        near = sum(math.prod(x.ids_shape) for x in lookups if groups_along(x.row_dims, region.axes) > 1)
+        tables = (x.table for body in self.bodies for x in body.operands if x.table and not x.is_looked_up)
+        unordered = sum(table.rows_shape[0] == region.count for table in tables)
+        unordered += len(_transposed(region, self.schedule))
+        return cost.FAR_ROW * region.count * (near - unordered)
+
+    @property
     def work(self) -> float:
         eqns = [eqn for own in self.schedule.passes for eqn in own.eqns]
         return sum(cost.work(eqn) + cost.CACHED_BYTE * passes.reading(self.region, eqn) for eqn in eqns)
@@ -69,13 +87,14 @@ def plans(
         if seed in tried or not graph.is_live(seed):
             continue
         admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
-        regions = [EdgeRegion(graph, seed, along, admitted) for along in _choices_of_edges(seed)]
+        choices = list(_choices_of_edges(seed))
+        if is_repeatable and cost.nbytes(seed.invars[0]) > cost.FAR_TABLE:
+            choices += _led_by_examples(axis_of_examples(graph, seed), choices)
+        regions = [EdgeRegion(graph, seed, along, admitted) for along in choices]
         found = [_plan(region, is_repeatable, byte_cost) for region in regions if region.dims]
         # A mesh probably splits the examples, so there they stay among the edges' axes, however few they are.
         found = [plan for plan in found if site.stand_ins and plan.has_separate_examples] or found
-        if best := max(
-            found, key=lambda plan: plan.before.total - plan.memory.total - plan.work, default=None
-        ):
+        if best := max(found, key=lambda plan: plan.gain + is_repeatable * plan.locality, default=None):
             tried.update(eqn for eqn in best.region.dims if best.region.looks_up(eqn))
             if best.lookups:
                 yield best
@@ -89,6 +108,14 @@ def _choices_of_edges(seed: JaxprEqn) -> Iterator[list[int]]:
         yield along
         short = [axis for axis in along if windows.values[axis] <= cost.LONGEST_INNER_AXIS]
         along = [axis for axis in along if axis != short[-1]] if short else []
+
+
+def _led_by_examples(axis: int | None, choices: list[list[int]]) -> list[list[int]]:
+    return [
+        [axis, *(x for x in along if x != axis)]
+        for along in choices
+        if axis is not None and axis in along[1:]
+    ]
 
 
 def _can_loop(region: EdgeRegion, eqn: Any) -> bool:
@@ -134,7 +161,14 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan
     before = (
         cost.on_xla(graph, schedule.replaced) + tables + Cost(-cost.spared_by_the_cache(schedule.replaced))
     )
+    memory += cost.writing(sum(map(cost.nbytes, _transposed(region, schedule))))
     return LoopPlan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
+
+
+def _transposed(region: EdgeRegion, schedule: passes.Schedule) -> list[Var]:
+    """What the loops store in another order than the program's."""
+    stores = (var for own in schedule.passes for var in own.stores)
+    return [var for var in stores if flat(region.result_dims(var)) != region.axes]
 
 
 def _before_a_transpose(graph: Graph, table: Var) -> Any:

@@ -69,12 +69,8 @@ def _part(loop: Loop, parts: int, is_shared_out: Sequence[bool]) -> Loop:
         for var, is_own in list(zip(inputs, is_shared_out, strict=False))[loop.streamed :]
         if is_own
     }
-    sinks = [
-        sink._replace(row_count=sink.row_count // parts)
-        if is_own and isinstance(sink, loops.Scatter)
-        else sink
-        for sink, is_own in zip(loop.sinks, is_shared_out[len(inputs) :], strict=True)
-    ]
+    are_own = is_shared_out[len(inputs) :]
+    sinks = [_sink_of_a_part(sink, parts, is_own) for sink, is_own in zip(loop.sinks, are_own, strict=True)]
 
     def on_one_edge(edge: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         *arrays, number = operands
@@ -86,9 +82,9 @@ def _part(loop: Loop, parts: int, is_shared_out: Sequence[bool]) -> Loop:
 
         outputs = evaluate(loop.body, edge + number * np.int32(loop.count // parts), *arrays, step=step)
         by_sink = tiling.by_sink(loop, outputs)
-        for old, new, taken in zip(loop.sinks, sinks, by_sink, strict=True):
-            if new is not old and isinstance(new, loops.Scatter):
-                taken[0] = taken[0] - number * np.int32(new.row_count)
+        for sink, is_own, taken in zip(sinks, are_own, by_sink, strict=True):
+            if is_own and isinstance(sink, loops.Scatter):
+                taken[0] = taken[0] - number * np.int32(sink.row_count)
         return [x for taken in by_sink for x in taken]
 
     scalar = jax.ShapeDtypeStruct((), np.int32)
@@ -100,6 +96,13 @@ def _part(loop: Loop, parts: int, is_shared_out: Sequence[bool]) -> Loop:
     )
     body = jaxpr_of(jaxpr.invars, jaxpr.outvars, Graph(jaxpr.eqns, jaxpr.outvars).equations())
     return replace(loop, count=loop.count // parts, body=body, sinks=tuple(sinks))
+
+
+def _sink_of_a_part(sink: loops.Sink, parts: int, is_own: bool) -> loops.Sink:
+    if not isinstance(sink, loops.Scatter):
+        return sink
+    groups = sink.groups // parts if is_own and sink.groups % parts == 0 else 1
+    return sink._replace(row_count=sink.row_count // parts if is_own else sink.row_count, groups=groups)
 
 
 def _on_xla(loop: Loop, groups: Sequence[int], operands: Arrays) -> Arrays:
