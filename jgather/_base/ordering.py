@@ -45,4 +45,9 @@ def _through_barrier(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
 def _through_dead_branch(never: jax.Array, awaited: list[jax.Array]) -> jax.Array:
     """XLA's CPU compiler drops barriers too early, but it must finish a conditional's operands."""
     zero = never.astype(jnp.int32)
-    return lax.cond(never, lambda: sum((x.any().astype(jnp.int32) for x in awaited), zero), lambda: zero)
+    return lax.cond(never, lambda: sum((_read(x).astype(jnp.int32) for x in awaited), zero), lambda: zero)
+
+
+def _read(x: jax.Array) -> jax.Array:
+    """A branch that never runs still takes memory, and XLA would store a test of each number, or its cast."""
+    return x.sum() != 0 if x.dtype.itemsize >= 4 else x.any()

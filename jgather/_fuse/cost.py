@@ -67,6 +67,7 @@ _FILLER = 0.15
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _HUGE_PAGE_SHARE = 0.25
 _MOST_FUSIONS = 3
+_UNFUSED_JOIN = 128  # XLA copies stored pieces into a row of so many elements.
 _MUCH_LESS = 0.75
 _SCATTER_CALLS = 8  # XLA scatters what fits the cache as quickly, with no threads to wake.
 _SCATTERED_EDGE = 3.5
@@ -175,13 +176,24 @@ def work(eqn: Any) -> float:
     return ELEMENT[kind] * sum(x.aval.size for x in (eqn.invars if kind == Kind.REDUCTION else eqn.outvars))
 
 
-def is_free(eqn: JaxprEqn) -> bool:
+def is_free(eqn: Any) -> bool:
     """Whether its result is its operand's memory."""
-    return eqn.primitive.name in ("reshape", "squeeze")
+    reduces_nothing = (
+        eqn.primitive.name == "reduce_sum" and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
+    )
+    return eqn.primitive.name in ("reshape", "squeeze") or reduces_nothing
 
 
-def is_fusable(eqn: JaxprEqn | None) -> bool:
-    return kind_of(eqn) in _FUSABLE
+def is_fusable(eqn: Any) -> bool:
+    if kind_of(eqn) == Kind.PRODUCT:
+        return multiply_adds(eqn) == eqn.outvars[0].aval.size  # With no sum, XLA makes it a multiplication.
+    if (
+        eqn
+        and eqn.primitive.name == "concatenate"
+        and eqn.params["dimension"] == eqn.outvars[0].aval.ndim - 1
+    ):
+        return eqn.outvars[0].aval.shape[-1] < _UNFUSED_JOIN
+    return kind_of(eqn) in _FUSABLE or (eqn is not None and is_free(eqn))
 
 
 def is_written(graph: Graph, atom: Atom) -> bool:
@@ -194,8 +206,33 @@ def is_written(graph: Graph, atom: Atom) -> bool:
     if is_free(maker) and is_written(graph, maker.invars[0]):
         return True
     users = _readers(graph, atom)
-    is_shared = kind_of(maker) == Kind.COSTLY and len(users) > 1
-    return is_shared or not all(map(is_fusable, users))
+    if not all(map(is_fusable, users)):
+        return not _is_summed_as_it_is_made(graph, maker, users)
+    if kind_of(maker) == Kind.GATHER and len(users) > 1:
+        return _meets_two_fusions(graph, atom)
+    return kind_of(maker) == Kind.COSTLY and len(users) > 1
+
+
+def _is_summed_as_it_is_made(graph: Graph, maker: Any, users: list[JaxprEqn | None]) -> bool:
+    """XLA's sums can do simple arithmetic on arrays in memory."""
+    whole = [x for x in maker.invars if x.aval.size == maker.outvars[0].aval.size]
+    is_only_summed = all(user and user.primitive.name == "reduce_sum" for user in users)
+    return kind_of(maker) == Kind.CHEAP and is_only_summed and all(is_written(graph, x) for x in whole)
+
+
+def _meets_two_fusions(graph: Graph, var: Var) -> bool:
+    """Whether the element-wise work on it ends in more than one array."""
+    ends: set[Var] = set()
+    waiting, seen = [var], {var}
+    while waiting and len(ends) < 2:
+        users = graph.users.get(own := waiting.pop(), ())
+        if own in graph.results or not all(map(is_fusable, users)):
+            ends.add(own)
+            continue
+        later = [x for user in users for x in user.outvars if x not in seen]
+        seen.update(later)
+        waiting += later
+    return len(ends) > 1
 
 
 def _readers(graph: Graph, var: Var) -> list[JaxprEqn | None]:

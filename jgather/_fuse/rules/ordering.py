@@ -12,7 +12,7 @@ from jgather._fuse.graph import Graph
 from jgather._fuse.inlining import is_own_call
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.values import Values
-from jgather._jaxpr.walking import bind, descendants
+from jgather._jaxpr.walking import bind, descendants, variables
 
 UPDATE = "update"  # The name of a call whose first operands are the table that it overwrites, and its ids.
 
@@ -32,7 +32,11 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 
 
 def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
-    """The first results after each read of the table that XLA is sure to write out."""
+    """The first results after each read of the table that XLA is sure to write out.
+
+    Those that the update itself needs come before it anyway, unless XLA may compute them again later.
+    """
+    earlier = set(graph.cut(variables(update.invars), ())[1])
     later = descendants(graph.equations(), update.outvars)
     table: Any = update.invars[0]
     waiting, seen, found = [table], {table}, []
@@ -45,7 +49,7 @@ def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
                     found += [] if user is update or var is table else [var]
                 elif cost.is_fusable(user) and result not in graph.results:
                     waiting.append(result)
-                else:
+                elif user not in earlier or cost.is_fusable(user) or user.primitive.name == "jit":
                     found.append(result)
     return list(dict.fromkeys(found))
 

@@ -203,7 +203,9 @@ class _Planner:
             self._graph, whole.atom
         ):
             return None
-        sums = self._as_it_is(rows, scales)
+        # A scalar waits for the product, or else XLA would store all the scaled rows.
+        scalars = tuple(x for x in scales if x.operation in ("mul", "div") and not x.factor.axes)
+        sums = self._as_it_is(rows, tuple(x for x in scales if x not in scalars))
         leading = (self._segments.rows,) if self._segments else ()
 
         def kept() -> Axes:
@@ -213,6 +215,8 @@ class _Planner:
         def emit(values: Values) -> Named:
             own = Named.of(values[matrix.atom].astype(self._dtype), matrix.dims)
             product = algebra.contracted(sums.emit(values), own, kept(), dot.params["precision"])
+            for scalar in reversed(scalars):
+                product = scalar.applied(values, product)
             return self._where_reached(values, product, scales)
 
         moved = algebra.product_cost(
@@ -220,5 +224,9 @@ class _Planner:
         )
         moved = self._segments.on_rows(moved) if self._segments else moved
         return Formula(
-            sums.cost + moved + self._sum_cost(()), [*sums.atoms, matrix.atom], [dot], emit, moves=True
+            sums.cost + moved + self._sum_cost(()),
+            [*sums.atoms, matrix.atom, *(x.factor.atom for x in scalars)],
+            [dot],
+            emit,
+            moves=True,
         )

@@ -135,6 +135,10 @@ class Matcher:
         pairs = list(zip(reduction.term, routes, strict=True))
         if any(p.lookups and not r for p, r in pairs) or not any(r and not is_filler(p) for p, r in pairs):
             return False
+        # For a filler's branch XLA computes a whole factor once more, and stores the rows that it is made of.
+        in_fillers = (x.atom for p in reduction.term if is_filler(p) for x in p.factors)
+        if any(x.aval.size == values.aval.size and self._graph.maker(x) for x in in_fillers):
+            return False
         if reduction.combine == "sum":
             # Multiplied out, the square of a small difference loses every digit, and even its sign.
             return all(product.sums <= 1 for product in reduction.term)

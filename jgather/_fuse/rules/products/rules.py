@@ -159,7 +159,9 @@ def _route_cost(route: Route, reduction: Reduction) -> Cost:
     heads = size(without(row, reduction.reduced) if route.is_dot else among(row, spanned))
     if len(route.lookups) < 1 + route.is_dot:
         elements += _copied(dense, size(among(route.edge, (a for x in dense for a in x.axes))) * size(row))
-    elements += _copied(factors, edges * heads) if factors and not route.is_dot else 0
+    if factors and not route.is_dot:
+        are_widened = any(is_half(factor.atom) for factor in factors)
+        elements += edges * heads if are_widened else _copied(factors, edges * heads)
     all_heads = edges * (heads if heads < size(row) else 1)
     time = cost.edge_kernel(all_heads, size(reduction.axes), edges * bool(reduction.target), route.is_dot)
     return Cost(time) + cost.writing(4 * elements)
