@@ -702,3 +702,17 @@ def test_a_small_numpy_constant_is_compiled_in_until_it_changes():
     scales[0] = 3
     expected = 8000 * (table.astype(np.float64) * scales + shifts + [0, 0, 9]) ** 2
     np.testing.assert_allclose(jax.jit(fused)(table, ids), expected, 1e-5)
+
+
+def test_state_inside_any_compiled_object_is_read():
+    settings = Settings(2)
+    holders = slice(settings), types.CellType(settings), StopIteration(settings)
+    readers = [
+        lambda x, box=holders[0]: x * box.stop.scale,
+        lambda x, box=holders[1]: x * box.cell_contents.scale,
+        lambda x, box=holders[2]: x * box.value.scale,
+    ]
+    for reader in readers:
+        fused = jgather.fuse(reader)
+        for settings.scale in (2, 3):
+            assert fused(X)[0] == settings.scale

@@ -374,3 +374,23 @@ def test_numpyro():
     for refused in (model, lambda: numpyro.sample("x", distributions.Normal())):
         with pytest.raises(TypeError, match=r"^fuse: .* the log density"):
             infer.MCMC(infer.NUTS(fuse(refused)), num_warmup=1, num_samples=1).run(jax.random.key(0))
+
+
+def test_what_a_library_sets_around_a_call_is_read():
+    hk, jmp = pytest.importorskip("haiku"), pytest.importorskip("jmp")
+    dense, linear = linen.Dense(2), hk.without_apply_rng(hk.transform(lambda x: hk.Linear(2)(x)))
+    params, traces = [model.init(jax.random.key(0), LABELS) for model in (dense, linear)], []
+
+    def f(params, x):
+        traces.append(None)
+        return dense.apply(params[0], x), linear.apply(params[1], x)
+
+    fused = fuse(f)
+    for _ in range(3):
+        fused(params, LABELS)
+    assert len(traces) == 1
+    with linen.intercept_methods(lambda method, args, kwargs, _: 2 * method(*args, **kwargs)):
+        assert_same(fused(params, LABELS), f(params, LABELS))
+    with hk.mixed_precision.push_policy(hk.Linear, jmp.get_policy("output=bfloat16")):
+        assert_same(fused(params, LABELS), f(params, LABELS))
+    assert_same(fused(params, LABELS), f(params, LABELS))

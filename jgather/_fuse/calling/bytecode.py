@@ -3,7 +3,6 @@
 import dis
 import functools
 import itertools
-import sysconfig
 from collections.abc import Iterator
 from types import CodeType
 
@@ -13,12 +12,6 @@ WHOLE: Uses = frozenset({()})
 
 _LONGEST_CHAIN = 4
 _ON_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
-_LIBRARY_FOLDERS = ("<frozen", sysconfig.get_path("stdlib"), __file__.rpartition("_fuse")[0])
-
-
-def is_library_file(path: str) -> bool:
-    """Whether a source file belongs to Python or to an installed package, and not to the user's program."""
-    return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path
 
 
 @functools.lru_cache(4096)

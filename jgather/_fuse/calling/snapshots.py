@@ -1,8 +1,8 @@
 """The Python state that a function can reach, recorded so that a change to it is quick to notice.
 
 A snapshot lists places: variables, attributes and the contents of containers. It holds for as long as each
-place has the very same objects in it, and never if there was too much to record. Installed libraries are
-trusted not to keep state in their globals.
+place has the very same objects in it, and never if there was too much to record. Of an installed library's
+globals, it watches only those that are made to be set by a `with` block.
 """
 
 import array
@@ -38,9 +38,9 @@ from jgather._fuse.calling.bytecode import (
     by_attribute,
     global_names,
     imported_names,
-    is_library_file,
     uses_of,
 )
+from jgather._fuse.calling.libraries import contexts_of, is_from_library, is_library_file
 
 _ITEMS_PER_OBJECT = 10  # A container's items are this much quicker to record than an object's attributes.
 _COPIED_BYTES = 2**16  # A larger NumPy array gets a checksum.
@@ -53,8 +53,7 @@ _UNSET = object()
 _VALUES = str, bytes, int, float, complex, type(None), range, np.generic, np.dtype, jax.Ref, types.CodeType
 _NO_VALUES = enum.Enum, np.void  # An enum may have the user's methods, and a record is a view of its array.
 _BUFFERS: Any = (array.array, bytearray, memoryview, np.void, ctypes.Array.__base__)
-_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-_HOLDERS = (*_VIEWS, operator.methodcaller, types.MethodWrapperType, np.ufunc)  # Compiled, and never changed.
+_OF_JAX = "jax._", "jaxlib"
 _MEMO = type(functools.cache(len))
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
 _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue)  # What is taken from these cannot be put back.
@@ -95,6 +94,7 @@ class Snapshot:
         self.is_complete = self.can_restore = True
         self._room = limits.objects
         self._arrays: list[tuple[np.ndarray, str, bool]] = []
+        self._libraries: set[str] = set()
         self._visited: dict[tuple[int, bool, Any], Any] = {}
         # The nearest objects come first, since the function is likeliest to change those.
         self._waiting = collections.deque((x, name, name in arguments, WHOLE) for name, x in roots.items())
@@ -103,7 +103,7 @@ class Snapshot:
         self.ran_out_of_room = bool(self._waiting)
         self.is_complete &= not self._waiting and sum(x.nbytes for x, *_ in self._arrays) <= limits.bytes
         self._record_arrays(limits.bytes)
-        del self._visited, self._waiting, self._arrays
+        del self._visited, self._libraries, self._waiting, self._arrays
         self._readers = [[place.read for place in places] for places in (self._variables, self._containers)]
         self._lengths = [len(place.seen) for place in self._containers]
         self._seen = [place.seen for place in self._variables]
@@ -171,7 +171,7 @@ class Snapshot:
             self._visit_namespace(x, uses)
         elif type(x) is list and uses and uses <= _LOGGING:
             self._logs.append(_container_place(x, name, is_public, itertools.repeat(x).__next__))
-        elif not callable(x) and type(x).__module__.startswith(("jax._", "jaxlib")):
+        elif not callable(x) and type(x).__module__.startswith(_OF_JAX):
             return
         elif hasattr(type(x), "__array__") and not hasattr(type(x), "__jax_array__"):
             self.is_complete = False  # pandas and torch keep their numbers out of sight, in compiled code.
@@ -219,6 +219,7 @@ class Snapshot:
             self._slot(cell, _CELL, name, False, uses_of(code, name))
         if is_library_file(code.co_filename):
             self._follow([function.__defaults__, function.__kwdefaults__], function.__name__)
+            self._visit_library(function.__globals__.get("__name__", ""))
         else:
             for slot in _OF_FUNCTIONS:
                 self._slot(function, slot, function.__name__, False, WHOLE)
@@ -237,7 +238,8 @@ class Snapshot:
         self._waiting += [(function, name, False, WHOLE), (owner, name, False, uses)]
 
     def _visit_namespace(self, namespace: Any, uses: Uses) -> None:
-        if _is_from_library(namespace):
+        if is_from_library(namespace):
+            self._visit_library(namespace.__module__ if isinstance(namespace, type) else namespace.__name__)
             return
         is_class, members = isinstance(namespace, type), vars(namespace)
         used = by_attribute(uses - WHOLE)
@@ -251,6 +253,11 @@ class Snapshot:
             if not name.startswith("__") or callable(member) or inspect.ismethoddescriptor(member):
                 self._item(members, name, False, own_uses, namespace if is_class else None)
         self._follow([type(namespace), *(namespace.__bases__ if is_class else ())], namespace.__name__)
+
+    def _visit_library(self, module: str) -> None:
+        if module not in self._libraries:
+            self._libraries.add(module)
+            self._follow(contexts_of(module), module)
 
     def _visit_identity(self, x: Any, name: str) -> None:
         """All attributes may be replaced at once, as pydantic does to change one. Threads have their own."""
@@ -287,8 +294,6 @@ class Snapshot:
             self._container(x, name, is_public, functools.partial(dict.values, x))
         elif isinstance(x, (list, set, collections.deque)):
             self._container(x, name, is_public, itertools.repeat(x).__next__)
-        elif isinstance(x, _HOLDERS):
-            self._follow(gc.get_referents(x), name)
         elif isinstance(x, weakref.ref):
             self._follow([x()], name)
         elif isinstance(x, contextvars.ContextVar):
@@ -296,14 +301,17 @@ class Snapshot:
             self._follow([x.get(None), *gc.get_referents(x)], name)  # Its default is among those.
         elif isinstance(x, functools.partial):
             self._follow([x.func, x.args, x.keywords], name, is_public)
-        elif isinstance(x, property):
-            self._follow([x.fget], name)
-        elif isinstance(x, (staticmethod, classmethod)):
-            self._follow([x.__func__], name)
-        elif isinstance(x, types.BuiltinMethodType):
-            self._follow([x.__self__], name)
-        elif isinstance(x, _MEMO) and not _is_from_library(sys.modules.get(x.__module__)):
-            self._visit_memo(x, name)
+        elif isinstance(x, _MEMO):
+            if not is_from_library(sys.modules.get(x.__module__)):
+                self._visit_memo(x, name)
+        elif not isinstance(x, threading.local) and not type(x).__module__.startswith(_OF_JAX):
+            self._visit_hidden(x, name)
+
+    def _visit_hidden(self, x: Any, name: str) -> None:
+        """A compiled type, such as a property, may show its parts only to the garbage collector."""
+        if not any(vars(base).get("__slots__") for base in type(x).__mro__) and (seen := _hidden_in(x)):
+            self._containers.append(Place(name, False, functools.partial(_hidden_in, x), seen))
+            self._follow(seen, name)
 
     def _visit_memo(self, memo: Any, name: str) -> None:
         """A function under `functools.cache` may hand out settings, or keep an array from the trace."""
@@ -315,7 +323,7 @@ class Snapshot:
 
     def _visit_object(self, x: Any, name: str, is_public: bool) -> None:
         self._follow([type(x)], name)
-        is_public &= not _is_from_library(type(x))  # A library's objects keep books of their own.
+        is_public &= not is_from_library(type(x))  # A library's objects keep books of their own.
         if isinstance(stored := getattr(x, "__dict__", None), dict):
             # An attribute that is added, such as a cached property, is no change to the object's meaning.
             self._container(stored, name, False, stored.keys)
@@ -379,7 +387,12 @@ def _container_place(x: Any, name: str, is_public: bool, read: Callable[[], Any]
 def is_a_value(x: Any) -> bool:
     if type(x) in weakref.ProxyTypes or not isinstance(x, _VALUES) or isinstance(x, _NO_VALUES):
         return False
-    return not type(x).__dictoffset__ or _is_from_library(type(x))  # The user's subclass may have attributes.
+    return not type(x).__dictoffset__ or is_from_library(type(x))  # The user's subclass may have attributes.
+
+
+def _hidden_in(x: Any) -> list[Any]:
+    shown = type(x), getattr(x, "__dict__", None) if type(x).__dictoffset__ else None
+    return [part for part in gc.get_referents(x) if part is not shown[0] and part is not shown[1]]
 
 
 def _held_by_memo(memo: Any) -> list[Any]:
@@ -405,16 +418,6 @@ def _behind_proxy(proxy: Any) -> Any:
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _is_from_library(namespace: Any) -> bool:
-    module = sys.modules.get(namespace.__module__) if isinstance(namespace, type) else namespace
-    if module is None or module.__name__ == "__main__":
-        return False
-    members = vars(module)
-    if path := members.get("__file__") or next(iter(members.get("__path__", ())), None):
-        return is_library_file(path)  # A package without an `__init__.py` has only folders.
-    return module.__name__ in sys.modules  # Otherwise the program made it, as from a file of settings.
 
 
 def read_cell(cell: types.CellType) -> Any:

@@ -12,9 +12,10 @@ from jgather._fuse.graph import Graph
 from jgather._fuse.inlining import is_own_call
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.values import Values
-from jgather._jaxpr.walking import bind, descendants, variables
+from jgather._jaxpr.walking import bind, descendants
 
 UPDATE = "update"  # The name of a call whose first operands are the table that it overwrites, and its ids.
+SINGLE_UPDATE = f"{UPDATE}_at_once"  # One with a single write, which needs all the operands.
 
 
 def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
@@ -34,9 +35,9 @@ def reads_before_updates(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 def _reads(graph: Graph, update: JaxprEqn) -> list[Var]:
     """The first results after each read of the table that XLA is sure to write out.
 
-    Those that the update itself needs come before it anyway, unless XLA may compute them again later.
+    Those that its first write needs come before it anyway, unless XLA may compute them again later.
     """
-    earlier = set(graph.cut(variables(update.invars), ())[1])
+    earlier = set(graph.cut(update.invars, ())[1]) if is_own_call(update, SINGLE_UPDATE) else set()
     later = descendants(graph.equations(), update.outvars)
     table: Any = update.invars[0]
     waiting, seen, found = [table], {table}, []

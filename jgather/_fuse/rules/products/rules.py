@@ -10,7 +10,7 @@ from jgather._fuse.analysis.terms import Factor, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting, Step, backwards
-from jgather._fuse.rules.ordering import UPDATE
+from jgather._fuse.rules.ordering import SINGLE_UPDATE, UPDATE
 from jgather._fuse.rules.products import kernels
 from jgather._fuse.rules.products.matching import Matcher, Total
 from jgather._fuse.rules.products.reductions import Reduction, Route, is_filler, route_of
@@ -102,13 +102,14 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     overwritten = (
         [match.starts[0].atom, first.target.indices] if len(match.starts) == 1 and first.target else []
     )
-    is_update = len(variables(overwritten)) == 2
+    writes = sum(not product.is_zero for _, reduction in match.reductions for product in reduction.term)
+    update = SINGLE_UPDATE if writes == 1 else UPDATE
 
     step = Step(
         [result],
         [*overwritten, *atoms, *inputs],
         lambda x: [compute_total(match, x)],
-        UPDATE if is_update else "sum",
+        update if len(variables(overwritten)) == 2 else "sum",
     )
     after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms)
