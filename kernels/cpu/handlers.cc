@@ -179,8 +179,8 @@ JGATHER_DEFINE_FAMILY(jgather_cpu_rows, jgather::RowFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_grids, jgather::GridFamily);
 JGATHER_DEFINE_FAMILY(jgather_cpu_statistics, jgather::StatisticsFamily);
 
-// A saved program fits this library if the instructions have the same numbers, so they stand for its fields.
-JGATHER_EXPORT const char* jgather_cpu_programs_fields() { return jgather::programs::instruction_names(); }
+// A saved program fits this library if it has the same header, and its instructions the same numbers.
+JGATHER_EXPORT const char* jgather_cpu_programs_fields() { return jgather::programs::word_names(); }
 // -1 for a malformed program, whose flaw the handler names.
 JGATHER_EXPORT int64_t jgather_cpu_programs_scratch_bytes(const int64_t* words, int64_t count) {
   jgather::programs::Program program;

@@ -388,9 +388,10 @@ class Decoder {
 
 }  // namespace
 
-const char* instruction_names() {
+const char* word_names() {
 #define JGATHER_NAME(name, form, types) #name ";"
-  return JGATHER_INSTRUCTIONS(JGATHER_NAME);
+  return "edges;groups;parts;max_threads;registers;inputs;outputs;uniforms;"
+         "instructions;" JGATHER_INSTRUCTIONS(JGATHER_NAME);
 #undef JGATHER_NAME
 }
 

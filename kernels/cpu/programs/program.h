@@ -73,8 +73,8 @@ struct Program {
   Program(const Program&) = delete;
 };
 
-// The instructions' names in the order of their opcodes, each followed by a semicolon.
-const char* instruction_names();
+// The header's words, and then the instructions in the order of their opcodes, each followed by a semicolon.
+const char* word_names();
 
 // Fills `program`, or says what is wrong with `words`. A program that passes stays inside its arrays.
 std::string decode(const int64_t* words, int64_t count, InstructionSet instructions, Program& program);

@@ -111,7 +111,8 @@ def _read_before(program: Program, operand: int, output: int) -> int | None:
 
 def words(program: Program, input_bytes: Sequence[int]) -> np.ndarray:
     """The form that kernels/cpu/programs/program.h describes."""
-    opcodes = {name: number for number, name in enumerate(calling.field_names(calling.PROGRAMS))}
+    names = calling.field_names(calling.PROGRAMS)
+    opcodes = {name: number for number, name in enumerate(names[names.index("instructions") + 1 :])}
     lists = program.inputs, program.outputs, program.uniforms, program.code
     encoded = [
         program.loop.count,
