@@ -13,6 +13,7 @@ import gc
 import importlib
 import mmap
 import operator
+import os
 import pickle
 import queue
 import random
@@ -716,3 +717,57 @@ def test_state_inside_any_compiled_object_is_read():
         fused = jgather.fuse(reader)
         for settings.scale in (2, 3):
             assert fused(X)[0] == settings.scale
+
+
+def spawning():
+    sequence = np.random.SeedSequence(0)
+    return lambda x: x * np.random.default_rng(sequence.spawn(1)[0]).normal()
+
+
+def drawing_bits():
+    bits = np.random.PCG64(0)
+    return lambda x: x * np.random.Generator(bits).normal()
+
+
+@pytest.mark.parametrize("make", [spawning, drawing_bits])
+def test_the_parts_of_a_numpy_generator_advance(make):
+    plain, fused = make(), jgather.fuse(make())
+    assert [fused(X)[0] for _ in range(3)] == [plain(X)[0] for _ in range(3)]
+
+
+def test_state_that_only_compiled_code_can_see_is_read():
+    from scipy.spatial import cKDTree
+
+    tree = cKDTree([[1.0]])
+    fused = jgather.fuse(lambda x, tree=tree: x * tree.n)
+    assert fused(X)[0] == 1
+    tree.__init__([[1.0], [2.0]])
+    assert fused(X)[0] == 2
+
+
+def test_a_float_in_the_name_of_a_result_keeps_its_value():
+    def f(x, levels):
+        return {f"q{q}": jnp.quantile(x, q) for q in levels}, str(levels[0])
+
+    assert jgather.fuse(f)(jnp.arange(5.0), (0.25, 0.5)) == ({"q0.25": 1, "q0.5": 2}, "0.25")
+
+
+def test_a_derivative_rule_follows_what_no_snapshot_sees(monkeypatch):
+    def f(x):
+        scale, same = float(os.environ["SCALE"]), jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+        return same(x)
+
+    for scale in (1, 2, 3):
+        monkeypatch.setenv("SCALE", str(scale))
+        assert jax.grad(jgather.fuse(f))(1.0) == scale
+
+
+def test_a_small_array_is_watched_even_if_it_is_locked():
+    scale = np.ones(1)
+    fused = jgather.fuse(lambda x: x * scale)
+    for value in (1, 2):
+        scale.flags.writeable = True
+        scale[...] = value
+        scale.flags.writeable = False
+        assert fused(X)[0] == value

@@ -105,8 +105,8 @@ class _Reader:
         if isinstance(value, (tuple, list)):
             return type(value), *map(self._value, value)
         if isinstance(value, WrappedFun) or (callable(value) and not isinstance(value, type)):
-            self.functions.append(_key_of_rule(value))
-            return None
+            self.functions.append(key := _key_of_rule(value))
+            return _settings_of_rule(value) if isinstance(key, Same) else None
         return key_of(value)
 
 
@@ -127,6 +127,22 @@ def _key_of_rule(rule: Any) -> Any:
             parts.append((type(x), len(inner)))
             waiting += inner
     return tuple(parts)
+
+
+def _settings_of_rule(rule: Any) -> tuple[Any, ...]:
+    """The numbers and strings that the user's functions in it close over, wherever those came from."""
+    found, waiting, seen = [], [rule], {}
+    while waiting:
+        if id(x := waiting.pop()) in seen:
+            continue
+        seen[id(x)] = x
+        if isinstance(x, types.FunctionType) and not _is_of_jax(x):
+            cells = list(map(read_cell, x.__closure__ or ()))
+            found += [key_of(cell) for cell in cells if is_a_value(cell)]
+            waiting += [cell for cell in cells if isinstance(cell, types.FunctionType)]
+        else:
+            waiting += _inside_of_rule(x) or ()
+    return tuple(found)
 
 
 def _inside_of_rule(x: Any) -> Sequence[Any] | None:

@@ -5,6 +5,7 @@ import functools
 import sys
 import sysconfig
 import threading
+import types
 from typing import Any
 
 _FOLDERS = ("<frozen", sysconfig.get_path("stdlib"), __file__.rpartition("_fuse")[0])
@@ -25,6 +26,18 @@ def is_from_library(namespace: Any) -> bool:
     if path := members.get("__file__") or next(iter(members.get("__path__", ())), None):
         return is_library_file(path)  # A package without an `__init__.py` has only folders.
     return module.__name__ in sys.modules  # Otherwise the program made it, as from a file of settings.
+
+
+@functools.lru_cache(1024)
+def may_hide_state(kind: Any) -> bool:
+    """Whether a library's compiled code holds the state of its objects, which are no functions or values."""
+    if "__call__" in dir(kind) or kind.__hash__ not in (None, object.__hash__):
+        return False
+    return any(
+        isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        and base.__module__.partition(".")[0] not in _UNWATCHED
+        for base in kind.__mro__
+    )
 
 
 def contexts_of(module: str) -> list[Any]:

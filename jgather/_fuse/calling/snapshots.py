@@ -2,7 +2,7 @@
 
 A snapshot lists places: variables, attributes and the contents of containers. It holds for as long as each
 place has the very same objects in it, and never if there was too much to record. Of an installed library's
-globals, it watches only those that are made to be set by a `with` block.
+globals, it watches only the thread-local ones and the context variables.
 """
 
 import array
@@ -40,7 +40,7 @@ from jgather._fuse.calling.bytecode import (
     imported_names,
     uses_of,
 )
-from jgather._fuse.calling.libraries import contexts_of, is_from_library, is_library_file
+from jgather._fuse.calling.libraries import contexts_of, is_from_library, is_library_file, may_hide_state
 
 _ITEMS_PER_OBJECT = 10  # A container's items are this much quicker to record than an object's attributes.
 _COPIED_BYTES = 2**16  # A larger NumPy array gets a checksum.
@@ -56,7 +56,9 @@ _BUFFERS: Any = (array.array, bytearray, memoryview, np.void, ctypes.Array.__bas
 _OF_JAX = "jax._", "jaxlib"
 _MEMO = type(functools.cache(len))
 _OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
-_STREAMS = (Iterator, queue.Queue, queue.SimpleQueue)  # What is taken from these cannot be put back.
+_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+# What is taken from these cannot be put back.
+_STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, np.random.SeedSequence)
 
 
 class Unwatched:
@@ -159,7 +161,7 @@ class Snapshot:
             self._visit_object(x, name, False)
         elif isinstance(x, (np.ndarray, *_BUFFERS)):
             self._visit_array(x, name, is_public, uses)
-        elif isinstance(x, (np.random.Generator, np.random.RandomState, random.Random)):
+        elif isinstance(x, _GENERATORS):
             self._visit_generator(x, name)
         elif isinstance(x, _STREAMS):
             self.is_complete = self.can_restore = False
@@ -176,6 +178,7 @@ class Snapshot:
         elif hasattr(type(x), "__array__") and not hasattr(type(x), "__jax_array__"):
             self.is_complete = False  # pandas and torch keep their numbers out of sight, in compiled code.
         else:
+            self.is_complete &= not may_hide_state(type(x))  # type: ignore[arg-type]
             self._visit_identity(x, name)
             if () in uses or not self._visit_attributes(x, name, by_attribute(uses)):
                 self._visit_contents(x, name, is_public)
@@ -188,7 +191,7 @@ class Snapshot:
         self._digest(name, is_public, functools.partial(_form_of, x))
         if uses <= _FORM:
             return
-        if _can_be_written(x):
+        if x.nbytes <= _COPIED_BYTES or _can_be_written(x):  # A lock can be lifted for a moment.
             self._arrays.append((np.asarray(x), name, is_public))
         if x.dtype.hasobject:
             self._follow(x.ravel().tolist(), name, is_public)
@@ -274,7 +277,8 @@ class Snapshot:
         methods = {key: member for key, member in members.items() if isinstance(member, types.FunctionType)}
         if not all(key in stored or key in methods for key in used):
             return False
-        if any(inspect.isdatadescriptor(member) for member in members.values()):
+        intercepts = isinstance(type(x).__getattribute__, types.FunctionType)
+        if intercepts or any(inspect.isdatadescriptor(member) for member in members.values()):
             return False
         for key, uses in used.items():
             self._item(stored, key, False, uses)

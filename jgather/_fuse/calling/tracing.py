@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import random
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -180,6 +181,7 @@ class _Tracing:
             before.restore()  # The caller's objects must not be left with dead tracers in them.
             raise
         self._check_it_does_something(program)
+        self._check_names()
         is_sure = (
             (before.holds() if changes else before.is_complete)
             and not (ambient or before.tracers or self._state.generators.changes())
@@ -291,6 +293,16 @@ class _Tracing:
                 "If it is a numpyro model, wrap the log density in place of the model, as in "
                 "`NUTS(potential_fn=fuse(potential))`."
             )
+
+    def _check_names(self) -> None:
+        """A traced number can be formatted without an error, but all such numbers then give one text."""
+        texts = [
+            str(self._results.outline.structure),
+            *(x for x in self._results.leaves if isinstance(x, str)),
+        ]
+        has_numbers = not set(self._traced) <= set(self._call.arrays())
+        if has_numbers and any(re.search(r"Tracer[(<]|Traced<", text) for text in texts):
+            raise _UnknownValueError(f"{self._operator}: the function puts a traced number in a string.")
 
     def _refusal(self, message: str) -> RefusalError:
         return RefusalError(f"{self._operator}: {message}")
