@@ -1,5 +1,6 @@
 """Finds the edge regions that loops can run, and weighs each choice of edge axes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -137,7 +138,17 @@ def _can_loop(region: EdgeRegion, eqn: Any) -> bool:
         has_fill = windows_of(eqn).clamps or is_float(eqn.outvars[0]) or eqn.params["fill_value"] is not None
         return has_fill and not is_unclear and not cost.is_updated_in_place(region.graph, eqn)
     # A loop writes a whole table of sums, where the scatter kernels can update a few rows in place.
-    return values_of(eqn).aval.size * cost.SPARSEST_SINK >= result.size
+    sizes = (values_of(scatter).aval.size for scatter in _with_the_same_sum(region.graph, eqn))
+    return any(size * cost.SPARSEST_SINK >= result.size for size in itertools.accumulate(sizes))
+
+
+def _with_the_same_sum(graph: Graph, scatter: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The scatter, and then those whose results are added to its own, as for the other corners of a cell."""
+    yield scatter
+    total = sinks.final_sum(graph, scatter)
+    for eqn in graph.equations():
+        if eqn is not scatter and eqn.primitive is scatter.primitive and sinks.final_sum(graph, eqn) == total:
+            yield eqn
 
 
 def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan:

@@ -86,7 +86,8 @@ def _routes(reduction: Reduction) -> list[tuple[Product, Route]]:
 def _is_wide_and_whole(reduction: Reduction) -> bool:
     routes, whole = _routes(reduction), size(reduction.axes)
     has_full_factor = any(size(factor.axes) == whole for _, route in routes for factor in route.factors)
-    return bool(routes) and not has_full_factor and all(size(r.row) >= cost.WIDE_ROW for _, r in routes)
+    narrowest = cost.WIDE_ROW * len(routes)  # Each takes a pass over the edges, where a program takes one.
+    return bool(routes) and not has_full_factor and all(size(route.row) >= narrowest for _, route in routes)
 
 
 def _is_sparse(reduction: Reduction) -> bool:
