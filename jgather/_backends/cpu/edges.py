@@ -70,7 +70,7 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     )
     work = _WORK_PER_ELEMENT * edges * math.prod(call.row_shape)
     only_moves_rows = (is_scatter or _has_own_rows(call)) and call.source.dtype == call.wide
-    limits = _TINY_LOOKUPS if only_moves_rows else _TINY
+    limits = _TINY_LOOKUPS if only_moves_rows and not _has_offsets(call) else _TINY
     if takes_one_pass and calling.is_tiny(edges, work, limits, call.plan.stands_alone):
         return "so few edges cost less than the fusion that a kernel would prevent"
     return None
@@ -113,8 +113,8 @@ def is_small_beside_its_table(call: EdgeCall) -> bool:
 def _is_a_product(call: EdgeCall) -> bool:
     """Whether each element of the result is a single term, of a kind that XLA computes quickly."""
     edges, width = call.edges, math.prod(call.row_shape)
-    if edges.source.offsets is not None or edges.target.offsets is not None:
-        return False  # XLA would first turn them into ids.
+    if _has_offsets(call):
+        return False
     is_narrow = width <= _NARROW_WIDTH and edges.mask is None
     if call.operation == "dot":
         return is_narrow and call.heads_shape == call.row_shape
@@ -122,6 +122,11 @@ def _is_a_product(call: EdgeCall) -> bool:
         return False
     only_repeats_rows = not edges.source.has_index and not call.plan.stands_alone
     return is_narrow or (only_repeats_rows and (edges.mask is None or width <= _MASKED_WIDTH))
+
+
+def _has_offsets(call: EdgeCall) -> bool:
+    """XLA must first turn them into ids, which is slow."""
+    return call.edges.source.offsets is not None or call.edges.target.offsets is not None
 
 
 def _has_own_rows(call: EdgeCall) -> bool:

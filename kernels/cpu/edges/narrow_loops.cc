@@ -12,6 +12,8 @@ namespace {
 // The rows of a larger source are asked for ahead, for which kMaxLookahead more must follow the last.
 constexpr int64_t kCachedBytes = 512 << 10;
 
+constexpr int64_t kSideBySide = 16;  // Edges. The processor overlaps shorter lists by itself.
+
 // A piece of `kWidth` columns, in a block where pieces lie end to end or, if of three, a register apart.
 template <int kWidth>
 struct Piece {
@@ -103,26 +105,36 @@ void fold_each(void* any_block, const NarrowLists& lists, int64_t width, void* t
   }
 }
 
-// `read`, `leave_out` and `fold_each` in one, for a source that needs no conversion.
-template <typename Op, typename W, int kWidth, int kHeads>
+// `read`, `leave_out` and `fold_each` in one.
+template <typename Op, typename T, int kWidth, int kHeads>
 void reduce_each(const Terms& terms, const NarrowLists& lists, const uint32_t* rows, const int32_t* is_kept,
                  int64_t column, void* tile) {
+  using W = Wide<T>;
   using P = Piece<kWidth>;
   using V = Vector<W, 4>;
   using Bits = Vector<int32_t, 4>;
   const int64_t width = terms.width, step = terms.weights_step, count = lists.count, begin = lists.begin;
-  const W* const source = static_cast<const W*>(terms.source) + column;
-  const W* weights = static_cast<const W*>(terms.weights) + begin * step + terms.by_head_width.divide(column);
+  const T* const source = static_cast<const T*>(terms.source) + column;
+  const W* const weights =
+      static_cast<const W*>(terms.weights) + begin * step + terms.by_head_width.divide(column);
   const uint32_t* const ends = lists.ends;
   const auto reduce = [&](auto keep) JGATHER_INLINE {
-    W* to = static_cast<W*>(tile);
-    for (int64_t list = 0, i = 0; list < count; ++list, to += width) {
-      V total = V{} + kNothing<Op, W>;
-      for (const int64_t end = ends[list] - begin; i < end; ++i, weights += step) {
-        const V values = P::read(source + rows[i] * width);
-        total = accumulate<Op>(total, keep(i, P::template weighed<kHeads>(values, weights)));
+    const auto add = [&](V& total, int64_t i) JGATHER_INLINE {
+      const V values = P::read(source + rows[i] * width);
+      total = accumulate<Op>(total, keep(i, P::template weighed<kHeads>(values, weights + i * step)));
+    };
+    W* const to = static_cast<W*>(tile);
+    for (int64_t list = 0, i = 0; list < count; ++list) {
+      const int64_t end = ends[list] - begin, length = end - i;
+      V total = V{} + kNothing<Op, W>, next = total;
+      // Each term waits for the one before it, so two long lists of one length go side by side.
+      if (length >= kSideBySide && list + 1 < count && ends[list + 1] - ends[list] == length) {
+        for (; i < end; ++i) add(total, i), add(next, i + length);
+        P::write(to + list * width, Op::admit(total));
+        total = next, i += length, ++list;
       }
-      P::write(to, Op::admit(total));
+      for (; i < end; ++i) add(total, i);
+      P::write(to + list * width, Op::admit(total));
     }
   };
   if (!is_kept) return reduce([](int64_t, V term) JGATHER_INLINE { return term; });
@@ -177,8 +189,8 @@ NarrowLoops piece_loops(const EdgeProblem& problem) {
                     fold_each<Op, W, kWidth>,
                     fold_running<Op, W, kWidth>,
                     nullptr};
-  if constexpr (std::is_same_v<T, W>) {
-    if (is_cached && !problem.has_mask) loops.reduce_each = reduce_each<Op, W, kWidth, kHeads>;
+  if constexpr (std::is_same_v<T, W> || (kIsHalf<T> && kHeads == 1)) {
+    if (is_cached && !problem.has_mask) loops.reduce_each = reduce_each<Op, T, kWidth, kHeads>;
   }
   return loops;
 }
@@ -203,7 +215,9 @@ NarrowLoops typed_loops(const EdgeProblem& problem) {
 template <>
 NarrowLoops narrow_loops<ThisInstructionSet>(const EdgeProblem& problem) {
   // Past a register of four, only rows with heads or a mask lack a quicker loop.
-  const int64_t widest = problem.heads > 1 || problem.has_mask ? 8 : 4;
+  const bool has_pairs =
+      problem.heads > 1 && problem.head_width == 2 && !problem.has_mask;  // A mask is one byte.
+  const int64_t widest = has_pairs ? 16 : problem.heads > 1 || problem.has_mask ? 8 : 4;
   if (problem.width() > widest || problem.repeats > 1 || problem.code_bits ||
       bytes_of(problem.weights_dtype) != 4) {
     return {};
