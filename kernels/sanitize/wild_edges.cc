@@ -97,7 +97,7 @@ class RandomCall {
                          Operation::kMin, Operation::kDot, Operation::kDot, Operation::kWinners});
     p_.has_weights = p_.operation != Operation::kDot && flip();
     const bool has_heads = (p_.has_weights || p_.operation == Operation::kDot) && flip();
-    p_.heads = has_heads ? pick({2, 3, 4, 21}) : 1;
+    p_.heads = has_heads ? pick({2, 3, 4, 7, 21}) : 1;
     p_.repeats = has_heads ? pick({1, 1, 2}) : 1;
     p_.head_width =
         has_heads ? pick({1, 1, 2, 3, 5, 8, 16, 32}) : pick({1, 2, 3, 4, 7, 8, 16, 19, 47, 80, 128, 300});
