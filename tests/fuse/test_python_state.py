@@ -11,6 +11,7 @@ import enum
 import functools
 import gc
 import importlib
+import logging
 import mmap
 import operator
 import os
@@ -771,3 +772,24 @@ def test_a_small_array_is_watched_even_if_it_is_locked():
         scale[...] = value
         scale.flags.writeable = False
         assert fused(X)[0] == value
+
+
+def test_a_generator_that_the_function_makes_without_a_seed_gives_new_draws():
+    fused = jgather.fuse(lambda x: x * np.random.default_rng().normal(size=len(x)))
+    assert len({float(fused(X)[0]) for _ in range(3)}) == 3
+    traces = []
+    seeded = jgather.fuse(lambda x: traces.append(None) or x * np.random.default_rng(0).normal())
+    assert (seeded(X)[0], len(traces)) == (seeded(X)[0], 1)
+
+
+def test_the_level_of_a_logger_is_read():
+    log = logging.Logger("training", logging.INFO)
+    fused = jgather.fuse(lambda x: x * log.getEffectiveLevel())
+    assert fused(X)[0] == logging.INFO
+    log.setLevel(logging.DEBUG)
+    assert fused(X)[0] == logging.DEBUG
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_keeps_its_product():
+    assert jgather.fuse(lambda x, a: x * (a * a)[0, 0])(X, np.matrix([[1.0, 2], [3, 4]]))[0] == 7

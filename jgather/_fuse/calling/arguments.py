@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from jgather._fuse.calling import nnx_objects
 
 ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct, np.ndarray)
-_MAY_NOT_FIT = frozenset({np.ndarray, np.int64, np.uint64})
+_MAY_NOT_FIT = frozenset({np.ndarray, np.matrix, np.int64, np.uint64})
 _KIND_OF_KEYS = operator.attrgetter("jax_default_prng_impl")  # An option that `jit` overlooks.
 
 with jax.core.eval_context():
@@ -92,7 +92,7 @@ def _is_unfit(x: Any) -> bool:
         return False
     if x.dtype.kind in "iu" and x.size and (held := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
         return bool(x.min() < np.iinfo(held).min or x.max() > np.iinfo(held).max)
-    return x.dtype.kind in "OSTUMm"
+    return x.dtype.kind in "OSTUMm" or type(x) is np.matrix  # Its `*` is another product.
 
 
 class Call:

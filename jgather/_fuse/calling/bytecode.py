@@ -11,6 +11,9 @@ Uses = frozenset[tuple[str, ...]]
 WHOLE: Uses = frozenset({()})
 
 _LONGEST_CHAIN = 4
+_CALLS = ("PRECALL", "CALL")
+_UNPREDICTABLE = ("secrets", "urandom", "uuid4", "SystemRandom", "import_module", "__import__")
+_SEEDED_BY_DEFAULT = ("default_rng", "RandomState", "SeedSequence", "Random", "PCG64", "Philox", "MT19937")
 _ON_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 
 
@@ -32,6 +35,16 @@ def imported_names(code: CodeType, package: str | None) -> tuple[str, ...]:
     parts = (package or "").split(".")
     return tuple(
         ".".join([*parts[: len(parts) + 1 - dots], name]).strip(".") if dots else name for dots, name in pairs
+    )
+
+
+@functools.lru_cache(4096)
+def is_unpredictable(code: CodeType) -> bool:
+    """Whether it takes a seed from the system, or may reach any module."""
+    return any(
+        step.argval in _UNPREDICTABLE or (step.argval in _SEEDED_BY_DEFAULT and after.opname in _CALLS)
+        for step, after in itertools.pairwise(_instructions(code))
+        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
     )
 
 
@@ -60,7 +73,7 @@ def by_attribute(uses: Uses) -> dict[str, Uses]:
 def _is_len_of(before: dis.Instruction, after: dis.Instruction) -> bool:
     """Whether the value between these instructions is the argument of `len`."""
     is_called = "NULL" in before.argrepr  # Unlike the `len` of `map(len, x)`.
-    return before.argval == "len" and is_called and after.opname in ("PRECALL", "CALL")
+    return before.argval == "len" and is_called and after.opname in _CALLS
 
 
 def _names_an_attribute(step: dis.Instruction) -> bool:

@@ -47,6 +47,8 @@ def key_of(value: Any) -> Any:
     # Its own equality may skip a field, and takes 1 for 1.0.
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
     parts = value if isinstance(value, tuple) else [getattr(value, field.name, None) for field in fields]
+    if isinstance(value, frozenset):
+        return type(value), frozenset(map(key_of, value))
     return type(value), value, *map(key_of, parts)
 
 

@@ -38,6 +38,7 @@ from jgather._fuse.calling.bytecode import (
     by_attribute,
     global_names,
     imported_names,
+    is_unpredictable,
     uses_of,
 )
 from jgather._fuse.calling.libraries import contexts_of, is_from_library, is_library_file, may_hide_state
@@ -55,7 +56,6 @@ _NO_VALUES = enum.Enum, np.void  # An enum may have the user's methods, and a re
 _BUFFERS: Any = (array.array, bytearray, memoryview, np.void, ctypes.Array.__base__)
 _OF_JAX = "jax._", "jaxlib"
 _MEMO = type(functools.cache(len))
-_OUTLETS = (logging.Logger, io.IOBase)  # What is written to these cannot affect a trace.
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 # What is taken from these cannot be put back.
 _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, np.random.SeedSequence)
@@ -155,8 +155,10 @@ class Snapshot:
         self._room -= 1
         if isinstance(x, jax.core.Tracer):
             self.tracers.append((name, x))
-        elif isinstance(x, (jax.Array, Unwatched, *_OUTLETS)):
+        elif isinstance(x, (jax.Array, Unwatched, io.IOBase)):
             return
+        elif isinstance(x, logging.Logger):  # What is written to it cannot affect a trace.
+            self._digest(name, False, x.getEffectiveLevel)
         elif isinstance(x, enum.Enum):
             self._visit_object(x, name, False)
         elif isinstance(x, (np.ndarray, *_BUFFERS)):
@@ -229,6 +231,7 @@ class Snapshot:
             self._container(vars(function), function.__name__, False, vars(function).keys)
             for name in list(vars(function)):
                 self._item(vars(function), name, False, WHOLE)
+            self.is_complete &= not is_unpredictable(code)
             imported = imported_names(code, function.__globals__.get("__package__"))
             self._follow(list(map(sys.modules.get, imported)), function.__name__)
             for name in global_names(code):
