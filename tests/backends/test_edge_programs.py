@@ -293,6 +293,22 @@ def test_integers_wrap_and_divide_as_in_xla(dtype):
         assert_agree(got[name], np.array([signed(x) if is_signed else bits(x) for x in exact], dtype), name)
 
 
+ON_BITS = {
+    "add_and": lambda a, b: (a + b) & 255,
+    "xor_and": lambda a, b: (a ^ b) & 0x7FFF0FFF,
+    "and_mul": lambda a, b: (a & b) * 77,
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", INTEGERS[4:])
+@pytest.mark.parametrize("name", ON_BITS)
+def test_fused_instructions_on_bits(name, dtype):
+    operands, body = list(all_pairs(np.array(integers(dtype), dtype))), lambda _, a, b: [ON_BITS[name](a, b)]
+    assert name in compiled(body, operands).listing()
+    assert_agree(results(body, operands)[0], ON_BITS[name](*operands), name)
+
+
 def wrapped_remainder(a, n):
     rest = lax.rem(a, n)
     return jnp.where(((rest < 0) != (n < 0)) & (rest != 0), rest + n, rest)

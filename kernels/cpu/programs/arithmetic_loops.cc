@@ -54,10 +54,15 @@ JGATHER_INLINE inline auto cast(V x) {
     using Limits = std::numeric_limits<To>;
     using Result = Lanes<To, kCount<V>>;
     constexpr Element<V> kLowest = Limits::lowest(), kBeyond = Element<V>{2} * (Limits::max() / 2 + 1);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#ifdef __AVX2__
     // The instruction gives the lowest integer for all that does not fit.
     if constexpr (std::is_same_v<To, int32_t> && kIsSingle<V>) {
+#ifdef __AVX512F__
+      const Result whole = (Result)_mm512_maskz_cvttps_epi32(_mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), x);
+      return x >= kBeyond ? splat<Result>(Limits::max()) : whole;
+#else
       return (Result)(((Result)_mm256_cvttps_epi32(x) ^ (x >= kBeyond)) & (x == x));
+#endif
     }
 #endif
     const V inside = x < kBeyond ? (x > kLowest ? x : splat<V>(kLowest)) : V{};
@@ -145,7 +150,7 @@ JGATHER_FORMULA(le, kCheap, (V a, V b), convert<int32_t>(a <= b))
 JGATHER_FORMULA(select, kCheap, (Other mask, V a, V b), convert<Element<SignedBits<V>>>(mask) < 0 ? a : b)
 JGATHER_FORMULA(to_float32, kCostly, (V a), cast<float>(a))
 JGATHER_FORMULA(to_float64, kCostly, (V a), cast<double>(a))
-JGATHER_FORMULA(to_int32, kCostly, (V a), cast<int32_t>(a))
+JGATHER_FORMULA(to_int32, kCheap, (V a), cast<int32_t>(a))
 JGATHER_FORMULA(to_uint32, kCostly, (V a), cast<uint32_t>(a))
 JGATHER_FORMULA(to_int64, kCostly, (V a), cast<int64_t>(a))
 JGATHER_FORMULA(to_uint64, kCostly, (V a), cast<uint64_t>(a))
@@ -198,6 +203,9 @@ JGATHER_FORMULA(sub_products, kCheap, (V a, V b, V c, V d), a * b - c * d)
 JGATHER_FORMULA(select_eq, kCheap, (V a, V b, V c, V d), a == b ? c : d)
 JGATHER_FORMULA(select_lt, kCheap, (V a, V b, V c, V d), a < b ? c : d)
 JGATHER_FORMULA(select_le, kCheap, (V a, V b, V c, V d), a <= b ? c : d)
+JGATHER_FORMULA(add_and, kCheap, (V a, V b, V c), (a + b) & c)
+JGATHER_FORMULA(xor_and, kCheap, (V a, V b, V c), (a ^ b) & c)
+JGATHER_FORMULA(and_mul, kCheap, (V a, V b, V c), (a & b) * c)
 // clang-format on
 
 // The result may share a register with an operand of its own width. `kHeld` has a bit for each operand that

@@ -97,7 +97,10 @@
   X(read_row, Read, Stored)             \
   X(gather_row, Gather, Stored)         \
   X(store_row, Store, Stored)           \
-  X(scatter_row, Scatter, Numbers)
+  X(scatter_row, Scatter, Numbers)      \
+  X(add_and, Ternary, Unsigned)         \
+  X(xor_and, Ternary, Unsigned)         \
+  X(and_mul, Ternary, Unsigned)
 
 namespace jgather::programs {
 

@@ -16,6 +16,9 @@ namespace {
 
 constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
 
+// A copy up to this size stays in the cache of the core that clears it, so that should be the one to use it.
+constexpr int64_t kNearBytes = 512 << 10;
+
 template <typename T>
 void fill_with_extreme(char* table, int64_t count, bool is_lowest) {
   using Limits = std::numeric_limits<T>;
@@ -53,13 +56,18 @@ void fill_uniforms(const Program& program, const void* const* inputs, char* regi
   }
 }
 
-// A copy for every part spares the threads from waiting for each other.
-int64_t copies_for(const Program& program, int64_t later_parts, int64_t threads) {
-  constexpr int64_t kNegligibleBytes = 256 << 10;
+int64_t copy_bytes(const Program& program) {
   int64_t bytes = 0;
   for (const Output& output : program.outputs) {
     if (output.reduction != Reduction::kNone) bytes += output.bytes();
   }
+  return bytes;
+}
+
+// A copy for every part spares the threads from waiting for each other.
+int64_t copies_for(const Program& program, int64_t later_parts, int64_t threads) {
+  constexpr int64_t kNegligibleBytes = 256 << 10;
+  const int64_t bytes = copy_bytes(program);
   return later_parts < 2 * threads || bytes <= kNegligibleBytes / (later_parts + 1) ? later_parts
                                                                                     : threads + 1;
 }
@@ -88,6 +96,7 @@ Parts::Parts(const Program& program, const void* const* inputs, char* const* out
       count_(count_for(program)),
       per_group_(count_ / program.groups),
       copies_(copies_for(program, later_parts(), threads)),
+      clears_own_copy_(copy_bytes(program) <= kNearBytes),
       has_registers_(threads) {
   const int64_t most_edges = most_blocks() * kBlockEdges;
   stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
@@ -178,7 +187,7 @@ void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
 
 void Parts::run_whole(int64_t part, int64_t thread) {
   flush_subnormals();
-  if (last_with_copy_of(part) < 0) clear(part, 0, 1);  // `merge` has cleared the others.
+  if (clears_own_copy_ || last_with_copy_of(part) < 0) clear(part, 0, 1);  // Or else `merge` has.
   run(part, {0, blocks_in(part)}, thread);
   add_back(part, {0, program_.rows});
 }
@@ -227,7 +236,8 @@ void Parts::merge(Span span, Range parts, InstructionSet instructions) const {
     // Where edges come in the order of their rows, a part leaves most of its copy as it was.
     if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, bytes) == 0) continue;
     combine(merged, copy, count);
-    if (later_parts_before(part) + copies_ < later_parts()) fill_with_identity(output, copy, {0, count});
+    if (!clears_own_copy_ && later_parts_before(part) + copies_ < later_parts())
+      fill_with_identity(output, copy, {0, count});
   }
   if (output.is_rounded && parts.end % per_group_ == 0) {
     std::copy_n(reinterpret_cast<double*>(merged), count,

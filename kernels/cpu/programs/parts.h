@@ -81,6 +81,7 @@ class Parts {
   const int64_t count_;
   const int64_t per_group_;
   const int64_t copies_;
+  const bool clears_own_copy_;
   int64_t stretch_;
   Slots registers_;                  // For each thread.
   std::vector<char> has_registers_;  // Whether each thread has filled its own.

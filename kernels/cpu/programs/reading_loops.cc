@@ -72,7 +72,7 @@ void read_in_order(const Step& step, const Block& block) {
     for (int lane = 0; lane < kBlockEdges; lane += kLanes<T>)
       write(to + lane, read<Lanes<T, kLanes<T>>>(from + lane));
   }
-  fetch_block<1>(from + kBlockEdges);
+  fetch_after<1>(from);
 }
 
 // Reads a whole block of rows that have no other columns. Two columns have no `third`.
@@ -84,7 +84,7 @@ JGATHER_INLINE inline void deinterleave(const float* __restrict from, float* __r
     second[lane] = from[lane * kColumns + 1];
     if constexpr (kColumns == 3) third[lane] = from[lane * kColumns + 2];
   }
-  fetch_block<kColumns>(from + kBlockEdges * kColumns);
+  fetch_after<kColumns>(from);
 }
 
 // Spreads one row over the lanes of each run, if the runs are long enough for that to be quicker.

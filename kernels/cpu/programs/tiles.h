@@ -71,8 +71,9 @@ JGATHER_INLINE inline Quad quad_of(const Strip (&strips)[4], int row) {
 
 // Of an array that is taken in order. The processor sees no stream there, with so much work between blocks.
 template <int kColumns, typename T>
-JGATHER_INLINE inline void fetch_block(const T* rows) {
-  for (size_t at = 0; at < kBlockEdges * kColumns * sizeof(T); at += kCacheLine) prefetch(rows, at);
+JGATHER_INLINE inline void fetch_after(const T* block) {
+  constexpr size_t kBytes = kBlockEdges * kColumns * sizeof(T), kBlocksAhead = 4;
+  for (size_t at = 0; at < kBytes; at += kCacheLine) prefetch(block, kBlocksAhead * kBytes + at);
 }
 
 // Gives the function for the number of columns, if the tiles have one. The compiler asks for no others.

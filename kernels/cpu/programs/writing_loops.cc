@@ -184,7 +184,7 @@ JGATHER_INLINE inline void interleave(float* __restrict to, const float* __restr
     to[lane * kColumns + 1] = second[lane];
     if constexpr (kColumns == 3) to[lane * kColumns + 2] = third[lane];
   }
-  fetch_block<kColumns>(to + kBlockEdges * kColumns);
+  fetch_after<kColumns>(to);
 }
 
 template <int kColumns>

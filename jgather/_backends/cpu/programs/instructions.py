@@ -102,6 +102,9 @@ _PAIRS = {
     ("sub", "mul", 1): "mul_sub_from",
     **{("add", "add", side): "add_add" for side in (0, 1)},
     **{("mul", inner, side): f"{inner}_mul" for inner in ("mul", "add", "sub") for side in (0, 1)},
+    # These wrap an index around a power of two.
+    **{("bit_and", inner, 0): name for inner, name in (("add", "add_and"), ("bit_xor", "xor_and"))},
+    ("mul", "bit_and", 0): "and_mul",
 }
 
 
@@ -111,7 +114,7 @@ def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -
         return _fused_select(nodes, uses, node)
     if node.name == "min" and nodes[lower := node.operands[0]][:2] == ("max", node.type) and uses[lower] == 1:
         return Node("clamp", node.type, (*nodes.pop(lower).operands, node.operands[1]))
-    if node.name not in ("add", "sub", "mul"):
+    if node.name not in ("add", "sub", "mul", "bit_and"):
         return None
     if node.name == "sub" and (remainder := _fused_remainder(nodes, uses, node)):
         return remainder
@@ -119,7 +122,7 @@ def _fused(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -
         nodes[x].name if uses[x] == 1 and is_float(nodes[x].type) == is_float(node.type) else ""
         for x in node.operands
     ]
-    if node.name != "mul" and inner == ["mul", "mul"]:
+    if node.name in ("add", "sub") and inner == ["mul", "mul"]:
         return Node(
             f"{node.name}_products", node.type, tuple(y for x in node.operands for y in nodes.pop(x).operands)
         )

@@ -61,7 +61,12 @@ class LoopPlan(NamedTuple):
         """What it saves to finish with one example's rows before the next's, less what that order costs."""
         region = self.region
         far = (eqn for eqn in self.lookups if cost.nbytes(eqn.invars[0]) > cost.FAR_TABLE)
-        lookups = (Lookup(region, eqn) for eqn in far if _has_ids_by_example(region, eqn))
+        # Examples that are outermost already are often images, whose reads are near each other anyway.
+        lookups = (
+            Lookup(region, eqn)
+            for eqn in far
+            if region.is_sink(eqn) or flat(region.dims[eqn][2]) != region.axes
+        )
         near = sum(math.prod(x.ids_shape) for x in lookups if groups_along(x.row_dims, region.axes) > 1)
         tables = (x.table for body in self.bodies for x in body.operands if x.table and not x.is_looked_up)
         unordered = sum(table.rows_shape[0] == region.count for table in tables)
@@ -109,14 +114,6 @@ def _choices_of_edges(seed: JaxprEqn) -> Iterator[list[int]]:
         yield along
         short = [axis for axis in along if windows.values[axis] <= cost.LONGEST_INNER_AXIS]
         along = [axis for axis in along if axis != short[-1]] if short else []
-
-
-def _has_ids_by_example(region: EdgeRegion, lookup: JaxprEqn) -> bool:
-    """If all examples share their ids, an edge that takes them all computes those only once."""
-    makers = (eqn for eqn in region.graph.cut(lookup.invars[1:2], ())[1] if eqn in region.dims)
-    places = [(eqn, place) for eqn in makers for place in region.outer_places(eqn)]
-    places += [] if region.is_inside(lookup, 1) else [(lookup, 1)]
-    return any(region.axes[0] in flat(region.dims[eqn][place]) for eqn, place in places)
 
 
 def _led_by_examples(axis: int | None, choices: list[list[int]]) -> list[list[int]]:
