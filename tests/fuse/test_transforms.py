@@ -108,7 +108,7 @@ def test_shard_map(axis_type, check_vma):
         layer = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=check_vma)
         return lambda *args: jnp.sin(layer(*args)).sum()
 
-    args = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(graph(), specs, strict=True)]
+    args = jax.device_put(graph(width=16), tuple(NamedSharding(mesh, spec) for spec in specs))
     with jax.set_mesh(mesh):
         wanted = jax.jit(gradient(sharded(local)))(*args)
         for function in (
