@@ -40,6 +40,8 @@ def key_of(value: Any) -> Any:
         return type(value), repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _contents(value)
+    if isinstance(value, frozenset):
+        return type(value), frozenset(map(key_of, value))
     try:
         hash(value)
     except TypeError:
@@ -47,8 +49,6 @@ def key_of(value: Any) -> Any:
     # Its own equality may skip a field, and takes 1 for 1.0.
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
     parts = value if isinstance(value, tuple) else [getattr(value, field.name, None) for field in fields]
-    if isinstance(value, frozenset):
-        return type(value), frozenset(map(key_of, value))
     return type(value), value, *map(key_of, parts)
 
 

@@ -296,12 +296,11 @@ class _Tracing:
 
     def _check_names(self) -> None:
         """A traced number can be formatted without an error, but all such numbers then give one text."""
-        texts = [
-            str(self._results.outline.structure),
-            *(x for x in self._results.leaves if isinstance(x, str)),
-        ]
-        has_numbers = not set(self._traced) <= set(self._call.arrays())
-        if has_numbers and any(re.search(r"Tracer[(<]|Traced<", text) for text in texts):
+        if set(self._traced) <= set(self._call.arrays()):
+            return
+        results = self._results
+        texts = [str(results.outline.structure), *(x for x in results.leaves if isinstance(x, str))]
+        if any(re.search(r"Tracer[(<]|Traced<", text) for text in texts):
             raise _UnknownValueError(f"{self._operator}: the function puts a traced number in a string.")
 
     def _refusal(self, message: str) -> RefusalError:
