@@ -9,6 +9,7 @@ for edge in range(loop.count):
 `fuse` makes these, and each back end runs them in its own way, without an array for what lies in between.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 Reducer = Literal["sum", "max", "min"]
+COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
 class Store(NamedTuple):
@@ -51,11 +53,6 @@ class Contraction(NamedTuple):
 Sink = Store | Scatter | Total | Contraction
 
 
-def output_count(sink: Sink) -> int:
-    """How many of the body's outputs a sink takes."""
-    return 2 if isinstance(sink, Scatter | Contraction) else 1
-
-
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Gives one result for each sink. Sums of half precision are made in float32, and given as float32."""
@@ -66,6 +63,13 @@ class Loop:
     body: Jaxpr
     streamed: int  # How many of the operands, from the first, are `[count, ...]`.
     sinks: tuple[Sink, ...]
+
+
+def by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
+    """Each sink's share of a list with an item for each of the body's outputs."""
+    waiting = iter(outputs)
+    counts = (2 if isinstance(sink, Scatter | Contraction) else 1 for sink in loop.sinks)
+    return [[next(waiting) for _ in range(count)] for count in counts]
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:

@@ -11,5 +11,4 @@ from jgather._base.canonical import Plan
 PLAN = Plan("fuse", axis=0)  # For each primitive that a rewrite binds.
 
 IDENTITY = {"sum": 0.0, "max": -np.inf, "min": np.inf}
-COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 REDUCE: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}

@@ -25,9 +25,8 @@ def count_for(loop: loops.Loop) -> int:
 
 def _sums(loop: loops.Loop) -> Iterator[tuple[int, int]]:
     """For each result that is reduced, its groups and how many numbers it has."""
-    shapes = (aval_of(atom).shape for atom in loop.body.outvars)
-    for sink in loop.sinks:
-        taken = [next(shapes) for _ in range(loops.output_count(sink))]
+    shapes = [aval_of(atom).shape for atom in loop.body.outvars]
+    for sink, taken in zip(loop.sinks, loops.by_sink(loop, shapes), strict=True):
         if isinstance(sink, loops.Scatter):
             yield sink.groups, sink.row_count * taken[1][-1]
         elif isinstance(sink, loops.Contraction):

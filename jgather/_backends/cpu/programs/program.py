@@ -17,13 +17,12 @@ from jgather._backends.cpu.programs.graph import Columns, Node, Refusal, RowLoop
 from jgather._backends.cpu.programs.instructions import Instruction
 from jgather._backends.cpu.programs.translating import Body, Input
 from jgather._base.limits import MAX_COUNT
-from jgather._base.loops import Loop
+from jgather._base.loops import COMBINE, Loop
 from jgather._jaxpr import walking
 
 # In the order of the enums in kernels/cpu/programs/instructions.h.
 _TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "uint8", "uint16")
 _REDUCERS = (None, "sum", "max", "min")
-_COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 _MAX_ARRAYS = 4096
 
 
@@ -169,7 +168,7 @@ def _as_written(output: sinks.Output, groups: int) -> jax.ShapeDtypeStruct:
 
 def _finished(output: sinks.Output, written: jax.Array) -> jax.Array:
     if output.reducer and written.ndim > len(output.shape):
-        written = functools.reduce(_COMBINE[output.reducer], written)
+        written = functools.reduce(COMBINE[output.reducer], written)
     if output.reducer in ("max", "min") and output.dtype.kind in "iu" and output.dtype != output.type:
         limits = np.iinfo(output.dtype)
         written = jnp.clip(written, limits.min, limits.max)  # An empty row holds the identity of 32 bits.

@@ -29,9 +29,7 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     is_transposed: bool = False
-    is_divided: bool = (
-        False  # Each group of edges has so many `rows` of its own, and not a term for them all.
-    )
+    is_divided: bool = False  # Among the groups of edges, each of which then has so many `rows`.
 
     @property
     def is_rounded(self) -> bool:
@@ -46,9 +44,8 @@ def translate(loop: loops.Loop, body: Body) -> tuple[list[Output], list[Node]]:
     """The outputs, and their writes. Two equal writes both count, so they are not in the graph."""
     outputs: list[Output] = []
     writes: list[Node] = []
-    atoms = iter(loop.body.outvars)
-    for array, sink in enumerate(loop.sinks):
-        taken = [next(atoms) for _ in range(loops.output_count(sink))]
+    shares = loops.by_sink(loop, loop.body.outvars)
+    for array, (sink, taken) in enumerate(zip(loop.sinks, shares, strict=True)):
         if isinstance(sink, loops.Contraction):
             output, nodes = _contraction(body, array, *taken)
         elif isinstance(sink, loops.Store):

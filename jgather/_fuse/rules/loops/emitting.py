@@ -8,11 +8,12 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jgather._base.dtypes import accumulator
+from jgather._base.loops import COMBINE
 from jgather._fuse.analysis.primitives import kind_of
 from jgather._fuse.analysis.reading import constant
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Step
-from jgather._fuse.rules.common import COMBINE, IDENTITY
+from jgather._fuse.rules.common import IDENTITY
 from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import Body
 from jgather._fuse.rules.loops.planning import LoopPlan

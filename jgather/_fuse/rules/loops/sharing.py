@@ -81,7 +81,7 @@ def _part(loop: Loop, parts: int, is_shared_out: Sequence[bool]) -> Loop:
             return bind(eqn, args)
 
         outputs = evaluate(loop.body, edge + number * np.int32(loop.count // parts), *arrays, step=step)
-        by_sink = tiling.by_sink(loop, outputs)
+        by_sink = loops.by_sink(loop, outputs)
         for sink, is_own, taken in zip(sinks, are_own, by_sink, strict=True):
             if is_own and isinstance(sink, loops.Scatter):
                 taken[0] = taken[0] - number * np.int32(sink.row_count)
@@ -128,7 +128,7 @@ def _on_xla(loop: Loop, groups: Sequence[int], operands: Arrays) -> Arrays:
         if is_own
         else tiling.at_once(sink, [lax.collapse(x, 0, 2) for x in own])
         for sink, own, is_own in zip(
-            part.sinks, tiling.by_sink(loop, outputs), is_shared_out[len(operands) :], strict=True
+            part.sinks, loops.by_sink(loop, outputs), is_shared_out[len(operands) :], strict=True
         )
     ]
 

@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 from jgather._backends.cpu import calling
 from jgather._base import loops
 from jgather._base.dtypes import accumulator, identity, widened
-from jgather._base.loops import Loop, Sink
+from jgather._base.loops import COMBINE, Loop, Sink, by_sink
 from jgather._fuse.analysis.primitives import is_float
-from jgather._fuse.rules.common import COMBINE, PLAN, REDUCE
+from jgather._fuse.rules.common import PLAN, REDUCE
 from jgather._fuse.values import opaque
 from jgather._jaxpr.walking import bind, evaluate
 from jgather._primitives import pair
@@ -53,11 +53,6 @@ def at_once(sink: Sink, outputs: list[jax.Array]) -> jax.Array:
         return outputs[0]
     types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in outputs]
     return _added(sink, _start(sink, *types), outputs, None, None)
-
-
-def by_sink(loop: Loop, outputs: Sequence[Any]) -> list[list[Any]]:
-    waiting = iter(outputs)
-    return [[next(waiting) for _ in range(loops.output_count(sink))] for sink in loop.sinks]
 
 
 def _starts(loop: Loop, operands: Sequence[jax.Array], has_kernels: bool) -> list[jax.Array]:

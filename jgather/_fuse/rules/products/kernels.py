@@ -7,10 +7,11 @@ from jax import lax
 
 from jgather._base.dtypes import accumulator
 from jgather._base.edges import Edges, End
+from jgather._base.loops import COMBINE
 from jgather._base.sharding import ArrayType
 from jgather._fuse.analysis.axes import Axes, Dims, align, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Factor, Lookup, Mask, Place, Product
-from jgather._fuse.rules.common import COMBINE, PLAN
+from jgather._fuse.rules.common import PLAN
 from jgather._fuse.rules.products.reductions import Reduction, Route
 from jgather._fuse.values import Values, opaque
 from jgather._primitives import edges

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgather._base.dtypes import accumulator, widened
+from jgather._base.loops import COMBINE
 from jgather._fuse.analysis.axes import Axes, among, arrange, flat, size, without
 from jgather._fuse.analysis.terms import Place, Product
-from jgather._fuse.rules.common import COMBINE, IDENTITY, PLAN, REDUCE
+from jgather._fuse.rules.common import IDENTITY, PLAN, REDUCE
 from jgather._fuse.rules.products.reductions import Reduction, is_filler
 from jgather._fuse.values import Values
 from jgather._primitives import pair
