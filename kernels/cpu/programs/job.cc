@@ -25,8 +25,10 @@ void run(const Program& program, const void* const* inputs, char* const* outputs
   } else {
     if (scratch.measuring()) return;
     if (parts.share_copies()) return run_in_turns(parts, machine);
-    machine.threads.for_each(parts.count(),
-                             [&](int64_t part, int64_t thread) { parts.run_whole(part, thread); });
+    machine.threads.for_each(parts.count(), [&](int64_t part, int64_t thread) {
+      parts.clear(part, 0, 1);
+      parts.run_whole(part, thread);
+    });
   }
   parts.merge_all(machine);
 }

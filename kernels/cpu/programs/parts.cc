@@ -16,9 +16,6 @@ namespace {
 
 constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
 
-// A copy up to this size stays in the cache of the core that clears it, so that should be the one to use it.
-constexpr int64_t kNearBytes = 512 << 10;
-
 template <typename T>
 void fill_with_extreme(char* table, int64_t count, bool is_lowest) {
   using Limits = std::numeric_limits<T>;
@@ -96,8 +93,9 @@ Parts::Parts(const Program& program, const void* const* inputs, char* const* out
       count_(count_for(program)),
       per_group_(count_ / program.groups),
       copies_(copies_for(program, later_parts(), threads)),
-      clears_own_copy_(copy_bytes(program) <= kNearBytes),
+      copy_of_(count_),
       has_registers_(threads) {
+  for (int64_t part = 0; part < count_; ++part) copy_of_[part] = part - ceil_div(part, per_group_);
   const int64_t most_edges = most_blocks() * kBlockEdges;
   stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
   registers_ = scratch.take_slots(threads, program.register_bytes);
@@ -118,14 +116,8 @@ int64_t Parts::count_for(const Program& program) {
   return program.groups * std::min(program.parts, ceil_div(program.edges / program.groups, kBlockEdges));
 }
 
-int64_t Parts::last_with_copy_of(int64_t part) const {
-  const int64_t earlier = later_parts_before(part) - copies_;
-  return part % per_group_ == 0 || earlier < 0 ? -1 : earlier + earlier / (per_group_ - 1) + 1;
-}
-
 char* const* Parts::tables_of(int64_t part) const {
-  const int64_t set =
-      part % per_group_ == 0 ? part / per_group_ : program_.groups + later_parts_before(part) % copies_;
+  const int64_t set = needs_copy(part) ? program_.groups + copy_of_[part] : part / per_group_;
   return tables_.data() + set * program_.outputs.size();
 }
 
@@ -135,20 +127,33 @@ Range Parts::edges_of(int64_t part) const {
   return {first + edges.begin, first + std::min(edges.end, group_edges_)};
 }
 
-Block Parts::block(int64_t part, int64_t number, Range edges, char* const* tables) const {
+// It divides once for each stretch, since a short program's block takes no longer than a few divisions.
+template <typename Visit>
+void Parts::for_each_block(int64_t part, Range blocks, Visit visit) const {
+  const Range edges = edges_of(part);
   Block block{};
   block.inputs = inputs_;
-  block.outputs = tables;
-  block.first = edges.begin + number * kBlockEdges;
-  block.count = std::min<int64_t>(kBlockEdges, edges.end - block.first);
-  block.picked = -1;
-  if (const int64_t stretch = number * kBlockEdges / stretch_; stretch < edges.size() / stretch_) {
-    const int64_t begin = edges.begin + stretch * stretch_;
-    const int64_t lane = pick_in({begin, begin + stretch_}, edges) - block.first;
-    if (0 <= lane && lane < kBlockEdges) block.picked = lane;
-    block.records = reinterpret_cast<float*>(records_[part]) + stretch * program_.record_floats;
+  block.outputs = tables_of(part);
+  int64_t pick = -1, next_stretch = 0;  // Edges, counted from the part's first.
+  for (int64_t at = blocks.begin * kBlockEdges; at < blocks.end * kBlockEdges; at += kBlockEdges) {
+    if (at >= next_stretch) {
+      const int64_t stretch = at / stretch_, begin = stretch * stretch_;
+      const bool is_whole = stretch < edges.size() / stretch_;
+      next_stretch = is_whole ? begin + stretch_ : INT64_MAX;
+      pick = is_whole ? pick_in({begin, next_stretch}, {0, edges.size()}) : -1;
+      block.records = reinterpret_cast<float*>(records_[part]) + stretch * program_.record_floats;
+    }
+    block.first = edges.begin + at;
+    block.count = std::min<int64_t>(kBlockEdges, edges.size() - at);
+    block.picked = at <= pick && pick < at + kBlockEdges ? pick - at : -1;
+    visit(block);
   }
-  return block;
+}
+
+Block Parts::block(int64_t part, int64_t number) const {
+  Block found;
+  for_each_block(part, {number, number + 1}, [&](const Block& block) { found = block; });
+  return found;
 }
 
 void Parts::clear(int64_t part, int64_t piece, int64_t pieces) const {
@@ -175,19 +180,16 @@ void Parts::run(int64_t part, Range blocks, int64_t thread, char* terms) {
     std::memset(registers, 0, program_.register_bytes);
     fill_uniforms(program_, inputs_, registers);
   }
-  const Range edges = edges_of(part);
-  char* const* const tables = tables_of(part);
-  for (int64_t number = blocks.begin; number < blocks.end; ++number) {
-    Block own = block(part, number, edges, tables);
-    own.registers = registers;
-    own.terms = terms ? terms + (number - blocks.begin) * program_.term_bytes : nullptr;
-    for (const Step& step : program_.steps) step.loop(step, own);
-  }
+  for_each_block(part, blocks, [&](Block& block) {
+    block.registers = registers;
+    block.terms = terms;
+    for (const Step& step : program_.steps) step.loop(step, block);
+    if (terms) terms += program_.term_bytes;
+  });
 }
 
 void Parts::run_whole(int64_t part, int64_t thread) {
   flush_subnormals();
-  if (clears_own_copy_ || last_with_copy_of(part) < 0) clear(part, 0, 1);  // Or else `merge` has.
   run(part, {0, blocks_in(part)}, thread);
   add_back(part, {0, program_.rows});
 }
@@ -203,13 +205,12 @@ void Parts::merge_all(const Machine& machine) const {
       .for_each(spans.size() * program_.groups, [&](int64_t task, int64_t) {
         flush_subnormals();
         const int64_t first = task / spans.size() * per_group_;
-        merge(spans[task % spans.size()], {first + 1, first + per_group_}, machine.instructions);
+        merge(spans[task % spans.size()], {first + 1, first + per_group_}, false, machine.instructions);
       });
 }
 
-void Parts::merge_one(int64_t part, InstructionSet instructions) const {
-  if (part % per_group_ == 0) return;
-  for (const Span span : spans_to_merge()) merge(span, {part, part + 1}, instructions);
+void Parts::merge_one(int64_t part, bool clears, InstructionSet instructions) const {
+  for (const Span span : spans_to_merge()) merge(span, {part, part + 1}, clears, instructions);
 }
 
 std::vector<Parts::Span> Parts::spans_to_merge() const {
@@ -222,7 +223,7 @@ std::vector<Parts::Span> Parts::spans_to_merge() const {
   return spans;
 }
 
-void Parts::merge(Span span, Range parts, InstructionSet instructions) const {
+void Parts::merge(Span span, Range parts, bool clears, InstructionSet instructions) const {
   static const char kZeros[kSpanBytes] = {};
   const Output& output = program_.outputs[span.output];
   const Merge combine = for_instruction_set(
@@ -236,8 +237,7 @@ void Parts::merge(Span span, Range parts, InstructionSet instructions) const {
     // Where edges come in the order of their rows, a part leaves most of its copy as it was.
     if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, bytes) == 0) continue;
     combine(merged, copy, count);
-    if (!clears_own_copy_ && later_parts_before(part) + copies_ < later_parts())
-      fill_with_identity(output, copy, {0, count});
+    if (clears) fill_with_identity(output, copy, {0, count});
   }
   if (output.is_rounded && parts.end % per_group_ == 0) {
     std::copy_n(reinterpret_cast<double*>(merged), count,

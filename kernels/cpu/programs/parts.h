@@ -28,13 +28,15 @@ class Parts {
   int64_t blocks_in(int64_t part) const { return blocks_of(part).size(); }
   int64_t most_blocks() const { return ceil_div(blocks_, per_group_); }
 
-  // The part that has this one's copy before it, or -1.
-  int64_t last_with_copy_of(int64_t part) const;
+  // The first part of a group sums into the outputs themselves. Where the others share copies, each is lent
+  // one.
+  bool needs_copy(int64_t part) const { return part % per_group_ != 0; }
+  int64_t copies() const { return copies_; }
+  int64_t copy_of(int64_t part) const { return copy_of_[part]; }
+  void lend(int64_t part, int64_t copy) { copy_of_[part] = copy; }
 
   // A part's block, without registers or terms.
-  Block block(int64_t part, int64_t number) const {
-    return block(part, number, edges_of(part), tables_of(part));
-  }
+  Block block(int64_t part, int64_t number) const;
 
   // Fills one of `pieces` pieces of each of the part's copies with its reduction's identity.
   void clear(int64_t part, int64_t piece, int64_t pieces) const;
@@ -53,8 +55,8 @@ class Parts {
   // Combines each group's copies, in order, into its first part's, which completes the outputs.
   void merge_all(const Machine& machine) const;
 
-  // One step of that, on a thread that has run a part.
-  void merge_one(int64_t part, InstructionSet instructions) const;
+  // One step of that, on a thread that has run a part. It can clear the copy while that is in the cache.
+  void merge_one(int64_t part, bool clears, InstructionSet instructions) const;
 
  private:
   struct Span {
@@ -62,16 +64,15 @@ class Parts {
     int64_t offset;
   };
 
-  Block block(int64_t part, int64_t number, Range edges, char* const* tables) const;
+  template <typename Visit>
+  void for_each_block(int64_t part, Range blocks, Visit visit) const;
   std::vector<Span> spans_to_merge() const;
-  void merge(Span span, Range parts, InstructionSet instructions) const;
+  void merge(Span span, Range parts, bool clears, InstructionSet instructions) const;
   Range blocks_of(int64_t part) const { return Range{0, blocks_}.part(part % per_group_, per_group_); }
   Range edges_of(int64_t part) const;
   char* const* tables_of(int64_t part) const;
 
-  // Those after the first of their group. They take the copies in rotation.
   int64_t later_parts() const { return count_ - program_.groups; }
-  int64_t later_parts_before(int64_t part) const { return part - ceil_div(part, per_group_); }
 
   const Program& program_;
   const void* const* const inputs_;
@@ -81,7 +82,7 @@ class Parts {
   const int64_t count_;
   const int64_t per_group_;
   const int64_t copies_;
-  const bool clears_own_copy_;
+  std::vector<int64_t> copy_of_;
   int64_t stretch_;
   Slots registers_;                  // For each thread.
   std::vector<char> has_registers_;  // Whether each thread has filled its own.
