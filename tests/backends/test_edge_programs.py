@@ -210,6 +210,25 @@ def test_functions_of_two_floats(dtype):
         body = lambda _, x, box, rounding=rounding: x - box * getattr(jnp, rounding)(x / box)
         assert name in compiled(body, [x, box]).listing()
         assert_agree(results(body, [x, box])[0], x - box * getattr(np, rounding)(x / box), name)
+        body = lambda _, x, rounding=rounding: x - 4 * getattr(jnp, rounding)(x / 4)
+        assert f"{name}_by" in compiled(body, [a]).listing()
+        assert_agree(results(body, [a])[0], a - 4 * getattr(np, rounding)(a / 4), name)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("keeps_floor", [False, True])
+@np.errstate(all="ignore")
+def test_a_point_is_split_into_its_cell_and_its_place_there(dtype, keeps_floor):
+    x = np.concatenate([special_floats(dtype), normal(300, dtype=dtype) * 10, dtype([3e9, -3e9, -1e-20, 7])])
+    x = x[(x == 0) | ~(np.abs(x) < np.finfo(dtype).tiny)]
+    body = lambda _, x: [jnp.floor(x).astype(np.int32), x - jnp.floor(x), *[jnp.floor(x)] * keeps_floor]
+    names = {x.name for x in compiled(body, [x]).code} - {"read", "store"}
+    assert names == ({"floor", "to_int32", "sub"} if keeps_floor else {"floor_to_int32", "fraction"})
+    cells, places, *_ = results(body, [x])
+    whole = np.nan_to_num(np.floor(x).astype(np.float64))
+    np.testing.assert_array_equal(cells, np.clip(whole, -(2**31), 2**31 - 1).astype(np.int32))
+    assert_agree(places, x - np.floor(x), "fraction")
 
 
 FUSED = {

@@ -206,6 +206,10 @@ JGATHER_FORMULA(select_le, kCheap, (V a, V b, V c, V d), a <= b ? c : d)
 JGATHER_FORMULA(add_and, kCheap, (V a, V b, V c), (a + b) & c)
 JGATHER_FORMULA(xor_and, kCheap, (V a, V b, V c), (a ^ b) & c)
 JGATHER_FORMULA(and_mul, kCheap, (V a, V b, V c), (a & b) * c)
+JGATHER_FORMULA(floor_to_int32, kCheap, (V a), cast<int32_t>(rounded<kDown>(a)))
+JGATHER_FORMULA(fraction, kCheap, (V a), a - rounded<kDown>(a))
+JGATHER_FORMULA(rem_nearest_by, kCheap, (V a, V b, V reciprocal), a - b * rounded<kToEven>(a * reciprocal))
+JGATHER_FORMULA(rem_floor_by, kCheap, (V a, V b, V reciprocal), a - b * rounded<kDown>(a * reciprocal))
 // clang-format on
 
 // The result may share a register with an operand of its own width. `kHeld` has a bit for each operand that
@@ -278,7 +282,9 @@ template <Opcode kOpcode, Form kForm, typename T>
 Loop holding([[maybe_unused]] int uniforms) {
   if constexpr (Formula<kOpcode>::kCost == kCheap && sizeof(T) == 4 && kVectorBytes > 16) {
     constexpr bool kIsReal = std::is_floating_point_v<T>;
-    if constexpr (kOpcode == Opcode::clamp || kOpcode == Opcode::select) {
+    if constexpr (kOpcode == Opcode::clamp || kOpcode == Opcode::select || kOpcode == Opcode::add_and ||
+                  kOpcode == Opcode::and_mul || kOpcode == Opcode::rem_nearest_by ||
+                  kOpcode == Opcode::rem_floor_by) {
       if ((uniforms & 0b110) == 0b110) return lanewise<kOpcode, kForm, T, 0b110>;
     }
     if constexpr (operand_count(kForm) == 2 || (operand_count(kForm) == 3 && kIsReal)) {

@@ -100,7 +100,11 @@
   X(scatter_row, Scatter, Numbers)      \
   X(add_and, Ternary, Unsigned)         \
   X(xor_and, Ternary, Unsigned)         \
-  X(and_mul, Ternary, Unsigned)
+  X(and_mul, Ternary, Unsigned)         \
+  X(floor_to_int32, Cast, Floats)       \
+  X(fraction, Unary, Floats)            \
+  X(rem_nearest_by, Ternary, Floats)    \
+  X(rem_floor_by, Ternary, Floats)
 
 namespace jgather::programs {
 

@@ -121,22 +121,24 @@ JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
 
 #ifdef __AVX2__
 // Two rows of one or two numbers, repeated in turn across a strip. One load brings both their starts.
-template <int kColumns>
+template <int kColumns, int kStride>
 JGATHER_INLINE inline Strip alternate_rows(const float* table, const uint32_t* starts) {
   const uint64_t both = read<uint64_t>(starts);
   const auto repeated = [table](uint32_t start) JGATHER_INLINE {
     using Row = std::conditional_t<kColumns == 1, uint32_t, uint64_t>;
-    return (Strip)splat<Lanes<Row, kTileEdges / kColumns>>(read<Row>(table + start));
+    return (Strip)splat<Lanes<Row, kTileEdges / kColumns>>(read<Row>(table + size_t{start} * kStride));
   };
   return _mm256_blend_ps(repeated(both), repeated(both >> 32), kColumns == 1 ? 0xaa : 0xcc);
 }
 
 // A load repeats its row for free, and more of the processor's ports can blend than can shuffle.
-template <int kColumns>
+template <int kColumns, int kStride>
 JGATHER_INLINE inline void blend_rows(const float* table, const uint32_t* starts, float* first,
                                       [[maybe_unused]] float* second) {
   for (int lane = 0; lane < kBlockEdges; lane += kTileEdges) {
-    const auto two = [&](int i) JGATHER_INLINE { return alternate_rows<kColumns>(table, starts + lane + i); };
+    const auto two = [&](int i) JGATHER_INLINE {
+      return alternate_rows<kColumns, kStride>(table, starts + lane + i);
+    };
     const Strip a = _mm256_blend_ps(two(0), two(4), 0xf0), b = _mm256_blend_ps(two(2), two(6), 0xf0);
     if constexpr (kColumns == 1) {
       write(first + lane, _mm256_blend_ps(a, b, 0xcc));
@@ -152,8 +154,14 @@ JGATHER_INLINE inline void blend_rows(const float* table, const uint32_t* starts
 template <int kColumns, int kRead, bool kHasIds>
 JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& block, Rows& starts) {
   constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
-  starts.turn_into_offsets(access.width);
   const float* const table = first_column<float>(access, block);
+#ifdef __AVX2__
+  if (kHasIds && kColumns == 2 && access.width == 2 && !access.is_far) {
+    return blend_rows<2, 2>(table, starts.numbers, register_at<float>(block, access.column_registers[0]),
+                            register_at<float>(block, access.column_registers[1]));
+  }
+#endif
+  starts.turn_into_offsets(access.width);
   const int64_t width = access.width;
   char* const registers = block.registers;
   uint32_t offsets[kColumns];
@@ -162,8 +170,8 @@ JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& blo
     prefetch(table + starts.numbers[lane]);
 #ifdef __AVX2__
   if constexpr (kHasIds && kColumns <= 2) {
-    return blend_rows<kColumns>(table, starts.numbers, register_at<float>(block, offsets[0]),
-                                register_at<float>(block, offsets[kColumns - 1]));
+    return blend_rows<kColumns, 1>(table, starts.numbers, register_at<float>(block, offsets[0]),
+                                   register_at<float>(block, offsets[kColumns - 1]));
   }
 #endif
   // The row's next columns will be wanted soon, or else the next block's rows.

@@ -20,14 +20,14 @@ class Runs {
         padded_[lane] = lane < block.count ? ids[lane] : UINT32_MAX;
       ids = padded_;
     }
-    using V = Lanes<uint32_t, kLanes<uint32_t>>;
+    // Most blocks show at once that their runs are short, and then each lane may count as one.
+    const uint32_t first = changes_from(0);
+    if (__builtin_popcount(first) > kMostLongRuns) {
+      for (uint64_t& word : ends_) word = UINT64_MAX;
+      return;
+    }
     for (int word = 0; word < kWords; ++word) {
-      uint64_t same = 0;
-      for (int bit = 0; bit < 64; bit += kCount<V>) {
-        const uint32_t* const at = ids + 64 * word + bit;
-        same |= uint64_t{lane_bits(read<V>(at) == read<V>(at + 1))} << bit;
-      }
-      ends_[word] = ~same;
+      ends_[word] = uint64_t{changes_from(64 * word + 32)} << 32 | (word ? changes_from(64 * word) : first);
     }
     ends_[kWords - 1] |= uint64_t{1} << 63;
   }
@@ -39,7 +39,7 @@ class Runs {
   }
 
   // A long run is best reduced before it meets its row, where each lane would wait for the one before.
-  bool are_long() const { return count() <= kBlockEdges / 6; }
+  bool are_long() const { return count() <= kMostLongRuns; }
 
   template <typename Visit>
   JGATHER_INLINE void for_each(Visit visit) const {
@@ -56,7 +56,16 @@ class Runs {
   const uint32_t* ids;  // Of each lane, if there is more than one run.
 
  private:
-  static constexpr int kWords = kBlockEdges / 64;
+  static constexpr int kWords = kBlockEdges / 64, kMostLongRuns = kBlockEdges / 6;
+
+  // A bit for each of 32 lanes whose id is not the next one's.
+  JGATHER_INLINE uint32_t changes_from(int lane) const {
+    using V = Lanes<uint32_t, kLanes<uint32_t>>;
+    uint32_t same = 0;
+    for (int bit = 0; bit < 32; bit += kCount<V>)
+      same |= lane_bits(read<V>(ids + lane + bit) == read<V>(ids + lane + bit + 1)) << bit;
+    return ~same;
+  }
 
   uint64_t ends_[kWords] = {};
   uint32_t padded_[kBlockEdges + 1];

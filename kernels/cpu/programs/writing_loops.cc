@@ -31,15 +31,18 @@ struct Columns {
 
   JGATHER_INLINE T* row_or(T* dropped, uint32_t id) const { return id < rows ? table + id * width : dropped; }
 
-  // Where the lanes' rows start, if every id is valid and 32 bits can number the table.
-  JGATHER_INLINE bool find_starts(const uint32_t* ids, uint32_t* starts) const {
+  // Where the lanes' rows start, perhaps in `room`. Null unless every id is valid and 32 bits can number the
+  // table.
+  JGATHER_INLINE const uint32_t* find_starts(const uint32_t* ids, uint32_t* room) const {
     using V = Lanes<uint32_t, kLanes<uint32_t>>;
     V greatest{};
-    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>) {
+    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>)
       greatest = combine<Reduction::kMax>(greatest, read<V>(ids + lane));
-      write(starts + lane, read<V>(ids + lane) * uint32_t(width));
-    }
-    return lane_bits(greatest >= rows) == 0 && rows * width <= UINT32_MAX;
+    if (lane_bits(greatest >= rows) != 0 || rows * width > UINT32_MAX) return nullptr;
+    if (width == 1) return ids;
+    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>)
+      write(room + lane, read<V>(ids + lane) * uint32_t(width));
+    return room;
   }
 
   T* const table;
@@ -119,8 +122,8 @@ template <Reduction kReduction, typename T, int kColumns>
 JGATHER_INLINE inline void scatter_lanes(const Columns<T, kColumns>& columns, const uint32_t* ids) {
   if constexpr (kColumns <= 2 && std::is_same_v<T, float>) {
     // Beside so few columns, it takes long to test and scale each id by itself.
-    alignas(64) uint32_t starts[kBlockEdges];
-    if (columns.find_starts(ids, starts)) {
+    alignas(64) uint32_t room[kBlockEdges];
+    if (const uint32_t* const starts = columns.find_starts(ids, room)) {
       return write_lanes<kReduction>(columns,
                                      [&](int lane) JGATHER_INLINE { return columns.table + starts[lane]; });
     }

@@ -49,6 +49,7 @@ def select(graph: Graph, writes: Sequence[Node]) -> list[Instruction]:
     """In no particular order, except that the writes come last."""
     nodes = _live(graph, writes)
     uses = collections.Counter(x for node in (*nodes.values(), *writes) for x in node.operands)
+    _split_into_cells(nodes, uses)
     for position in list(nodes)[::-1]:
         if position in nodes and (fused := _fused(nodes, uses, nodes[position])):
             nodes[position] = fused
@@ -91,6 +92,22 @@ def _live(graph: Graph, writes: Sequence[Node]) -> dict[int, Node]:
         if position in needed:
             needed.update(graph.nodes[position].operands)
     return {position: graph.nodes[position] for position in sorted(needed)}
+
+
+def _split_into_cells(nodes: dict[int, Node], uses: collections.Counter[int]) -> None:
+    """A `floor` that only gives a point's cell, and its place in the cell, needs no instruction."""
+    users: dict[int, dict[int, Node]] = collections.defaultdict(dict)
+    for position, node in nodes.items():
+        if node.name in ("to_int32", "sub") and nodes[floor := node.operands[-1]][:2] == ("floor", node.type):
+            if node.name == "to_int32":
+                users[floor][position] = nodes[floor]._replace(name="floor_to_int32")
+            elif node.operands[:1] == nodes[floor].operands:
+                users[floor][position] = nodes[floor]._replace(name="fraction")
+    for floor, fused in users.items():
+        if len(fused) == uses[floor]:
+            (point,) = nodes.pop(floor).operands
+            uses[point] += sum(x.name == "floor_to_int32" for x in fused.values()) - 1
+            nodes.update(fused)
 
 
 # (The outer operation, the inner, which operand the inner is) and the instruction that does both. It takes
@@ -155,17 +172,28 @@ def _fused_select(nodes: dict[int, Node], uses: collections.Counter[int], node: 
 
 
 def _fused_remainder(nodes: dict[int, Node], uses: collections.Counter[int], node: Node) -> Node | None:
-    """`a - b * round(a / b)` is a periodic boundary. As one instruction it costs only its division."""
+    """`a - b * round(a / b)` is a periodic boundary. As one instruction it costs only its quotient."""
     a, product = node.operands
     factors = nodes[product].operands if nodes[product][:2] == ("mul", node.type) else ()
     for b, whole in zip(factors, factors[::-1], strict=True):
         if name := {"round": "rem_nearest", "floor": "rem_floor"}.get(nodes[whole].name):
             parts = product, whole, *nodes[whole].operands
-            if nodes[parts[-1]] == Node("div", node.type, (a, b)) and all(uses[x] == 1 for x in parts):
-                for x in parts:
-                    del nodes[x]
+            quotient = nodes[parts[-1]]
+            if any(uses[x] > 1 or nodes[x].type != node.type for x in parts):
+                continue
+            if quotient == Node("div", node.type, (a, b)):
+                fused = Node(name, node.type, (a, b))
                 uses.subtract((a, b))
-                return Node(name, node.type, (a, b))
+            elif (
+                quotient.name == "mul" and quotient.operands[0] == a
+            ):  # A constant divides as its reciprocal.
+                fused = Node(f"{name}_by", node.type, (a, b, quotient.operands[1]))
+                uses[a] -= 1
+            else:
+                continue
+            for x in parts:
+                del nodes[x]
+            return fused
     return None
 
 
