@@ -64,6 +64,7 @@ _UPDATE_CALLS = 2  # For the tests and the waits around an update in place.
 _WIDE_ROW_OF_A_TABLE = 32  # Elements.
 _NARROW_UPDATE = 20  # For each lookup of an update with narrower rows, whose terms are sorted by row.
 _FILLER = 0.15
+_ROUNDED_ELEMENT = 0.1
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _HUGE_PAGE_SHARE = 0.25
 _MOST_FUSIONS = 3
@@ -208,6 +209,8 @@ def is_written(graph: Graph, atom: Atom) -> bool:
     users = _readers(graph, atom)
     if not all(map(is_fusable, users)):
         return not _is_summed_as_it_is_made(graph, maker, users)
+    if maker.primitive.name in ("concatenate", "pad"):  # XLA writes it out if it would be spelled twice.
+        return sum(kind_of(user) == Kind.GATHER for user in users) > 1
     if kind_of(maker) == Kind.GATHER and len(users) > 1:
         return _meets_two_fusions(graph, atom)
     return kind_of(maker) == Kind.COSTLY and len(users) > 1
@@ -307,7 +310,12 @@ def spared_by_the_cache(eqns: Iterable[Any]) -> float:
 def forcing(graph: Graph, atoms: Iterable[Atom]) -> Cost:
     """Of making these the operands of a kernel. XLA must then write out those that it would have fused."""
     forced = [var for var in dict.fromkeys(variables(atoms)) if not is_written(graph, var)]
-    return total(writing(nbytes(var)) for var in forced)
+    return total(writing(nbytes(var)) + Cost(_rounding(var)) for var in forced)
+
+
+def _rounding(atom: Atom) -> float:
+    """Within a fusion, XLA skips the rounding of bfloat16."""
+    return _ROUNDED_ELEMENT * atom.aval.size * (atom.aval.dtype.name == "bfloat16")
 
 
 def has_rare_lookups(eqn: Any) -> bool:

@@ -35,7 +35,7 @@ def _run(*operands: jax.Array, region: Region, site: Site) -> list[jax.Array]:
         # Once more, for the products that were within a `custom_jvp`.
         graph = functools.partial(simplified, with_selects(jaxpr).eqns, jaxpr.outvars, region.slices)
         try:
-            record = rewriting.apply(RULES, graph(), setting, numbered=records is not None)
+            record = rewriting.apply(RULES, graph, setting, numbered=records is not None)
         except (
             Exception
         ) as error:  # The user's own equations are always right, so a rule's fault stops nothing.

@@ -1,7 +1,7 @@
 """The one form of a rewrite, and the driver that weighs, applies and records each."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Rewrite:
     listings: Callable[[], list[str]] | None = None
     stores: Sequence[tuple[JaxprEqn, Var, str]] = ()  # Edges' arrays that it writes: maker, array and reason.
     calls_kernels: bool = True
+    # The equations that `before` counts, if it trusts other rewrites to take over their other uses.
+    counted: Sequence[JaxprEqn] = ()
 
 
 class Refusal(NamedTuple):
@@ -59,6 +61,7 @@ class Refusal(NamedTuple):
 
 # A rule is given the graph again after each rewrite that it yields has been applied, or turned down.
 Rule = Callable[[Graph, Setting], Iterable[Rewrite | Refusal]]
+Bet = tuple[Var, str]  # The first rows that a rewrite hopes to free, and what they became.
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Record:
     graph: Graph
     made: list[tuple[Rewrite, list[str]]] = field(default_factory=list)  # Each with its calls' names.
     refusals: dict[Any, str] = field(default_factory=dict)  # The first reason, by the lookup's result.
+    bets: dict[Bet, list[Var]] = field(default_factory=dict)  # Each gains only if these rows are not stored.
 
 
 _NUMBERS = itertools.count()
@@ -79,26 +83,50 @@ def backwards(graph: Graph) -> Iterator[JaxprEqn]:
     return filter(graph.is_live, reversed(graph.equations()))
 
 
-def apply(rules: Iterable[Rule], graph: Graph, setting: Setting, numbered: bool = False) -> Record:
-    """Calls are `numbered` only for a report, so that a program is otherwise always lowered to one text."""
-    record = Record(setting, graph)
+def apply(
+    rules: Sequence[Rule], fresh_graph: Callable[[], Graph], setting: Setting, numbered: bool = False
+) -> Record:
+    """Calls are `numbered` only for a report, so that a program is otherwise always lowered to one text.
+
+    A rewrite may gain only if looked-up rows lose their other uses too. If they are stored after all, the
+    rules are tried once more without it.
+    """
+    record = _tried(rules, Record(setting, fresh_graph()), set(), numbered)
+    graph = record.graph
+    stay = lambda rows: any(x in graph.users and cost.is_written(graph, x) for x in rows)  # noqa: E731
+    lost = {bet for bet, rows in record.bets.items() if stay(rows)}
+    return _tried(rules, Record(setting, fresh_graph()), lost, numbered) if lost else record
+
+
+def _tried(rules: Sequence[Rule], record: Record, lost: Container[Bet], numbered: bool) -> Record:
     for rule in rules:
         count = len(record.made)
         with x64_for(record.graph.types()):
-            for found in rule(record.graph, setting):
-                _decide(record, found, numbered)
+            for found in rule(record.graph, record.setting):
+                if isinstance(found, Rewrite) and (reason := _why_not(record, found, lost)):
+                    found = Refusal(found.lookups, f"as {found.became}, {reason}")
+                _enter(record, found, numbered)
         if len(record.made) > count:
-            record.graph = simplified(record.graph.equations(), record.graph.outputs, graph.slices)
+            record.graph = simplified(record.graph.equations(), record.graph.outputs, record.graph.slices)
     return record
 
 
-def _decide(record: Record, found: Rewrite | Refusal, numbered: bool) -> None:
-    if (
-        isinstance(found, Rewrite)
-        and not found.is_needed
-        and (reason := cost.gains(found.before, found.after))
-    ):
-        found = Refusal(found.lookups, f"as {found.became}, {reason}")
+def _why_not(record: Record, rewrite: Rewrite, lost: Container[Bet]) -> str | None:
+    if rewrite.is_needed:
+        return None
+    if (reason := cost.gains(rewrite.before, rewrite.after)) or not rewrite.counted:
+        return reason
+    graph, result = record.graph, rewrite.steps[0].results[0]
+    own = graph.only_for(result, rewrite.counted)
+    rows = [x.outvars[0] for x in rewrite.lookups if x.primitive.name == "gather" and x not in own]
+    if rows and cost.gains(cost.on_xla(graph, own), rewrite.after):
+        if (bet := (rows[0], rewrite.became)) in lost:
+            return "it gains nothing, since the rest of the program needs the rows"
+        record.bets[bet] = rows
+    return None
+
+
+def _enter(record: Record, found: Rewrite | Refusal, numbered: bool) -> None:
     if isinstance(found, Refusal):
         for eqn in found.lookups:
             record.refusals.setdefault(eqn.outvars[0], found.reason)

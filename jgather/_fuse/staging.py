@@ -100,6 +100,9 @@ def recomputed(
     at_stake = sum(cost.nbytes(var) for var in set(needed) if var in makers)
     if memory is None and at_stake < cost.LEAST_SAVED_BY_PRODUCTS:
         once.update(eqn for eqn in earlier if kind_of(eqn) == Kind.PRODUCT and _is_by_a_matrix(eqn))
+    if memory is None and cost.is_small(filter(is_indexing, (*earlier, *stage))):
+        # Probably no rule will apply, and XLA may then compute such a function twice, in a slower way.
+        once.update(eqn for eqn in earlier if kind_of(eqn) == Kind.COSTLY)
     together: set[Var] = set()  # Copies that are made again, from one version of what they copy.
 
     def storing(var: Var) -> float:

@@ -1,5 +1,6 @@
 """Programs on which `fuse` could be slower, larger or less right than plain JAX, and must not be."""
 
+import functools
 import inspect
 
 import jax
@@ -66,6 +67,36 @@ def test_a_difference_does_not_move_to_the_table_at_the_cost_of_memory():
 
     args = graph(2000, 16_000, 128)
     assert temporary_bytes(jgather.fuse(f), *args) <= temporary_bytes(f, *args)
+
+
+def test_a_kernel_does_not_read_rows_again_that_are_stored_anyway():
+    def pooled(x, weights, senders, _, keeps_rows):
+        rows = x[senders]
+        sums = (rows * weights[:, None]).reshape(-1, 8, 32).sum(1)
+        return sums, jnp.sort(rows) if keeps_rows else None
+
+    args = graph(13_000, 10_080, 32)
+    kernels = lambda keeps_rows: jgather.explain(functools.partial(pooled, keeps_rows=keeps_rows), *args)
+    assert "edge sum, on native" in str(kernels(False))
+    assert "the rest of the program needs the rows" in str(kernels(True))
+
+
+def test_a_small_program_keeps_its_costly_values_for_the_gradient():
+    loss = lambda x, _, senders, __: (x[senders] * lax.rsqrt(1 + x[senders] ** 2)).sum() ** 2
+    text = jax.jit(jax.value_and_grad(jgather.fuse(loss))).lower(*graph(3000, 5000, 1)).as_text()
+    assert text.count("stablehlo.rsqrt") == 1
+
+
+def test_a_padded_grid_that_xla_would_write_anyway_does_not_stop_an_edge_program():
+    def moved(grid, points):
+        grid, cells = jnp.pad(grid, ((0, 1), (0, 1), (0, 0)), mode="wrap"), jnp.floor(points)
+        (i, j), (u, v) = cells.astype(np.int32).T, (points - cells).T
+        corners = [(a, b, (u if a else 1 - u) * (v if b else 1 - v)) for a in (0, 1) for b in (0, 1)]
+        return points + sum(grid[i + a, j + b] * weight[:, None] for a, b, weight in corners)
+
+    args = np.ones((256, 256, 2), np.float32), np.ones((200_000, 2), np.float32)
+    assert "edge program, on native" in str(jgather.explain(moved, *args))
+    assert temporary_bytes(jgather.fuse(moved), *args) <= 1.05 * temporary_bytes(moved, *args)
 
 
 def test_the_norm_of_rows_that_are_read_anyway_is_left_to_xla():

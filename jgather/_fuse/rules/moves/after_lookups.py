@@ -63,10 +63,9 @@ def _rewrite(graph: Graph, setting: Setting, dot: Any, side: int) -> Rewrite | N
     step = Step(
         [result], formula.atoms, lambda x: [formula.emit(x).to(result_dims).astype(result.aval.dtype)]
     )
-    before = cost.on_xla(graph, graph.cut([result], set(variables(formula.atoms)))[1])
-    return Rewrite(
-        lookups, before, formula.cost, [step], "a product on the table's rows", calls_kernels=False
-    )
+    _, eqns = graph.cut([result], set(variables(formula.atoms)))
+    before, became = cost.on_xla(graph, eqns), "a product on the table's rows"
+    return Rewrite(lookups, before, formula.cost, [step], became, calls_kernels=False, counted=eqns)
 
 
 class _Other(NamedTuple):

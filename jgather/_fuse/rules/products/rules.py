@@ -128,7 +128,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     is_needed |= (
         is_plain and is_alone and first.combine == "sum" and any(is_half(values_of(eqn)) for eqn in lookups)
     )
-    return Rewrite(lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed)
+    return Rewrite(
+        lookups, cost.on_xla(graph, eqns), after, [step], _described(match), is_needed, counted=eqns
+    )
 
 
 def _kernel_cost(reduction: Reduction) -> Cost:
