@@ -28,6 +28,8 @@ _GATHERS_TO_REPAY_WIDENING = 32  # Each of them costs a kernel the fusion with i
 # Lookups are rare if a table has so many rows for each. A fresh row is written, and read again for a sum.
 _ROWS_PER_RARE_LOOKUP = 1.25
 _ROWS_PER_RARE_LOOKUP_IF_SMALL = 0.5  # Under the size for huge pages, a kernel gains little even alone.
+# XLA hands the addition of two tables of so many bytes to its threads, which takes as long as a brief sum.
+_SHARED_ADDITION, _BRIEF_SUM, _ROWS_PER_RARE_LOOKUP_IF_BRIEF = 2**17, 2**20, 0.18
 _ROWS_PER_RARE_FLOAT16_LOOKUP = 3  # The repeats must be merged first.
 _HUGE_PAGES_FROM = 2**22  # Bytes, as in kernels/cpu/common/memory.h.
 _BYTES_PER_ID = 8  # An id costs XLA as much as a pass over these.
@@ -64,8 +66,8 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
     if reason := why_spare_a_call(problem):
         return reason
-    if _xla_combines_short_rows_faster(problem):
-        return "XLA compares or multiplies rows of one or two numbers faster"
+    if _xla_combines_faster(problem):
+        return "XLA compares or multiplies so few numbers, or such short rows, faster"
     # To let the last update win, or to round once, XLA needs several passes.
     takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
     elements = math.prod(problem.values_shape)
@@ -127,13 +129,15 @@ def _xla_widens_a_large_table(problem: Problem) -> bool:
     )
 
 
-def _xla_combines_short_rows_faster(problem: Problem) -> bool:
-    if problem.operation not in ("max", "min", "prod") or problem.outer > 1:
+def _xla_combines_faster(problem: Problem) -> bool:
+    if problem.operation not in ("max", "min", "prod") or is_half(problem.table_dtype):
         return False
-    if problem.table_dtype.kind == "i":
-        return problem.per_column or problem.width <= 2
-    is_short = problem.width <= 2 and not problem.per_column and not is_half(problem.table_dtype)
-    return is_short and math.prod(problem.values_shape) < _ELEMENTS_THAT_REPAY_THREADS
+    if problem.table_dtype.kind == "i" and problem.outer == 1 and (problem.per_column or problem.width <= 2):
+        return True
+    # XLA transposes the table to scatter along an inner axis, and copies it if the call stands alone.
+    is_copied = problem.outer > 1 or (problem.stands_alone and problem.width > 2)
+    elements = max(math.prod(problem.values_shape), is_copied * math.prod(problem.table_shape))
+    return not problem.per_column and elements < _ELEMENTS_THAT_REPAY_THREADS
 
 
 def _has_rare_lookups(problem: Problem) -> bool:
@@ -146,7 +150,10 @@ def _has_rare_lookups(problem: Problem) -> bool:
         # XLA's pass over rows of a few numbers is slow.
         id_bytes = _BYTES_PER_FLOAT16_ID if problem.width == 1 or problem.width >= _VECTORISED_WIDTH else 0
     elif problem.outer == 1 and row_bytes >= 64 and problem.rows * row_bytes < _HUGE_PAGES_FROM:
-        rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_SMALL
+        is_brief = (
+            math.prod(problem.values_shape) <= _BRIEF_SUM and problem.rows * row_bytes >= _SHARED_ADDITION
+        )
+        rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_BRIEF if is_brief else _ROWS_PER_RARE_LOOKUP_IF_SMALL
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
     rows_per_lookup *= 1 if problem.outer == 1 else 4
     return problem.lookups * (rows_per_lookup + id_bytes / row_bytes) <= problem.rows

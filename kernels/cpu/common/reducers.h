@@ -6,6 +6,9 @@
 namespace jgather {
 namespace {
 
+// With AVX-512 a comparison gives a mask, which selects for free but takes a step to become a vector.
+constexpr bool kHasMasks = kVectorBytes == 64;
+
 struct Reducer {
   template <typename V>
   JGATHER_INLINE static V admit(V term) {
@@ -45,7 +48,9 @@ struct Max : Extreme {
   template <typename V>
   JGATHER_INLINE static V combine(V a, V b) {
     using Bits = decltype(a == b);
-    return b == b ? (V)((Bits)(b > a ? b : a) & ((Bits)b | (a != b))) : b;
+    const Bits greater = (Bits)(b > a ? b : a);
+    if constexpr (kHasMasks) return b == b ? (V)(a == b ? greater & (Bits)b : greater) : b;
+    return b == b ? (V)(greater & ((Bits)b | (a != b))) : b;
   }
 };
 
@@ -54,7 +59,9 @@ struct Min : Extreme {
   template <typename V>
   JGATHER_INLINE static V combine(V a, V b) {
     using Bits = decltype(a == b);
-    return b == b ? (V)((Bits)(b < a ? b : a) | ((Bits)b & (a == b))) : b;
+    const Bits less = (Bits)(b < a ? b : a);
+    if constexpr (kHasMasks) return b == b ? (V)(a == b ? less | (Bits)b : less) : b;
+    return b == b ? (V)(less | ((Bits)b & (a == b))) : b;
   }
 };
 

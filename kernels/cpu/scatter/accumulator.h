@@ -23,16 +23,19 @@ class Accumulator {
   }
 
   // `entries_of(range)` gives the entries for a range of at most `step` positions of `stream`.
-  template <typename EntriesOf>
-  void add(int64_t thread, char* tile, int64_t first_value, const Strides& strides, Range stream,
-           int64_t step, EntriesOf entries_of) const {
+  // `shortcut(range)` may combine them without entries, and says whether it has.
+  template <typename EntriesOf, typename Shortcut = bool (*)(Range)>
+  void add(
+      int64_t thread, char* tile, int64_t first_value, const Strides& strides, Range stream, int64_t step,
+      EntriesOf entries_of, Shortcut shortcut = [](Range) { return false; }) const {
     const int64_t width = strides.width, row_bytes = width * job_.loops.tile_bytes;
     Entry* moved = reinterpret_cast<Entry*>(moved_from_[thread]);
     int64_t moved_count = 0;
     for (int64_t at = stream.begin; at < stream.end;) {
       const Range stretch{at, at + std::min(stretch_, stream.end - at)};
       for (; at < stretch.end; at = std::min(at + step, stretch.end)) {
-        job_.combine(tile, first_value, entries_of(Range{at, std::min(at + step, stretch.end)}), strides);
+        const Range range{at, std::min(at + step, stretch.end)};
+        if (!shortcut(range)) job_.combine(tile, first_value, entries_of(range), strides);
       }
       if (at == stream.end) break;
       const int64_t position = pick_in(stretch, stream);

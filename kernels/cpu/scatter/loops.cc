@@ -79,6 +79,50 @@ void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strid
   for (; i < entries.count; ++i) add(entries.data[i]);
 }
 
+template <typename Op, typename T, int kWidth>
+bool scatter_straight(void* any_tile, const void* any_values, const int32_t* signed_ids, int64_t count,
+                      uint32_t bound, bool far_tile) {
+  constexpr int64_t kStep = kWidth > 8 ? 2 : 4;
+  const uint32_t* const ids = reinterpret_cast<const uint32_t*>(signed_ids);
+  uint32_t greatest = 0;
+  for (int64_t i = 0; i < count; ++i) greatest = ids[i] > greatest ? ids[i] : greatest;
+  if (greatest >= bound) return false;
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(*ids)) prefetch(ids + i, kBlock * sizeof(*ids));
+  Wide<T>* const tile = static_cast<Wide<T>*>(any_tile);
+  const T* const values = static_cast<const T*>(any_values);
+  const auto add = [=](int64_t row, int64_t lookup) JGATHER_INLINE {
+    for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
+      combine_into<Op, lanes()>(tile + row * kWidth + at, load<lanes()>(values + lookup * kWidth + at));
+    });
+  };
+  const auto add_step = [=](int64_t i) JGATHER_INLINE {
+    for (size_t at = 0; at < kStep * kWidth * sizeof(T); at += kCacheLine)
+      prefetch(values + i * kWidth, kPrefetchBytes + at);
+    uint32_t rows[kStep];
+    for (int64_t k = 0; k < kStep; ++k) rows[k] = ids[i + k];
+    for (int64_t k = 0; k < kStep; ++k) add(rows[k], i + k);
+  };
+  int64_t i = 0;
+  for (; far_tile && i + kPrefetchRows + kStep <= count; i += kStep) {
+    for (int64_t k = 0; k < kStep; ++k) prefetch(tile + int64_t{ids[i + kPrefetchRows + k]} * kWidth);
+    add_step(i);
+  }
+  for (; i + kStep <= count; i += kStep) add_step(i);
+#pragma GCC unroll 1
+  for (; i < count; ++i) add(ids[i], i);
+  return true;
+}
+
+template <typename Op, typename T>
+ScatterStraight straight_loop(int64_t width) {
+  if (width == 1) return scatter_straight<Op, T, 1>;
+  if (width == 2) return scatter_straight<Op, T, 2>;
+  if (width == 3) return scatter_straight<Op, T, 3>;
+  if (width == 4) return scatter_straight<Op, T, 4>;
+  if (width == 8) return scatter_straight<Op, T, 8>;
+  return width == 16 ? scatter_straight<Op, T, 16> : nullptr;
+}
+
 template <typename Op, typename T>
 void scatter_carried(void* any_tile, const void*, Entries entries, const Strides& strides) {
   constexpr int64_t kStep = kCacheLine / sizeof(Entry);
@@ -185,7 +229,7 @@ void convert(void* to, const void* from, int64_t count) {
 }
 
 template <typename Op, typename Table, typename Value = Table>
-Loops typed_loops() {
+Loops typed_loops(const Problem& problem) {
   using Tile = Wide<Value>;
   Loops loops{decode,        scatter<Op, Value>,   nullptr,
               nullptr,       convert<Tile, Table>, convert<Table, Tile>,
@@ -193,6 +237,7 @@ Loops typed_loops() {
   if constexpr (!std::is_same_v<Op, Overwrite>) {
     loops.merge = scatter<Op, Tile>;
     loops.fill_identity = fill_identity<Op, Tile>;
+    if (!problem.per_column) loops.scatter_straight = straight_loop<Op, Value>(problem.width);
   }
   loops.scatter_cached = scatter<Op, Value, false>;
   if constexpr (sizeof(Value) == sizeof(Entry::lookup)) loops.scatter_carried = scatter_carried<Op, Value>;
@@ -205,12 +250,12 @@ Loops float_loops(const Problem& problem) {
   const auto types_are = [&](Dtype table, Dtype values) {
     return problem.table_dtype == table && problem.values_dtype == values;
   };
-  if (types_are(Dtype::kFloat32, Dtype::kFloat32)) return typed_loops<Op, float>();
-  if (types_are(Dtype::kFloat64, Dtype::kFloat64)) return typed_loops<Op, double>();
-  if (types_are(Dtype::kBfloat16, Dtype::kBfloat16)) return typed_loops<Op, Bfloat16>();
-  if (types_are(Dtype::kFloat16, Dtype::kFloat16)) return typed_loops<Op, Float16>();
-  if (types_are(Dtype::kFloat32, Dtype::kBfloat16)) return typed_loops<Op, float, Bfloat16>();
-  if (types_are(Dtype::kFloat32, Dtype::kFloat16)) return typed_loops<Op, float, Float16>();
+  if (types_are(Dtype::kFloat32, Dtype::kFloat32)) return typed_loops<Op, float>(problem);
+  if (types_are(Dtype::kFloat64, Dtype::kFloat64)) return typed_loops<Op, double>(problem);
+  if (types_are(Dtype::kBfloat16, Dtype::kBfloat16)) return typed_loops<Op, Bfloat16>(problem);
+  if (types_are(Dtype::kFloat16, Dtype::kFloat16)) return typed_loops<Op, Float16>(problem);
+  if (types_are(Dtype::kFloat32, Dtype::kBfloat16)) return typed_loops<Op, float, Bfloat16>(problem);
+  if (types_are(Dtype::kFloat32, Dtype::kFloat16)) return typed_loops<Op, float, Float16>(problem);
   return {};
 }
 
@@ -223,15 +268,15 @@ Loops scatter_loops<ThisInstructionSet>(const Problem& problem) {
   switch (problem.operation) {
     case Operation::kGather:
     case Operation::kSet:
-      return typed_loops<Overwrite, uint8_t>();
+      return typed_loops<Overwrite, uint8_t>(problem);
     case Operation::kSum:
-      return has_integers ? typed_loops<Sum, uint32_t>() : float_loops<Sum>(problem);
+      return has_integers ? typed_loops<Sum, uint32_t>(problem) : float_loops<Sum>(problem);
     case Operation::kProd:
       return float_loops<Prod>(problem);
     case Operation::kMax:
-      return has_integers ? typed_loops<IntegerMax, uint32_t>() : float_loops<Max>(problem);
+      return has_integers ? typed_loops<IntegerMax, uint32_t>(problem) : float_loops<Max>(problem);
     case Operation::kMin:
-      return has_integers ? typed_loops<IntegerMin, uint32_t>() : float_loops<Min>(problem);
+      return has_integers ? typed_loops<IntegerMin, uint32_t>(problem) : float_loops<Min>(problem);
     default:
       return {};
   }

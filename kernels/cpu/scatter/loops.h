@@ -27,6 +27,10 @@ constexpr int kInterleavedSlices = 4;
 
 // Combines rows of `values` into rows of `tile`, in the order of the entries.
 using Scatter = void (*)(void* tile, const void* values, Entries entries, const Strides& strides);
+// The same for consecutive lookups of one slice, from their ids as they are. It does nothing, and gives
+// false, unless every id is below `bound`.
+using ScatterStraight = bool (*)(void* tile, const void* values, const int32_t* ids, int64_t count,
+                                 uint32_t bound, bool far_tile);
 using Convert = void (*)(void* to, const void* from, int64_t count);
 
 // An operation on given types. A tile is a run of table elements, held in the type of the arithmetic.
@@ -45,6 +49,7 @@ struct Loops {
   Scatter scatter_cached = nullptr;  // For operands that are in the cache already.
   // For single values of four bytes, and null for others: each entry holds its value in place of its lookup.
   Scatter scatter_carried = nullptr;
+  ScatterStraight scatter_straight = nullptr;  // For narrow rows, which take no longer than an entry does.
   Partition partition = nullptr;
 };
 

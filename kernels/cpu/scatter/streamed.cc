@@ -156,8 +156,15 @@ class Streamed {
     }
     strides.far_tile = rows.size() * job_.row_bytes() > kNearTableBytes;
     Entry block[kBlock];
-    accumulator_.add(thread, tile, 0, strides, stream, kBlock,
-                     [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); });
+    const auto entries_of = [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); };
+    const bool has_whole_slice = groups_[group].size() == 1 && parts == 1;
+    const auto straight = has_whole_slice && job_.values ? job_.loops.scatter_straight : nullptr;
+    const int32_t* const ids = job_.id_of(stream.begin);
+    accumulator_.add(thread, tile, 0, strides, stream, kBlock, entries_of, [&](Range lookups) {
+      return straight &&
+             straight(tile, job_.values + lookups.begin * job_.width * job_.loops.value_bytes,
+                      ids + (lookups.begin - stream.begin), lookups.size(), job_.rows, strides.far_tile);
+    });
     if (chunks_ == 1) job_.close(tile, elements);
   }
 
