@@ -359,9 +359,9 @@ def test_casts(source):
         )
     got, single = each_of(functions, x), x.astype(np.float32)
     for target in targets:
-        expected = (
-            saturated(x.astype(np.float64), target) if is_float and target in INTEGERS else x.astype(target)
-        )
+        given = single if target in (np.float16, jnp.bfloat16) else x  # XLA too goes through float32.
+        saturates = is_float and target in INTEGERS
+        expected = saturated(x.astype(np.float64), target) if saturates else given.astype(target)
         assert got[target].dtype == target
         assert_agree(got[target], expected, str(target))
     assert_agree(got["through half"], single.astype(jnp.bfloat16), "through half")
