@@ -72,6 +72,12 @@ class End:
     def is_padding(self) -> jax.Array:
         return (self.ids == padding_mark(self.ids.dtype)) & self.marks_padding
 
+    @property
+    def varying_shape(self) -> Shape:
+        """Of the ids, with 1 where they are known to be constant."""
+        assert self.ids is not None
+        return (*self.ids.shape[: self.ids.ndim - self.constant_axes], *[1] * self.constant_axes)
+
     def from_start(self, rows: Any) -> jax.Array:
         """The ids, with negative ones wrapped if this end wraps them. Bad ids stay out of range."""
         return count_from_start(self.ids[..., None], (rows,), self)[..., 0]

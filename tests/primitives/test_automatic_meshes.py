@@ -88,6 +88,28 @@ def test_a_table_that_is_split_by_rows_does_not_move(ids_spec):
     assert 0 < max(math.prod(shape) for _, shape in moved) <= ids.size * 8
 
 
+@pytest.mark.parametrize("ids_spec", [P(), P("x")], ids=str)
+@pytest.mark.parametrize("other_spec", [P("x"), P("y"), P(("y", "x"))], ids=str)
+@pytest.mark.parametrize("others", [1, 4])
+def test_of_two_tables_that_are_split_by_rows_only_the_named_rows_move(ids_spec, other_spec, others):
+    def step(a, b, i, j):
+        dots = lambda a, b: jgather.gather_dot(a, i, b, j, padding_index=5)
+        slopes = jax.grad(lambda a, b: dots(a, b).sum(), (0, 1))(a, b)
+        return a - slopes[0], b - slopes[1], dots(a, b)
+
+    a, b = reference.whole_numbers(RNG, (2, 8192, 16))
+    i, j = RNG.integers(-8192, 8192, (256, 4), np.int32), RNG.integers(-8192, 8192, (256, others), np.int32)
+    i[0, 0] = j[1, 0] = 5
+    specs = P("x"), other_spec, ids_spec, ids_spec
+    got, _, moved = run(step, *(put(AUTOMATIC, *pair) for pair in zip((a, b, i, j), specs, strict=True)))
+    j = np.broadcast_to(j, i.shape)
+    is_kept = ((i != 5) & (j != 5))[..., None]
+    assert_array_equal(got[0], a - summed(i, b[j] * is_kept, 8192))
+    assert_array_equal(got[1], b - summed(j, a[i] * is_kept, 8192))
+    assert_array_equal(got[2], (a[i] * b[j] * is_kept).sum(-1))
+    assert 0 < max(math.prod(shape) for _, shape in moved) <= i.size * 16
+
+
 @pytest.mark.parametrize("backend", ["auto", "native"])
 def test_uneven_shards_stay_with_xla_unless_kernels_are_required(backend):
     def function(values, ids):

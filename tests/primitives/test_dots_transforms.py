@@ -91,7 +91,7 @@ def test_tables_that_are_split_by_rows_never_move(b_spec):
     _, *arrays = placed(AxisType.Explicit, operands, P("y"), b_spec)
     step = lambda *xs: training_step(operands[0], *xs, mode=None, backend="native")
     assert "jgather_cpu_edges" in kernels_in(step, *arrays)
-    assert 0 < max(collective_sizes(step, *arrays)) <= 4 * 6 * 32
+    assert 0 < max(collective_sizes(step, *arrays)) <= 2 * 4 * 6 * 32  # The rows at both ends.
 
 
 def added_to(start, x, weights, senders, receivers, backend):

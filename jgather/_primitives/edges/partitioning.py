@@ -20,6 +20,7 @@ from jgather._base.edge_counts import needs_counts, unfused
 from jgather._base.edges import EdgeCall, End
 from jgather._base.masks import mask_bytes, pack_mask, unpack_mask
 from jgather._base.sharding import ArrayType, Spec
+from jgather._primitives import pair
 from jgather._primitives.automatic import ByShard
 from jgather._primitives.calls import call_of
 from jgather._primitives.collectives import over_devices
@@ -50,7 +51,10 @@ def _by_shard(*operands: Any, tree: Any, spec: Spec, mesh: AbstractMesh, is_auto
     across = sharding.without(splits.used, sharding.mesh_axes(spec))
 
     def run_shard(*shards: jax.Array) -> jax.Array:
-        own = _localise(call_of(shards, tree), call, splits, spec, mesh)
+        own = call_of(shards, tree)
+        for role, names in splits.fetched.items():
+            own = _with_fetched_rows(own, role, names)
+        own = _localise(own, call, splits, spec, mesh)
         if call.operation == "winners":
             mask = _all_columns(bind(own), own.row_shape, splits.row)
             return lax.psum(mask, sharding.mesh_axes(splits.rows.values()))
@@ -100,6 +104,18 @@ def _localise(own: EdgeCall, call: EdgeCall, splits: Splits, spec: Spec, mesh: A
         result=ArrayType(result_shape, call.result.dtype, ((),) * len(result_shape)),
         edges=replace(own.edges, shape=shape, source=source, target=target, mask=mask),
     )
+
+
+def _with_fetched_rows(own: EdgeCall, role: Any, names: Names) -> EdgeCall:
+    """In place of one device's rows at an end, all those that the edges name."""
+    end, shard = getattr(own.edges, role), getattr(own, role)
+    rows, shape = len(shard) * lax.axis_size(names), end.varying_shape
+    ids = lax.slice(_own_rows(end, rows, names).ids, (0,) * len(shape), shape)
+    plan = replace(own.plan, axis=0, wrap_negative=False, in_bounds=False, backend="auto")
+    found = pair.gather(shard, jnp.expand_dims(ids.ravel(), range(1, shard.ndim + 1)), plan)
+    places = jnp.broadcast_to(lax.iota(ids.dtype, ids.size).reshape(shape), end.ids.shape)
+    edges = replace(own.edges, **{role: end.renumbered(rows, places)})
+    return replace(own, edges=edges, **{role: lax.psum(found, names)})
 
 
 def _own_rows(end: End, rows: Any, names: Names) -> End:

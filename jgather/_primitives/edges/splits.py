@@ -1,7 +1,8 @@
 """Chooses how an edge call is split over a mesh, so that each device can work alone.
 
 As for the pair, a table never moves, except that data parallelism adds up the gradients of a small one.
-Where the arrays at both ends want one mesh axis, the one that ids index keeps it, or else the larger.
+Where the arrays at both ends want one mesh axis, the one that ids index keeps it, or else the larger. If
+ids index the other too, its looked-up rows are fetched to every device.
 """
 
 import math
@@ -25,6 +26,7 @@ class Splits:
     edges: Spec
     rows: dict[str, Names]  # At each end.
     row: Spec
+    fetched: dict[str, Names]  # The rows of a table that stays split, while the edges see all that they name.
 
     @property
     def used(self) -> Names:
@@ -40,7 +42,11 @@ class Splits:
                 *(() if n == 1 else names for n, names in zip(heads, self.row, strict=False)),
             )
         end = getattr(call.edges, role)
-        return (*(self.edges[axis] for axis in end.axes), *[self.rows[role]] * end.has_index, *self.row)
+        return (
+            *(self.edges[axis] for axis in end.axes),
+            *[self.fetched.get(role, self.rows[role])] * end.has_index,
+            *self.row,
+        )
 
     def specs_of_operands(self, call: EdgeCall) -> EdgeCall:
         """The call with a `PartitionSpec` in place of each array."""
@@ -74,8 +80,11 @@ def choose_splits(call: EdgeCall, gathers_edges: bool) -> Splits:
     row: list[Names] = [()] * len(call.row_shape)
     rows: dict[str, Names] = dict.fromkeys(_END_ROLES, ())
 
+    fetched: dict[str, Names] = {}
+
     def claim(places: Any, place: Any, names: Names) -> None:
-        places[place] = places[place] or sharding.without(names, mesh_axes((*edges, *rows.values(), *row)))
+        taken = mesh_axes((*edges, *rows.values(), *row, *fetched.values()))
+        places[place] = places[place] or sharding.without(names, taken)
 
     tables = sorted(_END_ROLES, key=lambda role: _precedence(call, role), reverse=True)
     for role in tables:
@@ -86,24 +95,47 @@ def choose_splits(call: EdgeCall, gathers_edges: bool) -> Splits:
             # A quantised record stays whole.
             for axis, names in enumerate(spec[end.rank : -1 if call.packing else None]):
                 claim(row, axis, names)
-        if end.ids is not None:
+        if _is_better_fetched(call, role, mesh_axes(rows.values()), mesh_axes((*edges, *row))):
+            fetched[role] = spec[0]
+        elif end.ids is not None:
             claim(rows, role, spec[len(end.axes)])
 
     must_stay_whole = _axes_that_would_move_a_table(call, rows["target"], gathers_edges)
     for axes, spec in _specs_along_edges(call):
         for axis, names in zip(axes, spec, strict=False):
             claim(edges, axis, () if axis in must_stay_whole else names)
-    return Splits(tuple(edges), rows, tuple(row))
+    return Splits(tuple(edges), rows, tuple(row), fetched)
 
 
 def _type_at(call: EdgeCall, role: EndRole) -> ArrayType:
     return call.result if role == call.result_role else ArrayType.of(getattr(call, role))
 
 
-def _precedence(call: EdgeCall, role: EndRole) -> tuple[bool, bool, int]:
+def _can_be_fetched(call: EdgeCall, role: EndRole) -> bool:
+    """Whether it is a split table with more rows than there are lookups."""
+    end, (shape, _, spec) = getattr(call.edges, role), _type_at(call, role)
+    if role == call.result_role or end.ids is None or end.axes or not spec[0]:
+        return False
+    return is_static((*shape, *end.ids.shape)) and math.prod(end.varying_shape) < shape[0]
+
+
+def _is_better_fetched(call: EdgeCall, role: EndRole, of_rows: Names, of_others: Names) -> bool:
+    """Than to gather the whole table, or to add up a larger result of which each device has a part."""
+    if not _can_be_fetched(call, role) or (names := set(_type_at(call, role).spec[0])) & set(of_others):
+        return False
+    if names & set(of_rows):
+        return True
+    if call.result_role != "target" or call.edges.target.ids is None or not is_static(call.result.shape):
+        return False
+    return math.prod(call.edges.source.varying_shape) < call.rows_of("target")
+
+
+def _precedence(call: EdgeCall, role: EndRole) -> tuple[bool, bool, int, int]:
     end, (shape, _, spec) = getattr(call.edges, role), _type_at(call, role)
     has_split_rows = end.ids is not None and bool(spec[len(end.axes)])
-    return has_split_rows, end.ids is not None, math.prod(shape) if is_static(shape) else 0
+    # A broadcast end has the fewest rows to fetch.
+    ease_of_fetching = 1 + end.constant_axes if _can_be_fetched(call, role) else 0
+    return has_split_rows, end.ids is not None, -ease_of_fetching, math.prod(shape) if is_static(shape) else 0
 
 
 def _axes_that_would_move_a_table(call: EdgeCall, rows_split: Names, gathers_edges: bool) -> list[int]:
