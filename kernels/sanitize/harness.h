@@ -41,9 +41,10 @@ inline Bytes random_numbers(std::mt19937_64& random, int64_t bytes, int64_t elem
 inline std::vector<int32_t> wild_ids(std::mt19937_64& random, int64_t count, int32_t rows) {
   const int32_t limits[] = {INT_MIN, INT_MIN + rows, INT_MAX, rows, -rows - 1, -rows, -1, rows - 1};
   std::vector<int32_t> ids(count);
+  const uint64_t rarity = random() % 3 ? 12 : 1000;  // Some loops take only blocks without a wild id.
   for (int32_t& id : ids) {
     const int32_t wild = random() % 2 ? limits[random() % 8] : static_cast<int32_t>(random());
-    id = random() % 12 == 0 ? wild : random() % 4 ? rows / 2 : random() % rows;
+    id = random() % rarity == 0 ? wild : random() % 4 ? rows / 2 : random() % rows;
   }
   return ids;
 }
@@ -101,8 +102,8 @@ Bytes result_of(const typename Family::Problem& problem, const std::vector<Bytes
 // The result, after checking that all instruction sets and numbers of threads give its bits. One that can
 // hold NaNs names its `dtype`.
 template <typename Family>
-Bytes checked_result(const typename Family::Problem& problem, const std::vector<Bytes>& inputs,
-                     int64_t call, Dtype dtype = Dtype::kBytes) {
+Bytes checked_result(const typename Family::Problem& problem, const std::vector<Bytes>& inputs, int64_t call,
+                     Dtype dtype = Dtype::kBytes) {
   const Bytes expected = result_of<Family>(problem, inputs, InstructionSet::kBaseline, 1);
   const InstructionSet best = best_instruction_set(), middle = std::min(InstructionSet::kAvx2, best);
   require(result_of<Family>(problem, inputs, middle, 3) == expected, "3 threads give the bits of one", call);

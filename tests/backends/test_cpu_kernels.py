@@ -161,6 +161,27 @@ def random_problem(seed):
     )
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 16])
+@pytest.mark.parametrize(
+    ("operation", "dtype"), [("sum", "float32"), ("max", "float32"), ("sum", "bfloat16")]
+)
+def test_blocks_of_good_ids_give_the_bits_of_the_others(operation, dtype, width):
+    """Narrow rows then take a loop of their own, which a negative id rules out."""
+    rng = np.random.default_rng(width)
+    problem = make_problem(
+        operation, dtype, batch=2, rows=300, lookups=40_003, width=width, wrap_negative=True
+    )
+    ids = rng.integers(0, 300, problem.ids_shape, np.int32)
+    ids[:, 5000::9000] = 300
+    table, values = (
+        rng.normal(size=x).astype(jnp.dtype(dtype)) for x in (problem.table_shape, problem.values_shape)
+    )
+    got = run(problem, table, ids, values)
+    assert got.tobytes() == run(problem, table, np.where(ids < 300, ids - 300, ids), values).tobytes()
+    expected = reference(problem, table.astype(np.float64), ids, values.astype(np.float64))
+    np.testing.assert_allclose(got.astype(np.float64), expected, 4 * float(jnp.finfo(dtype).eps), 1e-4)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_problems(seed):
     check(random_problem(seed), seed)
@@ -326,6 +347,11 @@ def test_refusals(operation, dtype, shape, reason):
         ("sum", "bfloat16", {"rows": 10, "lookups": 20}, jax.__version_info__ < (0, 12)),
         ("max", "float32", {"rows": 10, "lookups": 5000, "width": 1}, False),
         ("max", "float32", {"rows": 10, "lookups": 500_000, "width": 1}, True),
+        ("max", "float32", {"rows": 1000, "lookups": 20_000, "width": 8}, False),
+        ("max", "bfloat16", {"rows": 1000, "lookups": 20_000, "width": 8}, True),
+        ("max", "float32", {"rows": 10**6, "lookups": 20_000, "width": 1, "outer": 8}, True),
+        ("sum", "float32", {"rows": 2000, "lookups": 6000, "onto_zeros": True}, False),
+        ("sum", "float32", {"rows": 200, "lookups": 6000, "onto_zeros": True}, True),
         ("set", "float32", {"rows": 10, "lookups": 40}, True),
         ("set", "float32", {"rows": 10, "lookups": 20}, jax.__version_info__ < (0, 12)),
         ("set", "float32", {"rows": 10, "lookups": 1}, False),

@@ -251,7 +251,7 @@ __attribute__((noinline)) void reduce_strip(const Terms& terms, Lists lists, con
     for (int at = 0; at <= K * N; at += kCacheLine) prefetch(coming, at);
     prefetch(coming, last_byte);
     // A full strip has too many operations for the CPU to reach the next rows' loads early by itself.
-    if (K * N >= kCacheLine) __builtin_prefetch(source + entry[kSoon].row * row_bytes + K * N - 1);
+    if (K * N >= kCacheLine) prefetch<Cache::kFirst>(source + entry[kSoon].row * row_bytes + K * N - 1);
     return settled(source + entry->row * row_bytes);
   };
   const auto bytes_of = [&](const uint8_t* row, int k) JGATHER_INLINE {
