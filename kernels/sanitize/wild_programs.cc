@@ -171,6 +171,7 @@ class Author {
   }
 
   static Type result_type(Opcode opcode, Form form, Type type) {
+    if (opcode == Opcode::floor_to_int32) return Type::kInt32;
     if (form == Form::kCast) return Type(int(opcode) - int(Opcode::to_float32));
     return form == Form::kComparison || opcode == Opcode::to_float16 ? Type::kUint32 : type;
   }
