@@ -5,6 +5,16 @@
 #include "turns.h"
 
 namespace jgather::programs {
+namespace {
+
+void run_at_once(Parts& parts, const Threads& threads) {
+  threads.for_each(parts.count(), [&](int64_t part, int64_t thread) {
+    parts.clear(part, 0, 1);
+    parts.run_whole(part, thread);
+  });
+}
+
+}  // namespace
 
 int64_t scratch_bytes(const Program& program) {
   Scratch scratch;
@@ -24,13 +34,9 @@ void run(const Program& program, const void* const* inputs, char* const* outputs
     rounds.run(machine.threads);
   } else {
     if (scratch.measuring()) return;
-    if (parts.share_copies()) return run_in_turns(parts, machine);
-    machine.threads.for_each(parts.count(), [&](int64_t part, int64_t thread) {
-      parts.clear(part, 0, 1);
-      parts.run_whole(part, thread);
-    });
+    parts.share_copies() ? run_in_turns(parts, machine) : run_at_once(parts, machine.threads);
   }
-  parts.merge_all(machine);
+  parts.finish(machine);
 }
 
 }  // namespace jgather::programs

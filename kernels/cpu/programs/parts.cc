@@ -15,6 +15,7 @@ namespace jgather::programs {
 namespace {
 
 constexpr int64_t kSpanBytes = 16 << 10;  // Stays in the first cache while each copy is added.
+constexpr int64_t kFewestHalved = 8;      // Parts, for two chains.
 
 template <typename T>
 void fill_with_extreme(char* table, int64_t count, bool is_lowest) {
@@ -62,11 +63,11 @@ int64_t copy_bytes(const Program& program) {
 }
 
 // A copy for every part spares the threads from waiting for each other.
-int64_t copies_for(const Program& program, int64_t later_parts, int64_t threads) {
+int64_t copies_for(const Program& program, int64_t later_parts, int64_t chains, int64_t threads) {
   constexpr int64_t kNegligibleBytes = 256 << 10;
   const int64_t bytes = copy_bytes(program);
-  return later_parts < 2 * threads || bytes <= kNegligibleBytes / (later_parts + 1) ? later_parts
-                                                                                    : threads + 1;
+  if (later_parts < 2 * threads || bytes <= kNegligibleBytes / (later_parts + 1)) return later_parts;
+  return threads + (threads > chains);  // Threads that share a chain may finish out of turn.
 }
 
 }  // namespace
@@ -92,15 +93,16 @@ Parts::Parts(const Program& program, const void* const* inputs, char* const* out
       blocks_(ceil_div(group_edges_, kBlockEdges)),
       count_(count_for(program)),
       per_group_(count_ / program.groups),
-      copies_(copies_for(program, later_parts(), threads)),
+      per_chain_(program.groups == 1 && count_ >= kFewestHalved && count_ % 2 == 0 ? count_ / 2 : per_group_),
+      copies_(copies_for(program, later_parts(), chains(), threads)),
       copy_of_(count_),
       has_registers_(threads) {
-  for (int64_t part = 0; part < count_; ++part) copy_of_[part] = part - ceil_div(part, per_group_);
+  for (int64_t part = 0; part < count_; ++part) copy_of_[part] = part - ceil_div(part, per_chain_);
   const int64_t most_edges = most_blocks() * kBlockEdges;
   stretch_ = program.record_floats == 0 ? INT64_MAX : stretch_for(most_edges);
   registers_ = scratch.take_slots(threads, program.register_bytes);
   records_ = scratch.take_slots(count_, most_edges / stretch_ * program.record_floats * 4);
-  for (int64_t set = 0; set < program.groups + copies_; ++set) {
+  for (int64_t set = 0; set < chains() + copies_; ++set) {
     for (size_t i = 0; i < program.outputs.size(); ++i) {
       const Output& output = program.outputs[i];
       const bool is_copy =
@@ -117,7 +119,7 @@ int64_t Parts::count_for(const Program& program) {
 }
 
 char* const* Parts::tables_of(int64_t part) const {
-  const int64_t set = needs_copy(part) ? program_.groups + copy_of_[part] : part / per_group_;
+  const int64_t set = needs_copy(part) ? chains() + copy_of_[part] : part / per_chain_;
   return tables_.data() + set * program_.outputs.size();
 }
 
@@ -199,18 +201,25 @@ void Parts::add_back(int64_t part, Range rows) const {
                      rows, tables_of(part));
 }
 
-void Parts::merge_all(const Machine& machine) const {
-  const std::vector<Span> spans = spans_to_merge();
-  machine.threads.for_bytes(spans.size() * kSpanBytes * count_)
-      .for_each(spans.size() * program_.groups, [&](int64_t task, int64_t) {
-        flush_subnormals();
-        const int64_t first = task / spans.size() * per_group_;
-        merge(spans[task % spans.size()], {first + 1, first + per_group_}, false, machine.instructions);
-      });
+void Parts::merge_one(int64_t part, bool clears, InstructionSet instructions) const {
+  for (const Span span : spans_to_merge()) merge(span, part - part % per_chain_, part, clears, instructions);
 }
 
-void Parts::merge_one(int64_t part, bool clears, InstructionSet instructions) const {
-  for (const Span span : spans_to_merge()) merge(span, {part, part + 1}, clears, instructions);
+void Parts::finish(const Machine& machine) const {
+  const std::vector<Span> spans = spans_to_merge();
+  const int64_t tables = share_copies() ? chains() : count_;
+  machine.threads.for_bytes(spans.size() * kSpanBytes * tables)
+      .for_each(spans.size() * program_.groups, [&](int64_t task, int64_t) {
+        flush_subnormals();
+        const Span span = spans[task % spans.size()];
+        const int64_t group = task / spans.size(), first = group * per_group_;
+        for (int64_t head = first; head < first + per_group_; head += per_chain_) {
+          for (int64_t part = head + 1; !share_copies() && part < head + per_chain_; ++part)
+            merge(span, head, part, false, machine.instructions);
+          if (head > first) merge(span, first, head, false, machine.instructions);
+        }
+        if (program_.outputs[span.output].is_rounded) round(span, group);
+      });
 }
 
 std::vector<Parts::Span> Parts::spans_to_merge() const {
@@ -218,32 +227,30 @@ std::vector<Parts::Span> Parts::spans_to_merge() const {
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const Output& output = program_.outputs[i];
     if (output.reduction == Reduction::kNone || (per_group_ == 1 && !output.is_rounded)) continue;
-    for (int64_t offset = 0; offset < output.bytes(); offset += kSpanBytes) spans.push_back({i, offset});
+    for (int64_t offset = 0; offset < output.bytes(); offset += kSpanBytes)
+      spans.push_back({i, offset, std::min(kSpanBytes, output.bytes() - offset)});
   }
   return spans;
 }
 
-void Parts::merge(Span span, Range parts, bool clears, InstructionSet instructions) const {
+void Parts::merge(Span span, int64_t into, int64_t part, bool clears, InstructionSet instructions) const {
   static const char kZeros[kSpanBytes] = {};
   const Output& output = program_.outputs[span.output];
+  char* const copy = tables_of(part)[span.output] + span.offset;
+  // Where edges come in the order of their rows, a part leaves most of its copy as it was.
+  if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, span.bytes) == 0) return;
   const Merge combine = for_instruction_set(
       instructions, [&](auto set) { return find_merge<decltype(set)>(output.reduction, output.type); });
-  const int64_t bytes = std::min(kSpanBytes, output.bytes() - span.offset),
-                count = bytes / bytes_of(output.type);
-  const int64_t group = (parts.end - 1) / per_group_;
-  char* const merged = tables_of(group * per_group_)[span.output] + span.offset;
-  for (int64_t part = parts.begin; part < parts.end; ++part) {
-    char* const copy = tables_of(part)[span.output] + span.offset;
-    // Where edges come in the order of their rows, a part leaves most of its copy as it was.
-    if (output.reduction == Reduction::kSum && std::memcmp(copy, kZeros, bytes) == 0) continue;
-    combine(merged, copy, count);
-    if (clears) fill_with_identity(output, copy, {0, count});
-  }
-  if (output.is_rounded && parts.end % per_group_ == 0) {
-    std::copy_n(reinterpret_cast<double*>(merged), count,
-                reinterpret_cast<float*>(outputs_[span.output] + group * output.given_table_bytes() +
-                                         span.offset / 2));
-  }
+  const int64_t count = span.bytes / bytes_of(output.type);
+  combine(tables_of(into)[span.output] + span.offset, copy, count);
+  if (clears) fill_with_identity(output, copy, {0, count});
+}
+
+void Parts::round(Span span, int64_t group) const {
+  const char* const sums = tables_of(group * per_group_)[span.output] + span.offset;
+  char* const table = outputs_[span.output] + group * program_.outputs[span.output].given_table_bytes();
+  std::copy_n(reinterpret_cast<const double*>(sums), span.bytes / sizeof(double),
+              reinterpret_cast<float*>(table + span.offset / 2));
 }
 
 }  // namespace jgather::programs

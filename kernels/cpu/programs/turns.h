@@ -1,6 +1,6 @@
 // Runs a program on far fewer threads than it has parts, so that a few copies of the outputs serve them all.
 //
-// The parts start in order, and each is merged as soon as those before it are. That frees its copy.
+// A chain's parts start in order, and each is merged as soon as those before it are. That frees its copy.
 #pragma once
 
 #include "parts.h"
