@@ -72,6 +72,19 @@ JGATHER_INLINE inline auto cast(V x) {
   }
 }
 
+template <typename V>
+JGATHER_INLINE inline auto cell_of(V x) {
+#ifdef __AVX512F__
+  if constexpr (kIsSingle<V>) {
+    using Result = Lanes<int32_t, kCount<V>>;
+    const __mmask16 is_number = _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q);
+    const Result cell = (Result)_mm512_maskz_cvt_roundps_epi32(is_number, x, kDown | _MM_FROUND_NO_EXC);
+    return x >= 0x1p31f ? splat<Result>(INT32_MAX) : cell;
+  }
+#endif
+  return cast<int32_t>(rounded<kDown>(x));
+}
+
 // The bits of a float16 are in the low half of a lane.
 template <typename V>
 JGATHER_INLINE inline V widen_half(V lanes) {
@@ -206,7 +219,7 @@ JGATHER_FORMULA(select_le, kCheap, (V a, V b, V c, V d), a <= b ? c : d)
 JGATHER_FORMULA(add_and, kCheap, (V a, V b, V c), (a + b) & c)
 JGATHER_FORMULA(xor_and, kCheap, (V a, V b, V c), (a ^ b) & c)
 JGATHER_FORMULA(and_mul, kCheap, (V a, V b, V c), (a & b) * c)
-JGATHER_FORMULA(floor_to_int32, kCheap, (V a), cast<int32_t>(rounded<kDown>(a)))
+JGATHER_FORMULA(floor_to_int32, kCheap, (V a), cell_of(a))
 JGATHER_FORMULA(fraction, kCheap, (V a), a - rounded<kDown>(a))
 JGATHER_FORMULA(rem_nearest_by, kCheap, (V a, V b, V reciprocal), a - b * rounded<kToEven>(a * reciprocal))
 JGATHER_FORMULA(rem_floor_by, kCheap, (V a, V b, V reciprocal), a - b * rounded<kDown>(a * reciprocal))

@@ -118,12 +118,25 @@ JGATHER_INLINE inline void write_lanes(const Columns<T, kColumns>& columns, RowO
   }
 }
 
+// One load brings two starts, since the loads are what such a loop waits for.
+JGATHER_INLINE inline void add_numbers(float* table, const uint32_t* starts, const float* terms) {
+#pragma GCC unroll 4
+  for (int lane = 0; lane < kBlockEdges; lane += 2) {
+    const uint64_t both = read<uint64_t>(starts + lane);
+    table[uint32_t(both)] += terms[lane];
+    table[both >> 32] += terms[lane + 1];
+  }
+}
+
 template <Reduction kReduction, typename T, int kColumns>
 JGATHER_INLINE inline void scatter_lanes(const Columns<T, kColumns>& columns, const uint32_t* ids) {
   if constexpr (kColumns <= 2 && std::is_same_v<T, float>) {
     // Beside so few columns, it takes long to test and scale each id by itself.
     alignas(64) uint32_t room[kBlockEdges];
     if (const uint32_t* const starts = columns.find_starts(ids, room)) {
+      if constexpr (kColumns == 1 && kReduction == Reduction::kSum) {
+        if (!columns.negates) return add_numbers(columns.table, starts, columns.from[0]);
+      }
       return write_lanes<kReduction>(columns,
                                      [&](int lane) JGATHER_INLINE { return columns.table + starts[lane]; });
     }
