@@ -155,12 +155,6 @@ template <int kColumns, int kRead, bool kHasIds>
 JGATHER_INLINE inline void transpose_rows(const Access& access, const Block& block, Rows& starts) {
   constexpr int kAtOnce = kColumns < 4 ? kColumns : 4;
   const float* const table = first_column<float>(access, block);
-#ifdef __AVX2__
-  if (kHasIds && kColumns == 2 && access.width == 2 && !access.is_far) {
-    return blend_rows<2, 2>(table, starts.numbers, register_at<float>(block, access.column_registers[0]),
-                            register_at<float>(block, access.column_registers[1]));
-  }
-#endif
   starts.turn_into_offsets(access.width);
   const int64_t width = access.width;
   char* const registers = block.registers;
@@ -205,6 +199,17 @@ void read_tiles(const Step& step, const Block& block) {
                                     to(0), to(1), to(kColumns - 1));
     }
   }
+#ifdef __AVX2__
+  if constexpr (kHasIds && kColumns <= 2) {
+    // Good ids of whole rows are used as they are. A result may take their register, lane by lane.
+    const uint32_t* const ids = register_at<uint32_t>(block, step.operands[0]);
+    if (access.width == kColumns && !access.is_far && are_below(ids, access.rows)) {
+      return blend_rows<kColumns, kColumns>(first_column<float>(access, block), ids,
+                                            register_at<float>(block, access.column_registers[0]),
+                                            register_at<float>(block, access.column_registers[kColumns - 1]));
+    }
+  }
+#endif
   Rows rows(step, block, kHasIds);
   if constexpr (kColumns == 3) {
     // Four elements are quicker to read than three, and only the last row may lack a fourth.

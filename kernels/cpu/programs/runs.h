@@ -6,6 +6,15 @@
 namespace jgather::programs {
 namespace {
 
+// Whether all of a block's ids are.
+JGATHER_INLINE inline bool are_below(const uint32_t* ids, uint32_t rows) {
+  using V = Lanes<uint32_t, kLanes<uint32_t>>;
+  V greatest{};
+  for (int lane = 0; lane < kBlockEdges; lane += kCount<V>)
+    greatest = combine<Reduction::kMax>(greatest, read<V>(ids + lane));
+  return lane_bits(greatest >= rows) == 0;
+}
+
 // A block's ids, and its runs: the stretches of lanes with one id.
 class Runs {
  public:

@@ -35,10 +35,7 @@ struct Columns {
   // table.
   JGATHER_INLINE const uint32_t* find_starts(const uint32_t* ids, uint32_t* room) const {
     using V = Lanes<uint32_t, kLanes<uint32_t>>;
-    V greatest{};
-    for (int lane = 0; lane < kBlockEdges; lane += kCount<V>)
-      greatest = combine<Reduction::kMax>(greatest, read<V>(ids + lane));
-    if (lane_bits(greatest >= rows) != 0 || rows * width > UINT32_MAX) return nullptr;
+    if (!are_below(ids, rows) || rows * width > UINT32_MAX) return nullptr;
     if (width == 1) return ids;
     for (int lane = 0; lane < kBlockEdges; lane += kCount<V>)
       write(room + lane, read<V>(ids + lane) * uint32_t(width));
