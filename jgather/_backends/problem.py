@@ -35,7 +35,8 @@ class Problem:
     # These steer the choice of a method, and never change what it must compute.
     reads_scalar_fill: bool = False  # A gather whose ids may be bad, and that has one fill value.
     has_many_fills: bool = False  # A gather whose fill value is an array, which takes a kernel a second pass.
-    stands_alone: bool = False  # As in `Plan`.
+    stands_alone: bool = False  # As in `Plan`, as is the next.
+    sums_cotangents: bool = False
 
     @property
     def table_shape(self) -> tuple[int, int, int, int]:

@@ -46,6 +46,7 @@ class Plan:
     # Said by a caller that sees the whole program, and affects only speed: the result is stored as it is, and
     # no operand may be overwritten. Otherwise the back ends allow for loops, fusion and updates in place.
     stands_alone: bool = False
+    sums_cotangents: bool = False  # For speed alone too: a scatter's values have only just been computed.
 
     def for_bookkeeping(self) -> "Plan":
         """For side work such as counting, where the lack of a kernel is no error."""

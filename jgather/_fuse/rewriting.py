@@ -15,7 +15,7 @@ from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph, simplified
 from jgather._fuse.inlining import OWN_CALL, Inliner, copy_body
 from jgather._fuse.values import Values
-from jgather._jaxpr.walking import Atom, variables
+from jgather._jaxpr.walking import Atom, descendants, variables
 from jgather._primitives.compiling import x64_for
 
 
@@ -118,7 +118,9 @@ def _why_not(record: Record, rewrite: Rewrite, lost: Container[Bet]) -> str | No
         return reason
     graph, result = record.graph, rewrite.steps[0].results[0]
     own = graph.only_for(result, rewrite.counted)
-    rows = [x.outvars[0] for x in rewrite.lookups if x.primitive.name == "gather" and x not in own]
+    shared = [eqn for eqn in rewrite.counted if eqn not in own]
+    looked_up = [eqn.outvars[0] for eqn in shared if eqn in rewrite.lookups]
+    rows = [*looked_up, *descendants(shared, looked_up)]
     if rows and cost.gains(cost.on_xla(graph, own), rewrite.after):
         if (bet := (rows[0], rewrite.became)) in lost:
             return "it gains nothing, since the rest of the program needs the rows"

@@ -35,6 +35,18 @@ def test_a_kernel_copies_rows_only_in_an_eager_call(lookups, width, uses_kernel,
     assert not kernels_in(lambda x, i: jgather.gather(x, i, mode="fill", fill_value=7), table, ids)
 
 
+@pytest.mark.parametrize(("lookups", "threads"), [(20_000, 1), (200_000, None)])
+def test_a_brief_gradient_stays_on_the_core_that_made_its_values(lookups, threads, monkeypatch):
+    asked, call = [], calling.call
+    monkeypatch.setattr(
+        calling, "call", lambda *args: asked.append(args[1].get("max_threads")) or call(*args)
+    )
+    table, ids = np.ones((97, 8), np.float32), np.arange(lookups) % 97
+    gradient = jax.jit(jax.grad(lambda x, ids: (jgather.gather(x, ids) ** 2).sum() / 2))(table, ids)
+    assert_array_equal(gradient, np.bincount(ids)[:, None] * table)
+    assert asked == [threads]
+
+
 def test_a_small_bag_takes_the_kernel_only_in_an_eager_call(called):
     table, ids = jnp.ones((51, 64)), np.zeros((4, 8), int)
     assert not kernels_in(jgather.gather_reduce, table, ids)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jgather
+from benchmarks.cliffs import fused
 from jgather._fuse import lowering
 from jgather._jaxpr import walking
 from tests.fuse.comparing import assert_same, fates, graph, propagate
@@ -79,6 +80,37 @@ def test_a_kernel_does_not_read_rows_again_that_are_stored_anyway():
     kernels = lambda keeps_rows: jgather.explain(functools.partial(pooled, keeps_rows=keeps_rows), *args)
     assert "edge sum, on native" in str(kernels(False))
     assert "the rest of the program needs the rows" in str(kernels(True))
+
+
+def test_a_product_does_not_move_from_joined_rows_that_a_gradient_stores_anyway():
+    recipe = fused.Recipe(
+        0,
+        6421,
+        32,
+        13_120,
+        8,
+        "float32",
+        False,
+        "parameter",
+        ("pair layer", "mask"),
+        "stored",
+        "gradient",
+        True,
+        False,
+    )
+    args = *fused.arguments(recipe), np.float32(0.5)
+    ours, plain = (
+        temporary_bytes(fused.program(recipe, wrap), *args) for wrap in (jgather.fuse, lambda f: f)
+    )
+    assert ours <= 1.01 * plain
+
+
+def test_the_norm_of_widened_rows_that_are_read_anyway_is_left_to_xla():
+    def f(x, _, senders, receivers):
+        rows = x.astype(jnp.bfloat16)[senders]
+        return jnp.sort(rows / (rows**2).sum(1, keepdims=True))
+
+    assert "-> edge dot" not in str(jgather.explain(f, *graph(186, 23_000, 64)))
 
 
 def test_a_small_program_keeps_its_costly_values_for_the_gradient():

@@ -141,7 +141,7 @@ def _loaded() -> ctypes.CDLL:
 
 
 def _packed(handler: str, fields: Fields) -> np.ndarray:
-    fields = fields | {"max_threads": usable_cores()}
+    fields = {"max_threads": usable_cores()} | fields
     return np.array([fields[name] for name in field_names(handler)], np.int64)
 
 

@@ -22,6 +22,7 @@ _MOST_ELEMENTS_IN_A_COMPILED_LOOP = 2**12
 _XLA_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)
 _XLA_COMPILES_LOOPS_OF_SCATTERS = jax.__version_info__ >= (0, 12)
 _SMALL_TABLE = 2**18
+_NEAR_BYTES = 2**21  # About what one core's cache holds.
 _ELEMENTS_THAT_REPAY_THREADS = 2**18
 _GATHERS_TO_REPAY_WIDENING = 32  # Each of them costs a kernel the fusion with its neighbours.
 
@@ -97,7 +98,18 @@ def run(problem: Problem, table: jax.Array, ids: jax.Array, values: jax.Array) -
     shape = problem.values_shape if problem.operation == "gather" else table.shape
     start, result = _start(problem), jax.ShapeDtypeStruct(shape, problem.table_dtype)
     operands = (ids, values) if start == "zeros" else (ids, values, table)
-    return calling.call(calling.PAIR, fields(problem), operands, result, start == "in place")
+    threads = {"max_threads": 1} if _stays_on_one_core(problem) else {}
+    return calling.call(calling.PAIR, fields(problem) | threads, operands, result, start == "in place")
+
+
+def _stays_on_one_core(problem: Problem) -> bool:
+    """Values that XLA has just written cost more to share between cores than to add."""
+    if problem.operation != "sum" or problem.stands_alone or problem.outer > 1 or problem.per_column:
+        return False
+    values, table = math.prod(problem.values_shape), math.prod(problem.table_shape)
+    is_near = (values + table) * problem.values_dtype.itemsize <= _NEAR_BYTES
+    # Where the values may be older, only half precision is quicker than XLA even on one thread.
+    return is_near and (problem.sums_cotangents or is_half(problem.values_dtype))
 
 
 def _copies_faster(problem: Problem) -> bool:

@@ -1,6 +1,7 @@
 """Forward and reverse derivatives of the pair, written with the pair, so that they nest to any order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -52,7 +53,8 @@ def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, fill: Any, *, 
         return [None, None, None]
     table_bar = fill_bar = None
     if ad.is_undefined_primal(table):
-        table_bar = sum_onto_zeros(_cotangent_type(table, cotangent), ids, cotangent, plan)
+        like = _cotangent_type(table, cotangent)
+        table_bar = sum_onto_zeros(like, ids, cotangent, replace(plan, sums_cotangents=True))
     if ad.is_undefined_primal(fill):
         shape, dtype = fill.aval.shape, cotangent.dtype
         was_read = in_range(ids, Layout(_type(table).shape, ids.shape, plan.axis).sizes, plan)
