@@ -184,9 +184,7 @@ def _fused_remainder(nodes: dict[int, Node], uses: collections.Counter[int], nod
             if quotient == Node("div", node.type, (a, b)):
                 fused = Node(name, node.type, (a, b))
                 uses.subtract((a, b))
-            elif (
-                quotient.name == "mul" and quotient.operands[0] == a
-            ):  # A constant divides as its reciprocal.
+            elif quotient.name == "mul" and quotient.operands[0] == a:  # By a constant's reciprocal.
                 fused = Node(f"{name}_by", node.type, (a, b, quotient.operands[1]))
                 uses[a] -= 1
             else:

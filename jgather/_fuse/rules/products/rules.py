@@ -121,10 +121,9 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     if updates:
         after += Cost(cost.update((size(x.target.axes), size(x.axes)) for x in updates if x.target))
     if len(lookups) == 1 and any(len(route.lookups) == 2 for _, route in _routes(first)):
+        # A norm of rows that are read anyway costs XLA next to nothing, in any dtype.
         own = graph.only_for(result, eqns)
-        if (
-            lookups[0] not in own
-        ):  # A norm of rows that are read anyway costs XLA next to nothing, in any dtype.
+        if lookups[0] not in own:
             eqns = [eqn for eqn in own if eqn.primitive.name != "convert_element_type"]
     is_plain = not any(_routes(reduction) for _, reduction in match.reductions)
     # It becomes more exact. An update around it need not join in, unless that gains.
