@@ -92,6 +92,8 @@ def apply(
     rules are tried once more without it.
     """
     record = _tried(rules, Record(setting, fresh_graph()), set(), numbered)
+    if setting.why_no_kernels:  # More rows stay then, and moving a product still spares its other arrays.
+        return record
     graph = record.graph
     stay = lambda rows: any(x in graph.users and cost.is_written(graph, x) for x in rows)  # noqa: E731
     lost = {bet for bet, rows in record.bets.items() if stay(rows)}
