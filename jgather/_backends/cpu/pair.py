@@ -165,6 +165,7 @@ def _has_rare_lookups(problem: Problem) -> bool:
         is_brief = (
             math.prod(problem.values_shape) <= _BRIEF_SUM and problem.rows * row_bytes >= _SHARED_ADDITION
         )
+        is_brief &= problem.values_dtype == problem.table_dtype  # XLA would store a wider copy.
         rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_BRIEF if is_brief else _ROWS_PER_RARE_LOOKUP_IF_SMALL
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
     rows_per_lookup *= 1 if problem.outer == 1 else 4
