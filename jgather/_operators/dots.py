@@ -11,12 +11,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jgather._base import arguments, dtypes, sharding
-from jgather._base.canonical import Backend, Plan, Shape
+from jgather._base.canonical import Backend, Plan, Shape, is_static
 from jgather._base.sharding import ArrayType, OutSharding
 from jgather._operators import lookup
 from jgather._operators.eager import compiled_when_eager
 from jgather._operators.indices.parsing import IndexLike, as_indices
 from jgather._operators.indices.policy import Mode, Policy
+from jgather._primitives import pair
 from jgather._primitives.edges import Edges, End, edge_dot
 
 _NAME = "gather_dot"
@@ -119,6 +120,12 @@ def _dot(
 ) -> jax.Array:
     with sharding.on_one_mesh(a, b, a_end.ids, b_end.ids) as (a, b, a_ids, b_ids):
         a_end, b_end = replace(a_end, ids=a_ids), replace(b_end, ids=b_ids)
+        # A pair's rows must meet on one device, and a table that is split by rows never moves.
+        a_is_split, b_is_split = (bool(sharding.spec_of(x)[0]) for x in (a, b))
+        if b_is_split and (a_is_split or _has_more_rows_than_lookups(a, a_end)):
+            a, a_end = _looked_up_everywhere(a, a_end, plan)
+        elif a_is_split and _has_more_rows_than_lookups(b, b_end):
+            b, b_end = _looked_up_everywhere(b, b_end, plan)
         a, b = (lookup.spread(x, (x.shape[0], *row)) for x in (a, b))
         a_end, b_end = (_broadcast_end(end, shape) for end in (a_end, b_end))
         whole_edges, whole_heads = ((),) * len(shape), ((),) * (len(row) - 1)
@@ -146,3 +153,17 @@ def _dot(
 def _broadcast_end(end: End, shape: Shape) -> End:
     varying = (axis for axis, length in enumerate(reversed(end.ids.shape)) if length != 1)
     return replace(end, ids=jnp.broadcast_to(end.ids, shape), constant_axes=next(varying, len(shape)))
+
+
+def _has_more_rows_than_lookups(table: jax.Array, end: End) -> bool:
+    return is_static((*table.shape, *end.ids.shape)) and len(table) > end.ids.size
+
+
+def _looked_up_everywhere(table: jax.Array, end: End, plan: Plan) -> tuple[jax.Array, End]:
+    """A table of only the rows that are looked up, whole on every device, and the end that reads it."""
+    ids, rows = sharding.whole(end.ids), table.shape[0]
+    tuples = jnp.expand_dims(ids.ravel(), range(1, table.ndim + 1))
+    places = jax.lax.iota(ids.dtype, ids.size).reshape(ids.shape)
+    renumbered = replace(end, ids=ids).renumbered(rows, places)
+    looked_up = pair.gather(table, tuples, replace(plan, in_bounds=True))
+    return looked_up, replace(renumbered, ids=sharding.reshard_like(renumbered.ids, end.ids))

@@ -85,13 +85,20 @@ def test_meshes(kind, a_spec, b_spec):
         assert [jax.typeof(x) for x in gradients] == [jax.typeof(x) for x in arrays[::2]]
 
 
+def test_stacks_of_tables_that_are_split_by_rows_do_not_move_under_vmap():
+    mesh = make_mesh(AxisType.Explicit)
+    tables = jax.device_put(np.ones((3, 4096, 32), np.float32), NamedSharding(mesh, P(None, "y")))
+    ids = jax.device_put(np.arange(3 * 64, dtype=np.int32).reshape(3, 64), NamedSharding(mesh, P()))
+    assert 0 < max(collective_sizes(jax.vmap(gather_dot), tables, ids, tables, ids)) <= ids.size * 32
+
+
 @pytest.mark.parametrize("b_spec", [P("y"), P("x")], ids=str)
 def test_tables_that_are_split_by_rows_never_move(b_spec):
     operands = make_dots(np.random.default_rng(0), row=(32,), rows=(4096, 8192))
     _, *arrays = placed(AxisType.Explicit, operands, P("y"), b_spec)
     step = lambda *xs: training_step(operands[0], *xs, mode=None, backend="native")
     assert "jgather_cpu_edges" in kernels_in(step, *arrays)
-    assert 0 < max(collective_sizes(step, *arrays)) <= 2 * 4 * 6 * 32  # The rows at both ends.
+    assert 0 < max(collective_sizes(step, *arrays)) <= 4 * 6 * 32
 
 
 def added_to(start, x, weights, senders, receivers, backend):
