@@ -92,8 +92,6 @@ def apply(
     rules are tried once more without it.
     """
     record = _tried(rules, Record(setting, fresh_graph()), set(), numbered)
-    if setting.why_no_kernels:  # More rows stay then, and moving a product still spares its other arrays.
-        return record
     graph = record.graph
     stay = lambda rows: any(x in graph.users and cost.is_written(graph, x) for x in rows)  # noqa: E731
     lost = {bet for bet, rows in record.bets.items() if stay(rows)}
@@ -116,7 +114,9 @@ def _tried(rules: Sequence[Rule], record: Record, lost: Container[Bet], numbered
 def _why_not(record: Record, rewrite: Rewrite, lost: Container[Bet]) -> str | None:
     if rewrite.is_needed:
         return None
-    if (reason := cost.gains(rewrite.before, rewrite.after)) or not rewrite.counted:
+    reason = cost.gains(rewrite.before, rewrite.after)
+    # Without kernels more rows stay, and moving a product still spares its other arrays.
+    if reason or not rewrite.counted or record.setting.why_no_kernels:
         return reason
     graph, result = record.graph, rewrite.steps[0].results[0]
     own = graph.only_for(result, rewrite.counted)

@@ -163,9 +163,10 @@ def _has_rare_lookups(problem: Problem) -> bool:
         id_bytes = _BYTES_PER_FLOAT16_ID if problem.width == 1 or problem.width >= _VECTORISED_WIDTH else 0
     elif problem.outer == 1 and row_bytes >= 64 and problem.rows * row_bytes < _HUGE_PAGES_FROM:
         is_brief = (
-            math.prod(problem.values_shape) <= _BRIEF_SUM and problem.rows * row_bytes >= _SHARED_ADDITION
+            math.prod(problem.values_shape) <= _BRIEF_SUM
+            and problem.rows * row_bytes >= _SHARED_ADDITION
+            and problem.values_dtype == problem.table_dtype  # Or else XLA would store a wider copy.
         )
-        is_brief &= problem.values_dtype == problem.table_dtype  # XLA would store a wider copy.
         rows_per_lookup = _ROWS_PER_RARE_LOOKUP_IF_BRIEF if is_brief else _ROWS_PER_RARE_LOOKUP_IF_SMALL
     # XLA transposes the table to scatter along an inner axis, so there the lookups must be rarer still.
     rows_per_lookup *= 1 if problem.outer == 1 else 4
