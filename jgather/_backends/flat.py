@@ -37,7 +37,7 @@ def describe(
         reads_scalar_fill=combine is None and not plan.in_bounds and values.ndim == 0,
         has_many_fills=combine is None and values.ndim > 0,
         stands_alone=plan.stands_alone,
-        sums_cotangents=plan.sums_cotangents,
+        purpose=plan.purpose,
     )
 
 

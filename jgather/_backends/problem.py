@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from jgather._base.canonical import Purpose
+
 Combine = Literal["sum", "set", "prod", "max", "min"]
 
 
@@ -36,7 +38,7 @@ class Problem:
     reads_scalar_fill: bool = False  # A gather whose ids may be bad, and that has one fill value.
     has_many_fills: bool = False  # A gather whose fill value is an array, which takes a kernel a second pass.
     stands_alone: bool = False  # As in `Plan`, as is the next.
-    sums_cotangents: bool = False
+    purpose: Purpose = "result"
 
     @property
     def table_shape(self) -> tuple[int, int, int, int]:

@@ -22,6 +22,8 @@ from jgather._base.limits import MAX_COUNT
 
 Shape = tuple[Any, ...]  # Lengths are ints, or symbolic under `jax.export`.
 Backend = Literal["auto", "xla", "native"]
+# A gradient's values have only just been computed. A sum that is a step, as of a mean, is added to no other.
+Purpose = Literal["result", "gradient", "step"]
 
 
 class MayWrap(Protocol):
@@ -41,16 +43,17 @@ class Plan:
     in_bounds: bool = False  # Promises that no id is out of range, so that a read needs no mask.
     deterministic: bool = False
     backend: Backend = "auto"
-    are_distinct: bool = False  # Promises that no id repeats, so that "set" need not look for the last.
+    # Promises that no id repeats, or that their values are equal, so that "set" need not look for the last.
+    repeats: Literal["any", "equal", "none"] = "any"
     is_checked: bool = False  # The ids were known and good, so only padding is out of range.
     # Said by a caller that sees the whole program, and affects only speed: the result is stored as it is, and
     # no operand may be overwritten. Otherwise the back ends allow for loops, fusion and updates in place.
     stands_alone: bool = False
-    sums_cotangents: bool = False  # For speed alone too: a scatter's values have only just been computed.
+    purpose: Purpose = "result"  # Of a sum, and for speed alone too.
 
     def for_bookkeeping(self) -> "Plan":
         """For side work such as counting, where the lack of a kernel is no error."""
-        return replace(self, backend="xla" if self.backend == "xla" else "auto")
+        return replace(self, backend="xla" if self.backend == "xla" else "auto", purpose="step")
 
 
 @dataclass(frozen=True)

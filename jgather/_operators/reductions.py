@@ -38,8 +38,10 @@ def reduce_into(
     takes_part = jnp.asarray(True)
     if not include_self:
         takes_part, neutral = counts(table, ids, plan) == 0, identity(reduce, table.dtype)
-        if has_few_lookups(layout, passes=2):
-            table = pair.scatter(table, ids, sharding.full_like(values, neutral, table.dtype), plan, "set")
+        # For single numbers, a count takes as many steps as the stores, and repeats must wait for each other.
+        if has_few_lookups(layout, passes=2) or layout.slots_shape == table.shape:
+            neutrals = sharding.full_like(values, neutral, table.dtype)
+            table = pair.scatter(table, ids, neutrals, dataclasses.replace(plan, repeats="equal"), "set")
         else:
             table = sharding.select(takes_part, table, neutral)
     return combine_into(table, ids, values, takes_part, plan, reduce)
@@ -84,7 +86,8 @@ def repeats(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
 
 def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, include_self: bool) -> jax.Array:
     def add_up(start: jax.Array, terms: jax.Array) -> jax.Array:
-        return (pair.scatter if include_self else pair.sum_onto_zeros)(start, ids, terms, plan)
+        scatter = pair.scatter if include_self else pair.sum_onto_zeros
+        return scatter(start, ids, terms, dataclasses.replace(plan, purpose="step"))
 
     hits = counts(table, ids, plan)
     divisors = jnp.maximum(hits + int(include_self), 1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgather._base import sharding
-from jgather._base.canonical import Layout, Plan, Shape, in_range, positions
+from jgather._base.canonical import Layout, Plan, Purpose, Shape, in_range, positions
 from jgather._base.dtypes import accumulator, identity
 from jgather._operators import reductions
 from jgather._primitives import pair
@@ -34,15 +34,15 @@ class Segments:
         row_spec = sharding.spec_of(values)[values.ndim + 1 - len(self.shape) :]
         return sharding.reshard(jnp.full(self.shape, fill, dtype), [(), *row_spec], sharding.mesh_of(values))
 
-    def sum(self, values: jax.Array, dtype: Any) -> jax.Array:
-        layout = Layout(self.shape, self.ids.shape, 0)
+    def sum(self, values: jax.Array, dtype: Any, purpose: Purpose = "step") -> jax.Array:
+        layout, plan = Layout(self.shape, self.ids.shape, 0), dataclasses.replace(self.plan, purpose=purpose)
         size, count = self._buckets(math.prod(layout.lookups_shape))
         if count == 1 or layout.is_empty or not jnp.issubdtype(dtype, jnp.inexact):
-            return pair.sum_onto_zeros(self.table(values, 0, dtype), self.ids, values, self.plan)
+            return pair.sum_onto_zeros(self.table(values, 0, dtype), self.ids, values, plan)
         buckets = (positions(layout) // jnp.asarray(size, jnp.int32))[..., None].astype(self.ids.dtype)
         ids = jnp.concatenate([sharding.reshard_like(buckets, self.ids), self.ids], axis=-1)
         zeros = jax.lax.broadcast(self.table(values, 0, accumulator(dtype)), (count,))
-        return pair.sum_onto_zeros(zeros, ids, values, self.plan).sum(0).astype(dtype)
+        return pair.sum_onto_zeros(zeros, ids, values, plan).sum(0).astype(dtype)
 
     def _buckets(self, rows: Any) -> tuple[Any, Any]:
         """Their size and their number."""
@@ -63,7 +63,7 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
         dtype = dtype if is_inexact else jnp.result_type(float)
         return _of_scores(kind, values.astype(accumulator(dtype)), segments, dtype)
     if kind == "sum":
-        return segments.sum(values, dtype)
+        return segments.sum(values, dtype, "result")
     if kind == "mean" and is_inexact:
         sums = segments.sum(values, accumulator(dtype))
         divisors = jnp.maximum(reductions.counts(sums, segments.ids, segments.plan), 1)

@@ -63,7 +63,8 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
         if not problem.stands_alone:
             return None if _xla_widens_a_large_table(problem) else "XLA fuses a gather with its neighbours"
         return None if _copies_faster(problem) else "XLA copies such few or narrow rows as quickly"
-    if problem.onto_zeros and not problem.stands_alone and _has_rare_lookups(problem):
+    may_be_a_term = problem.onto_zeros and not problem.stands_alone and problem.purpose != "step"
+    if may_be_a_term and _has_rare_lookups(problem):
         return "with few lookups beside the rows, XLA adds in place to the other terms of a gradient"
     if reason := why_spare_a_call(problem):
         return reason
@@ -109,7 +110,7 @@ def _stays_on_one_core(problem: Problem) -> bool:
     values, table = math.prod(problem.values_shape), math.prod(problem.table_shape)
     is_near = (values + table) * problem.values_dtype.itemsize <= _NEAR_BYTES
     # Where the values may be older, only half precision is quicker than XLA even on one thread.
-    return is_near and (problem.sums_cotangents or is_half(problem.values_dtype))
+    return is_near and (problem.purpose == "gradient" or is_half(problem.values_dtype))
 
 
 def _copies_faster(problem: Problem) -> bool:

@@ -36,8 +36,8 @@ def scatter(
     uses_atomics = site.platform != "cpu"
     ids = count_from_start(ids, layout.sizes, plan)
     is_single = layout.is_static and math.prod(layout.lookups_shape) == 1
-    if combine == "set" and (plan.are_distinct or is_single):
-        return indexing.scatter(table, ids, values, plan.axis, "set", unique=True)
+    if combine == "set" and (plan.repeats != "any" or is_single):
+        return indexing.scatter(table, ids, values, plan.axis, "set", unique=plan.repeats != "equal")
     if combine == "set":
         return _set(table, ids, values, layout, may_regroup)
     if table.dtype == jnp.bool_:

@@ -54,7 +54,7 @@ def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, fill: Any, *, 
     table_bar = fill_bar = None
     if ad.is_undefined_primal(table):
         like = _cotangent_type(table, cotangent)
-        table_bar = sum_onto_zeros(like, ids, cotangent, replace(plan, sums_cotangents=True))
+        table_bar = sum_onto_zeros(like, ids, cotangent, replace(plan, purpose="gradient"))
     if ad.is_undefined_primal(fill):
         shape, dtype = fill.aval.shape, cotangent.dtype
         was_read = in_range(ids, Layout(_type(table).shape, ids.shape, plan.axis).sizes, plan)
@@ -88,7 +88,7 @@ def _scatter_transpose(
         table_bar = cotangent
         if combine == "set":
             zeros = sharding.full_like(_type(values), 0, cotangent.dtype)
-            table_bar = scatter(cotangent, ids, zeros, plan, "set")
+            table_bar = scatter(cotangent, ids, zeros, replace(plan, repeats="equal"), "set")
     if ad.is_undefined_primal(values):
         values_bar = gather(cotangent, ids, plan).astype(_cotangent_type(values, cotangent).dtype)
         if combine == "set":

@@ -79,7 +79,7 @@ def picks_of(terms: Terms, lookups: int) -> jax.Array:
 
 
 def _scatter(table: jax.Array, slots: Slots, values: jax.Array, combine: Combine) -> jax.Array:
-    plan = replace(_plan(slots), are_distinct=combine == "set")
+    plan = replace(_plan(slots), repeats="none" if combine == "set" else "any")
     with sharding.on_one_mesh(slots.ids, table, values) as (ids, table, values):
         return pair.scatter(table, _tuples(table, replace(slots, ids=ids)), values, plan, combine)
 

@@ -72,9 +72,22 @@ struct Overwrite : Reducer {
   }
 };
 
-template <typename Op, int N, typename W>
-JGATHER_INLINE inline void combine_into(W* to, Vector<W, N> term) {
-  store<N>(to, Op::combine(load<N>(to), Op::admit(term)));
+// `is_kept` is 0 or -1.
+template <typename Op, typename V>
+JGATHER_INLINE inline V or_identity(V term, int32_t is_kept) {
+  using Bits = decltype(term == term);
+  using Element = std::remove_reference_t<decltype(V{}[0])>;
+  const Bits identity = (Bits)(static_cast<Element>(Op::kIdentity) - V{});  // Adding 0 would lose a -0.
+  return (V)((((Bits)term ^ identity) & is_kept) ^ identity);
+}
+
+template <typename Op, int N, typename T>
+JGATHER_INLINE inline void combine_into(T* to, Vector<Wide<T>, N> term) {
+  if constexpr (N == 1 && std::is_integral_v<T> && std::is_same_v<Op, Sum>) {
+    *to += term[0];  // A count that repeats waits far less for a plain register than for a vector.
+  } else {
+    store<N>(to, Op::combine(load<N>(to), Op::admit(term)));
+  }
 }
 
 }  // namespace

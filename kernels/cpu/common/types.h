@@ -40,6 +40,9 @@ constexpr int64_t kCacheLine = 64;
 // A tile of this size stays in a core's own cache while values stream past it.
 constexpr int64_t kTileBytes = 64 << 10;
 
+// About what a core's own cache holds. Rows of anything larger are worth prefetching.
+constexpr int64_t kCoreCacheBytes = 1 << 20;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Of a positive number.

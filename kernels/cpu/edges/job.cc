@@ -29,6 +29,7 @@ struct Constants {
 };
 
 Terms terms_of(const EdgeProblem& problem, const Buffers& buffers) {
+  const int64_t wide_row_bytes = problem.width() * bytes_of(problem.wide_dtype());
   return {buffers.inputs[kSource],
           buffers.inputs[kTarget],
           problem.has_weights ? buffers.inputs[kWeights] : Constants::of(problem.wide_dtype()).one,
@@ -39,7 +40,9 @@ Terms terms_of(const EdgeProblem& problem, const Buffers& buffers) {
           problem.heads,
           problem.head_width,
           Divider(problem.head_width),
-          problem.packing()};
+          problem.packing(),
+          problem.source_rows * problem.source_row_bytes() + problem.target_rows * wide_row_bytes >
+              kCoreCacheBytes};
 }
 
 SourceLoops source_loops(const EdgeProblem& problem, InstructionSet instructions) {

@@ -35,6 +35,7 @@ struct Terms {
   int64_t head_width;
   Divider by_head_width;
   Packing packing;
+  bool are_far;  // The rows at the two ends are too many for a core's own cache.
 };
 
 // Consecutive rows of a result. Each reduces the entries up to its end, where an entry is a source row and
@@ -57,7 +58,8 @@ constexpr int64_t kNarrowWidth = 32;
 
 struct SourceLoops {
   Step read;  // Writes a block of terms, or for a narrow dot of products. It ignores the mask.
-  Step add;   // Adds the terms to their rows of a tile that has only these columns. Null for rarer kinds.
+  Step
+      add;  // Combines the terms into their rows of a tile that has only these columns. Null for rarer kinds.
   // Writes a row for each list, which it reduces in registers. Null for rarer kinds.
   void (*reduce)(const Terms& terms, Lists lists, void* tile);
   void (*dot)(const Terms& terms, Links links, void* result);  // Null if the dot takes steps.

@@ -215,9 +215,7 @@ NarrowLoops typed_loops(const EdgeProblem& problem) {
 template <>
 NarrowLoops narrow_loops<ThisInstructionSet>(const EdgeProblem& problem) {
   // Past a register of four, only rows with heads or a mask lack a quicker loop.
-  const bool has_pairs =
-      problem.heads > 1 && problem.head_width == 2 && !problem.has_mask;  // A mask is one byte.
-  const int64_t widest = has_pairs ? 16 : problem.heads > 1 || problem.has_mask ? 8 : 4;
+  const int64_t widest = problem.heads > 1 || problem.has_mask ? 8 : 4;
   if (problem.width() > widest || problem.repeats > 1 || problem.code_bits ||
       bytes_of(problem.weights_dtype) != 4) {
     return {};

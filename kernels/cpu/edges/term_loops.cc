@@ -1,5 +1,6 @@
 // The loops that read an edge's term, for sums, extremes and winners, compiled once for each instruction set.
 #include "common/integer_extremes.h"
+#include "short_heads.h"
 #include "terms.h"
 
 namespace jgather {
@@ -42,28 +43,29 @@ void read_narrow(const Terms& terms, Links links, Range, void* block) {
   }
 }
 
-// Takes whole rows, whose heads are too narrow to repay a loop of any length.
-template <typename T, int kHeadWidth>
-void read_heads(const Terms& given, Links links, Range, void* block) {
-  using W = Wide<T>;
+template <typename T>
+void read_short_heads(const Terms& given, Links links, Range, void* block) {
   const Terms terms = given;
-  const int64_t ahead = lookahead(terms.width * sizeof(W));
-  W* to = static_cast<W*>(block);
-  for (int64_t i = 0; i < links.count; ++i) {
-    const T* from = static_cast<const T*>(terms.source) + links.data[i].source * terms.width;
-    const W* weights = static_cast<const W*>(terms.weights) + links.data[i].edge * terms.weights_step;
-    prefetch_row(terms.source, links.data[i + ahead].source, terms.width * sizeof(T),
-                 terms.width * sizeof(T));
-    for (int64_t head = 0; head < terms.heads; ++head, from += kHeadWidth, to += kHeadWidth) {
-      for_each_vector<T>(kHeadWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-        store<lanes()>(to + at, load<lanes()>(from + at) * weights[head]);
-      });
-    }
-  }
+  for_each_short_term<T>(terms, links,
+                         [&](auto lanes, int64_t at, int64_t i, int64_t, int64_t, auto term) JGATHER_INLINE {
+                           store<lanes()>(static_cast<float*>(block) + i * terms.width + at, term);
+                         });
+}
+
+template <typename Op, typename T>
+void add_short_heads(const Terms& given, Links links, Range, void* tile) {
+  const Terms terms = given;
+  for_each_short_term<T>(terms, links,
+                         [&](auto lanes, int64_t at, int64_t, int64_t row, int64_t coming, auto term)
+                             JGATHER_INLINE {
+                               float* const column = static_cast<float*>(tile) + at;
+                               prefetch(column + coming * terms.width);
+                               combine_into<Op, lanes()>(column + row * terms.width, term);
+                             });
 }
 
 // A `kWidth` of 0 stands for any columns. Any other is a whole row.
-template <typename T, typename Weighting, bool kMasked = false, int kWidth = 0>
+template <typename Op, typename T, typename Weighting, bool kMasked = false, int kWidth = 0>
 void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
   using W = Wide<T>;
   Terms terms = given;
@@ -79,8 +81,8 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
     for_each_term<T, Weighting>(terms, link, columns, [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
       prefetch(coming_source + at);
       prefetch(coming_row + (at - columns.begin));
-      combine_into<Sum, lanes()>(row + (at - columns.begin),
-                                 kMasked ? under_mask<lanes()>(mask, at, term) : term);
+      combine_into<Op, lanes()>(row + (at - columns.begin),
+                                kMasked ? under_mask<lanes()>(mask, at, term) : term);
     });
   };
   int64_t i = 0;
@@ -94,15 +96,13 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
   for (; i < links.count; ++i) add_link(links.data[i], links.data[i + ahead]);
 }
 
-// Nothing is prefetched, so this is for a source and a tile that the cache holds.
-template <typename T, int kWidth, bool kInRuns>
-bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* tile) {
+template <typename Op, typename T, int kWidth, bool kInRuns>
+bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* any_tile) {
   using W = Wide<T>;
   static constexpr int kStep = 4;
-  static constexpr T kZeros[kWidth] = {};
-  static constexpr W kMinusOne = -1;  // Makes the zeros -0, which changes no sum.
   const T* const source = static_cast<const T*>(terms.source);
   const W* const weights = static_cast<const W*>(terms.weights);
+  W* const tile = static_cast<W*>(any_tile);
   const int32_t* const ids = sources.data;
   const uint32_t bound = sources.bound, wrap = sources.wrap, edge_mask = terms.weights_step ? UINT32_MAX : 0;
   const Divider by_run(sources.lookups);
@@ -115,27 +115,34 @@ bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* t
       rows[k] = kInRuns ? by_run.divide(own[k].lookup) : ids[own[k].lookup];
       keeps_all &= kInRuns || rows[k] < bound;
     }
-    const auto add_term = [&](int k, const T* row, W weight) JGATHER_INLINE {
-      W* to = static_cast<W*>(tile) + int64_t{targets[k]} * kWidth;
+    const auto add_term = [&](int k, int64_t row, int32_t is_kept) JGATHER_INLINE {
+      const W weight = weights[own[k].lookup & edge_mask];
       for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-        combine_into<Sum, lanes()>(to + at, load<lanes()>(row + at) * weight);
+        const auto term = load<lanes()>(source + row * kWidth + at) * weight;
+        combine_into<Op, lanes()>(tile + int64_t{targets[k]} * kWidth + at, or_identity<Op>(term, is_kept));
       });
     };
-    const auto weight_of = [&](int k) JGATHER_INLINE { return weights + (own[k].lookup & edge_mask); };
     if (keeps_all) {
-      for (int k = 0; k < count(); ++k) add_term(k, source + int64_t{rows[k]} * kWidth, *weight_of(k));
+      for (int k = 0; k < count(); ++k) add_term(k, rows[k], -1);
       return;
     }
     // No branch, since padding comes at random.
     for (int k = 0; k < count(); ++k) {
-      const uint32_t row = count_from_start(rows[k], wrap), is_kept = row < bound;
-      const T* const rows_to_read[] = {kZeros, source + int64_t{row & -is_kept} * kWidth};
-      const W* const weights_to_read[] = {&kMinusOne, weight_of(k)};
+      const uint32_t row = count_from_start(rows[k], wrap);
+      const int32_t is_kept = -(row < bound);
       misses_a_source |= !is_kept;
-      add_term(k, rows_to_read[is_kept], *weights_to_read[is_kept]);
+      add_term(k, row & is_kept, is_kept);
     }
   };
   int64_t i = 0;
+  for (; terms.are_far && i + kMaxLookahead + kStep <= entries.count; i += kStep) {
+    for (int k = 0; k < kStep; ++k) {
+      const Entry coming = entries.data[i + kMaxLookahead + k];
+      if (!kInRuns) prefetch_row(source, static_cast<uint32_t>(ids[coming.lookup]), kWidth * sizeof(T), 1);
+      prefetch(tile + int64_t{coming.row} * kWidth);
+    }
+    add_some(std::integral_constant<int, kStep>{}, entries.data + i);
+  }
   for (; i + kStep <= entries.count; i += kStep)
     add_some(std::integral_constant<int, kStep>{}, entries.data + i);
   for (; i < entries.count; ++i) add_some(std::integral_constant<int, 1>{}, entries.data + i);
@@ -191,12 +198,15 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
       W* results = static_cast<W*>(tile) + list * width + column;
       V totals[K][kVectors];
       const W* weights[K];
+      [[maybe_unused]] std::conditional_t<std::is_same_v<Weighting, ByShortHead>, SpreadWeights<N>, char>
+          spread[K];
 #pragma GCC unroll 8
       for (int k = 0; k < K; ++k) {
         for (V& total : totals[k]) total = V{} + static_cast<W>(Op::kIdentity);  // For a sum, that makes +0.
         weights[k] = static_cast<const W*>(terms.weights);
         if (std::is_same_v<Weighting, ByWholeHead>)
           weights[k] += terms.by_head_width.divide(column + offset(k));
+        if constexpr (std::is_same_v<Weighting, ByShortHead>) spread[k] = {terms, column + offset(k)};
         prefetch(results + offset(k), kResultLookaheadBytes);
       }
       for (entry = first; entry->lookup < end; ++entry) {
@@ -207,7 +217,11 @@ void reduce(const Terms& terms, Lists lists, void* tile) {
           V vectors[kVectors];
           Unit::read(row + offset(k), vectors);
           for (int v = 0; v < kVectors; ++v) {
-            if (!std::is_same_v<Weighting, Unweighted>) vectors[v] *= weights[k][entry->lookup * step];
+            if constexpr (std::is_same_v<Weighting, ByShortHead>) {
+              vectors[v] *= spread[k].at(entry->lookup * step);
+            } else if constexpr (!std::is_same_v<Weighting, Unweighted>) {
+              vectors[v] *= weights[k][entry->lookup * step];
+            }
             totals[k][v] = accumulate<Op>(totals[k][v], vectors[v]);
           }
         }
@@ -255,6 +269,12 @@ Reduce find_reduce(const EdgeProblem& problem) {
     if constexpr (kSums && !kIsAsFloat<T>) {
       if (has_whole_heads<T>(problem)) return reduce_wide<Op, T, ByWholeHead, Full, 4>(width);
     }
+    if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
+      constexpr int kShorter = kLanes<T> < 8 ? kLanes<T> : 8;
+      if (!has_short_heads(problem) || width < kShorter) return nullptr;
+      if (width < kLanes<T>) return reduce<Op, T, ByShortHead, Single<T, kShorter>, 2>;
+      return reduce_wide<Op, T, ByShortHead, Full, 2>(width);
+    }
     return nullptr;
   }
   if constexpr (std::is_same_v<T, Bfloat16>) {
@@ -272,6 +292,10 @@ Reduce find_reduce(const EdgeProblem& problem) {
 
 template <typename T>
 Step find_read(const EdgeProblem& problem) {
+  if constexpr (std::is_same_v<Wide<T>, float>) {
+    const bool fits_a_block = problem.width() * int64_t{sizeof(float)} <= kBlockOfTermsBytes;
+    if (has_short_heads(problem) && fits_a_block) return read_short_heads<T>;
+  }
   const bool by_column = problem.heads > 1 && problem.head_width == 1;
   Step narrow = nullptr;
   if (problem.width() <= kNarrowWidth && bytes_of(problem.weights_dtype) == sizeof(Wide<T>)) {
@@ -282,69 +306,68 @@ Step find_read(const EdgeProblem& problem) {
         return by_column ? read_narrow<T, piece(), true> : read_narrow<T, piece(), false>;
     });
   }
-  const bool fits_a_block = problem.width() * int64_t{sizeof(Wide<T>)} <= kBlockOfTermsBytes;
-  if (!narrow && problem.heads > 1 && problem.repeats == 1 && fits_a_block) {
-    if (problem.head_width == 4) return read_heads<T, 4>;
-    if (problem.head_width == 8) return read_heads<T, 8>;
-    if (problem.head_width == 16) return read_heads<T, 16>;
-  }
   return narrow ? narrow
                 : for_weighting<T>(problem, [](auto weighting) { return &read<T, decltype(weighting)>; });
 }
 
-template <typename T>
+template <typename Op, typename T>
 Step find_add(const EdgeProblem& problem) {
   const int64_t width = problem.width();
-  if (problem.heads == 1 && !problem.has_mask) {
-    if (width == 16) return add<T, ByEdge, false, 16>;
-    return for_fixed_width(width, [](auto fixed) { return &add<T, ByEdge, false, fixed()>; });
+  // Wider rows than a tile come in strips.
+  const bool has_whole_rows = width * sizeof(Wide<T>) <= kTileBytes;
+  if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
+    const bool is_simpler = std::is_same_v<Op, Sum> && has_whole_heads<T>(problem);
+    if (has_whole_rows && has_short_heads(problem) && !is_simpler && !problem.has_mask)
+      return add_short_heads<Op, T>;
   }
-  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Bfloat16>) {
-    if (problem.heads == 1) return width > 8 ? add<T, ByEdge, true> : nullptr;
-    // Wider rows than a tile come in strips.
-    const bool has_whole_rows = width * sizeof(Wide<T>) <= kTileBytes;
-    if (has_whole_rows && has_whole_heads<T>(problem)) return add<T, ByWholeHead>;
-    if (has_whole_rows && problem.head_width == 8 && problem.repeats == 1 && !problem.has_mask) {
-      return add<T, ByHeadOfEight>;
+  if constexpr (!std::is_same_v<Op, Sum>) {
+    return problem.heads == 1 && !problem.has_mask ? add<Op, T, ByEdge> : nullptr;
+  } else {
+    if (problem.heads == 1 && !problem.has_mask) {
+      if (width == 16) return add<Op, T, ByEdge, false, 16>;
+      return for_fixed_width(width, [](auto fixed) { return &add<Op, T, ByEdge, false, fixed()>; });
     }
-    const bool has_own_weights = problem.head_width == 1 && problem.weights_dtype == problem.source_dtype;
-    if (has_own_weights && !problem.has_mask && width > kNarrowWidth) return add<T, ByColumn<T>>;
+    if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Bfloat16>) {
+      if (problem.heads == 1) return width > 8 ? add<Op, T, ByEdge, true> : nullptr;
+      if (has_whole_rows && has_whole_heads<T>(problem)) return add<Op, T, ByWholeHead>;
+      const bool has_own_weights = problem.head_width == 1 && problem.weights_dtype == problem.source_dtype;
+      if (has_own_weights && !problem.has_mask && width > kNarrowWidth) return add<Op, T, ByColumn<T>>;
+    }
+    return nullptr;
   }
-  return nullptr;
 }
 
-template <typename T, bool kInRuns>
+template <typename Op, typename T, bool kInRuns>
 decltype(SourceLoops::add_narrow) find_add_narrow(const EdgeProblem& problem) {
-  constexpr int64_t kCachedBytes = 1 << 20;
-  const int64_t bytes =
-      (problem.source_rows * sizeof(T) + problem.target_rows * sizeof(Wide<T>)) * problem.width();
-  if (problem.heads > 1 || problem.has_mask || bytes > kCachedBytes) return nullptr;
-  if (problem.width() == 1) return add_narrow<T, 1, kInRuns>;
-  if (problem.width() == 2) return add_narrow<T, 2, kInRuns>;
-  if (problem.width() == 3) return add_narrow<T, 3, kInRuns>;
-  return problem.width() == 4 ? add_narrow<T, 4, kInRuns> : nullptr;
+  if (problem.heads > 1 || problem.has_mask) return nullptr;
+  if (problem.width() == 1) return add_narrow<Op, T, 1, kInRuns>;
+  if (problem.width() == 2) return add_narrow<Op, T, 2, kInRuns>;
+  if (problem.width() == 3) return add_narrow<Op, T, 3, kInRuns>;
+  return problem.width() == 4 ? add_narrow<Op, T, 4, kInRuns> : nullptr;
+}
+
+template <typename Op, typename T>
+SourceLoops reducing_loops(const EdgeProblem& problem) {
+  SourceLoops loops{find_read<T>(problem), find_add<Op, T>(problem), find_reduce<Op, T>(problem), nullptr};
+  if (problem.source_indexing != Indexing::kRuns) {
+    if constexpr (!kIsAsFloat<T>) loops.add_narrow = find_add_narrow<Op, T, false>(problem);
+  } else if constexpr (std::is_same_v<Op, Sum> && std::is_same_v<T, float>) {
+    loops.add_narrow = find_add_narrow<Op, T, true>(problem);
+  }
+  return loops;
 }
 
 template <typename T>
 SourceLoops typed_loops(const EdgeProblem& problem) {
-  SourceLoops loops{find_read<T>(problem), nullptr, nullptr, nullptr};
-  if (problem.operation == Operation::kSum) {
-    loops.add = find_add<T>(problem);
-    if (problem.source_indexing != Indexing::kRuns) {
-      if constexpr (!kIsAsFloat<T>) loops.add_narrow = find_add_narrow<T, false>(problem);
-    } else if constexpr (std::is_same_v<T, float>) {
-      loops.add_narrow = find_add_narrow<T, true>(problem);
-    }
-    loops.reduce = find_reduce<Sum, T>(problem);
-  }
+  if (problem.operation == Operation::kSum) return reducing_loops<Sum, T>(problem);
   if constexpr (std::is_same_v<T, float> || kIsHalf<T>) {
-    if (problem.operation == Operation::kMax) loops.reduce = find_reduce<Max, T>(problem);
-    if (problem.operation == Operation::kMin) loops.reduce = find_reduce<Min, T>(problem);
+    if (problem.operation == Operation::kMax) return reducing_loops<Max, T>(problem);
+    if (problem.operation == Operation::kMin) return reducing_loops<Min, T>(problem);
   } else if constexpr (std::is_same_v<T, uint32_t>) {
-    if (problem.operation == Operation::kMax) loops.reduce = find_reduce<IntegerMax, T>(problem);
-    if (problem.operation == Operation::kMin) loops.reduce = find_reduce<IntegerMin, T>(problem);
+    if (problem.operation == Operation::kMax) return reducing_loops<IntegerMax, T>(problem);
+    if (problem.operation == Operation::kMin) return reducing_loops<IntegerMin, T>(problem);
   }
-  return loops;
+  return {find_read<T>(problem), nullptr, nullptr, nullptr};
 }
 
 }  // namespace

@@ -29,8 +29,7 @@ auto for_source_type(Dtype dtype, Visit visit) {
 // A weight for each edge, for each head, or for each column, and then of the type `Weight`.
 struct ByEdge {};
 struct ByHead {};
-struct ByWholeHead {};    // Heads of whole cache lines need no care at their ends.
-struct ByHeadOfEight {};  // Nor do these, which are common in attention. Both are for whole rows.
+struct ByWholeHead {};  // Heads of whole cache lines need no care at their ends. It is for whole rows.
 template <typename Weight>
 struct ByColumn {
   using Stored = Weight;
@@ -111,9 +110,6 @@ JGATHER_INLINE inline void for_each_term(const Terms& terms, Link link, Range co
       visit(std::integral_constant<int, kLanes<T>>{}, at,
             load<kLanes<T>>(row + at) * weights[terms.by_head_width.divide(at)]);
     }
-  } else if constexpr (std::is_same_v<Weighting, ByHeadOfEight>) {
-    const Wide<T>* weight = static_cast<const Wide<T>*>(terms.weights) + first_weight;
-    for (int64_t at = 0; at < terms.width; at += 8) scale(at, at + 8, *weight++);
   } else if constexpr (std::is_same_v<Weighting, ByHead>) {
     const int64_t first = terms.by_head_width.divide(columns.begin);
     int64_t head = first < terms.heads ? first : first % terms.heads, end = (first + 1) * terms.head_width;

@@ -11,8 +11,7 @@ namespace {
 
 constexpr int64_t kPointsAhead = 4 * kPoints;
 
-// What a core's own cache holds, and how often each line must be visited for its first visit not to matter.
-constexpr int64_t kNearGridBytes = 1 << 20;
+// How often each line must be visited for its first visit not to matter.
 constexpr int64_t kVisitsToWarm = 32;
 
 bool has_loops(const GridProblem& problem) {
@@ -140,7 +139,7 @@ int64_t GridJob::fetched_corners(int64_t reach) const {
   const bool was_cleared = problem.operation == GridOperation::kDeposit && problem.start == Start::kEmpty;
   const bool soon_warms =
       problem.points * problem.corners() >= kVisitsToWarm * (problem.example_bytes() / kCacheLine);
-  if (reach <= kNearGridBytes && (was_cleared || soon_warms)) return 0;
+  if (reach <= kCoreCacheBytes && (was_cleared || soon_warms)) return 0;
   // Unless they are hashed, neighbours along the last axis mostly share a cache line.
   const bool share_lines =
       problem.boundary != Boundary::kHash && problem.taps() * problem.wide_row_bytes() <= kCacheLine / 2;

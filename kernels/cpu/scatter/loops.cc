@@ -13,23 +13,25 @@ namespace {
 constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kPrefetchRows = 64;
 
+constexpr int64_t kRowsPerRareLookup = 2;
+
 // For rows of at least half a cache line, in any order. A `kWidth` of 0 stands for any width.
-template <typename Op, typename T, int kWidth, bool kPrefetches>
-void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+template <typename Op, typename T, int kWidth, bool kPrefetches, typename Tile = Wide<T>>
+void scatter_wide(Tile* tile, const T* values, Entries entries, const Strides& strides) {
   const int64_t width = kWidth ? kWidth : strides.width,
                 values_width = kWidth ? kWidth : strides.values_width;
   const int64_t rows_in_window = kPrefetchBytes / (width * sizeof(T)) + 1;
   const int64_t ahead = rows_in_window < kPrefetchRows ? rows_in_window : kPrefetchRows;
   if (entries.count == 0) return;
   const Entry *entry = entries.data, *const last = entry + entries.count - 1;
-  Wide<T>* to = tile + entry->row * width;
+  Tile* to = tile + entry->row * width;
   for (; entry <= last; ++entry) {
     // Many processors keep loads behind stores of unknown address, so each row is located a step early.
-    Wide<T>* const next = tile + entry[entry < last].row * width;
+    Tile* const next = tile + entry[entry < last].row * width;
     const Entry coming = last - entry > ahead ? entry[ahead] : *last;
     const T *from = values + entry->lookup * values_width,
             *coming_from = values + coming.lookup * values_width;
-    const Wide<T>* coming_to = tile + coming.row * width;
+    const Tile* coming_to = tile + coming.row * width;
     const auto combine = [=](auto lanes, int64_t at) JGATHER_INLINE {
       if (kPrefetches) prefetch(coming_from + at), prefetch(coming_to + at);
       combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
@@ -47,14 +49,14 @@ void scatter_wide(Wide<T>* tile, const T* values, Entries entries, const Strides
 }
 
 // For rows that share cache lines, and are nearly in order.
-template <typename Op, typename T, int kWidth, int kSlices = 1>
-void scatter_narrow(Wide<T>* tile, const T* values, Entries entries, const Strides& strides) {
+template <typename Op, typename T, int kWidth, int kSlices = 1, typename Tile = Wide<T>>
+void scatter_narrow(Tile* tile, const T* values, Entries entries, const Strides& strides) {
   constexpr int64_t kStep = kWidth * sizeof(T) > 8 ? 2 : kSlices > kInterleavedSlices ? 4 : 8;
   const int64_t tile_step = strides.rows * kWidth, values_step = strides.lookups * kWidth;
   const bool far_tile = strides.far_tile;
   const auto add = [=](Entry entry) JGATHER_INLINE {
     for (int slice = 0; slice < kSlices; ++slice) {
-      Wide<T>* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
+      Tile* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
       const T* from = values + slice * values_step + int64_t{entry.lookup} * kWidth;
       for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
         combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
@@ -202,13 +204,11 @@ void scatter(void* any_tile, const void* any_values, Entries entries, const Stri
 
 template <typename Op, typename T>
 void scatter_rounding(void* table, const void* values, Entries entries, const Strides& strides) {
-  const int64_t width = strides.width;
-  for (int64_t i = 0; i < entries.count; ++i) {
-    T* to = static_cast<T*>(table) + entries.data[i].row * width;
-    const T* from = static_cast<const T*>(values) + entries.data[i].lookup * width;
-    for_each_vector<T>(width, [=](auto lanes, int64_t at) JGATHER_INLINE {
-      store<lanes()>(to + at, Op::combine(load<lanes()>(to + at), Op::admit(load<lanes()>(from + at))));
-    });
+  const auto loop =
+      strides.values_width == 1 ? scatter_narrow<Op, T, 1, 1, T> : scatter_wide<Op, T, 0, true, T>;
+  for (int64_t slice = 0; slice < strides.slices; ++slice) {
+    loop(static_cast<T*>(table) + slice * strides.rows * strides.width,
+         static_cast<const T*>(values) + slice * strides.lookups * strides.values_width, entries, strides);
   }
 }
 
@@ -245,6 +245,21 @@ Loops typed_loops(const Problem& problem) {
   return loops;
 }
 
+// An extreme is exact in half precision, so a few lookups had better leave the table as it is.
+template <typename Op, typename T>
+Loops half_loops(const Problem& problem) {
+  if constexpr (std::is_base_of_v<Extreme, Op>) {
+    if (problem.start != Start::kEmpty && kRowsPerRareLookup * problem.lookups <= problem.rows) {
+      Loops loops{decode,        scatter_rounding<Op, T>, nullptr,   nullptr,
+                  convert<T, T>, convert<T, T>,           sizeof(T), sizeof(T),
+                  sizeof(T)};
+      loops.scatter_cached = loops.scatter;
+      return loops;
+    }
+  }
+  return typed_loops<Op, T>(problem);
+}
+
 template <typename Op>
 Loops float_loops(const Problem& problem) {
   const auto types_are = [&](Dtype table, Dtype values) {
@@ -252,8 +267,8 @@ Loops float_loops(const Problem& problem) {
   };
   if (types_are(Dtype::kFloat32, Dtype::kFloat32)) return typed_loops<Op, float>(problem);
   if (types_are(Dtype::kFloat64, Dtype::kFloat64)) return typed_loops<Op, double>(problem);
-  if (types_are(Dtype::kBfloat16, Dtype::kBfloat16)) return typed_loops<Op, Bfloat16>(problem);
-  if (types_are(Dtype::kFloat16, Dtype::kFloat16)) return typed_loops<Op, Float16>(problem);
+  if (types_are(Dtype::kBfloat16, Dtype::kBfloat16)) return half_loops<Op, Bfloat16>(problem);
+  if (types_are(Dtype::kFloat16, Dtype::kFloat16)) return half_loops<Op, Float16>(problem);
   if (types_are(Dtype::kFloat32, Dtype::kBfloat16)) return typed_loops<Op, float, Bfloat16>(problem);
   if (types_are(Dtype::kFloat32, Dtype::kFloat16)) return typed_loops<Op, float, Float16>(problem);
   return {};

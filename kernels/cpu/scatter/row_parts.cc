@@ -106,7 +106,12 @@ Range part_of_rows(const Job& job, Range stream, Range rows, int64_t part, int64
   if (job.start != Start::kInPlace || !job.direct()) sample.count_all_rows();
   std::vector<int32_t> cuts(parts + 1);
   sample.cut(parts, cuts.data());
-  return {rows.begin + cuts[part], rows.begin + cuts[part + 1]};
+  // A cut tends to fall among popular rows, and two threads that shared their cache line would crawl.
+  const int64_t rows_per_line = ceil_div(kCacheLine, job.row_bytes());
+  const auto start_of = [&](int64_t own) {
+    return own == parts ? rows.end : rows.begin + cuts[own] / rows_per_line * rows_per_line;
+  };
+  return {start_of(part), start_of(part + 1)};
 }
 
 void cut_rows(const Job& job, Range round, Range rows, int64_t parts, int32_t* cuts) {

@@ -18,9 +18,6 @@ namespace {
 // Up to this size, decoding an id costs about as much as adding its row.
 constexpr int64_t kNarrowRowBytes = 16;
 
-// What a core's own cache holds.
-constexpr int64_t kNearTableBytes = 1 << 20;
-
 // Neighbouring slices that one task takes together.
 class Groups {
  public:
@@ -154,7 +151,7 @@ class Streamed {
     } else {
       job_.loops.fill_identity(tile, elements.size());
     }
-    strides.far_tile = rows.size() * job_.row_bytes() > kNearTableBytes;
+    strides.far_tile = rows.size() * job_.row_bytes() > kCoreCacheBytes;
     Entry block[kBlock];
     const auto entries_of = [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); };
     const bool has_whole_slice = groups_[group].size() == 1 && parts == 1;
