@@ -45,6 +45,8 @@ def mask_is_slow(problem: Problem) -> bool:
 
 
 def affords_spare_row(problem: Problem) -> bool:
+    if problem.outer > 1 and problem.width == 1:
+        return False  # XLA pads a last axis slowly, and one mask serves all its columns.
     elements = math.prod(problem.table_shape)
     # The mask costs the narrowest rows so little that only the copy of a small table repays itself.
     gains_little = problem.width < min(problem.table_dtype.itemsize, 4)
