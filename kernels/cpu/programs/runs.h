@@ -71,8 +71,17 @@ class Runs {
   JGATHER_INLINE uint32_t changes_from(int lane) const {
     using V = Lanes<uint32_t, kLanes<uint32_t>>;
     uint32_t same = 0;
-    for (int bit = 0; bit < 32; bit += kCount<V>)
-      same |= lane_bits(read<V>(ids + lane + bit) == read<V>(ids + lane + bit + 1)) << bit;
+    for (int bit = 0; bit < 32; bit += kCount<V>) {
+      const uint32_t* const own = ids + lane + bit;
+#ifdef __AVX512F__
+      // The ids were just written, and a load across two of those stores would wait for both to finish.
+      const auto these = (__m512i)read<V>(own);
+      const auto next = _mm512_maskz_alignr_epi32(0xffff, _mm512_set1_epi32(own[kCount<V>]), these, 1);
+      same |= uint32_t{_mm512_cmpeq_epi32_mask(these, next)} << bit;
+#else
+      same |= lane_bits(read<V>(own) == read<V>(own + 1)) << bit;
+#endif
+    }
     return ~same;
   }
 
