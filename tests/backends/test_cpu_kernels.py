@@ -264,6 +264,14 @@ def test_few_lookups_leave_the_other_rows_bits_alone(dtype):
     np.testing.assert_array_equal(result[0, 0, 0].astype(np.float32), 2)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("shape", [{"width": 1}, {"width": 1, "outer": 5}, {"width": 19}])
+def test_few_extremes_need_no_wider_copy_of_the_table(dtype, shape):
+    problem = make_problem("min", dtype, rows=100_000, lookups=30_000, **shape)
+    check(problem)
+    assert calling.scratch_bytes(calling.PAIR, cpu.fields(problem) | {"max_threads": 2}) < 1000
+
+
 def temporary_bytes(problem, **jit_options):
     operands = (
         jax.ShapeDtypeStruct(problem.table_shape, problem.table_dtype),

@@ -84,6 +84,22 @@ def test_many_bags_of_narrow_rows(grouping, size, rows, width, heads, reduce, dt
     assert_matches_reference(case, 2**-9 if dtype == np.float16 else 1e-5, backend="native")
 
 
+@pytest.mark.parametrize("grouping", ["offsets", "segment_ids"])
+@pytest.mark.parametrize(
+    ("width", "reduce", "dtype"),
+    [
+        ((4, 3), "min", np.float32),
+        ((9, 2), "sum", np.float16),
+        ((11, 5), "max", np.float32),
+        ((3, 31), "mean", np.float32),
+        ((75, 7), "sum", np.float32),
+    ],
+)
+def test_each_lane_of_a_vector_gets_its_own_heads_weight(grouping, width, reduce, dtype):
+    case = make_bags(np.random.default_rng(0), grouping, reduce, True, 9, 30, 4, width, dtype, width[:1])
+    assert_matches_reference(case, 2**-9 if dtype == np.float16 else 1e-5, backend="native")
+
+
 @pytest.mark.parametrize("reduce", ["max", "min"])
 @pytest.mark.parametrize("width", [3, 21])
 def test_extremes_of_integers_span_int32(reduce, width, backend):

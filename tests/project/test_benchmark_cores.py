@@ -29,3 +29,10 @@ def test_a_record_has_the_tasks_of_many_threads_and_leaves_the_result_alone(monk
     assert len(recording.record(lambda: results.append(spelling.run()), 16)) == 1
     np.testing.assert_array_equal(results[0], spelling.run())
     assert recording.record(lambda: None, 16) == []
+
+
+def test_every_kernel_of_a_sparse_step_plans_for_all_the_threads():
+    row = suite.simulated_row(next(suite.jobs(scale=0.5)["cores_sparse_sgd"]("cpu")), rounds=1)
+    widest = [max(phase["threads"] for phase in call) for call in row["16"]["calls"]]
+    assert len(widest) == 3
+    assert min(widest) >= 8

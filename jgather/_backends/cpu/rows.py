@@ -94,7 +94,7 @@ def _fields(call: RowCall | Grouping) -> calling.Fields:
     """The `RowProblem` of kernels/cpu/rows/problem.h."""
     if isinstance(call, Grouping):
         sizes = {"rows": call.rows, "slots": call.slots, "lookups": call.ids.size, "is_grouped": 1}
-        return dict.fromkeys(calling.field_names(calling.ROWS), 0) | sizes
+        return {name: 0 for name in calling.field_names(calling.ROWS) if name != "max_threads"} | sizes
     recipe, direction, table = _recipe(call), _direction(call), call.slots.table
     terms, slots, width = recipe.terms, call.slots.ids.size, math.prod(table.row_shape)
     operation = "values" if call.operation in ("sums", "directed") else call.operation

@@ -16,7 +16,7 @@ constexpr int64_t kLeastRowBytes = 2 * kCacheLine;
 
 constexpr int64_t kLeastEdgesPerRow = 4;
 constexpr int64_t kMostRows = 1 << 17;  // With more, the sources are seldom in the cache either.
-constexpr int64_t kEdgesPerTask = 1 << 13;
+constexpr int64_t kEdgesPerTask = 1 << 12;
 
 // Edges as bags, whose ids are the sources.
 struct Bags {
