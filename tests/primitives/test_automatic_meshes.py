@@ -110,6 +110,28 @@ def test_of_two_tables_that_are_split_by_rows_only_the_named_rows_move(ids_spec,
     assert 0 < max(math.prod(shape) for _, shape in moved) <= i.size * 16
 
 
+@pytest.mark.parametrize("stack_spec", [None, "y"])
+@pytest.mark.parametrize("others", [1, 4])
+def test_stacks_of_tables_that_are_split_by_rows_do_not_move(stack_spec, others):
+    def step(a, b, i, j):
+        over_stack = jax.vmap(jgather.gather_dot)
+        dots = lambda a, b: jax.vmap(over_stack, (None, 0, None, 0))(a, i, b, j)
+        slopes = jax.grad(lambda a, b: dots(a, b).sum(), (0, 1))(a, b)
+        return dots(a, b), a - slopes[0], b - slopes[1]
+
+    a, b = reference.whole_numbers(RNG, (2, 4, 2048, 16))
+    i, j = (RNG.integers(-2048, 2048, (3, 4, 8, n), np.int32) for n in (4, others))
+    specs = *[P(stack_spec, "x")] * 2, P(), P()
+    got, _, moved = run(step, *(put(AUTOMATIC, *pair) for pair in zip((a, b, i, j), specs, strict=True)))
+    stack, j = np.arange(4)[:, None, None], np.broadcast_to(j, i.shape)
+    slopes = np.zeros((2, *a.shape), a.dtype)
+    np.add.at(slopes[0], (stack, i), b[stack, j])
+    np.add.at(slopes[1], (stack, j), a[stack, i])
+    assert_array_equal(got[0], (a[stack, i] * b[stack, j]).sum(-1))
+    assert_array_equal(got[1:], [a, b] - slopes)
+    assert 0 < max(math.prod(shape) for _, shape in moved) <= i.size * 16
+
+
 @pytest.mark.parametrize("backend", ["auto", "native"])
 def test_uneven_shards_stay_with_xla_unless_kernels_are_required(backend):
     def function(values, ids):

@@ -109,11 +109,14 @@ def _localise(own: EdgeCall, call: EdgeCall, splits: Splits, spec: Spec, mesh: A
 def _with_fetched_rows(own: EdgeCall, role: Any, names: Names) -> EdgeCall:
     """In place of one device's rows at an end, all those that the edges name."""
     end, shard = getattr(own.edges, role), getattr(own, role)
-    rows, shape = len(shard) * lax.axis_size(names), end.varying_shape
-    ids = lax.slice(_own_rows(end, rows, names).ids, (0,) * len(shape), shape)
-    plan = replace(own.plan, axis=0, wrap_negative=False, in_bounds=False, backend="auto")
-    found = pair.gather(shard, jnp.expand_dims(ids.ravel(), range(1, shard.ndim + 1)), plan)
-    places = jnp.broadcast_to(lax.iota(ids.dtype, ids.size).reshape(shape), end.ids.shape)
+    batch, shape = tuple(range(len(end.axes))), end.varying_shape
+    rows = shard.shape[len(batch)] * lax.axis_size(names)
+    ids = jnp.moveaxis(lax.slice(_own_rows(end, rows, names).ids, (0,) * len(shape), shape), end.axes, batch)
+    listed = ids.reshape(*ids.shape[: len(batch)], math.prod(ids.shape[len(batch) :]))
+    plan = replace(own.plan, axis=len(batch), wrap_negative=False, in_bounds=False, backend="auto")
+    found = pair.gather(shard, jnp.expand_dims(listed, range(listed.ndim, shard.ndim + 1)), plan)
+    places = lax.broadcasted_iota(ids.dtype, listed.shape, len(batch)).reshape(ids.shape)
+    places = jnp.broadcast_to(jnp.moveaxis(places, batch, end.axes), end.ids.shape)
     edges = replace(own.edges, **{role: end.renumbered(rows, places)})
     return replace(own, edges=edges, **{role: lax.psum(found, names)})
 

@@ -96,7 +96,7 @@ def choose_splits(call: EdgeCall, gathers_edges: bool) -> Splits:
             for axis, names in enumerate(spec[end.rank : -1 if call.packing else None]):
                 claim(row, axis, names)
         if _is_better_fetched(call, role, mesh_axes(rows.values()), mesh_axes((*edges, *row))):
-            fetched[role] = spec[0]
+            fetched[role] = spec[len(end.axes)]
         elif end.ids is not None:
             claim(rows, role, spec[len(end.axes)])
 
@@ -114,20 +114,23 @@ def _type_at(call: EdgeCall, role: EndRole) -> ArrayType:
 def _can_be_fetched(call: EdgeCall, role: EndRole) -> bool:
     """Whether it is a split table with more rows than there are lookups."""
     end, (shape, _, spec) = getattr(call.edges, role), _type_at(call, role)
-    if role == call.result_role or end.ids is None or end.axes or not spec[0]:
+    if role == call.result_role or end.ids is None or not spec[len(end.axes)]:
         return False
-    return is_static((*shape, *end.ids.shape)) and math.prod(end.varying_shape) < shape[0]
+    return is_static((*shape, *end.ids.shape)) and math.prod(end.varying_shape) < math.prod(shape[: end.rank])
 
 
 def _is_better_fetched(call: EdgeCall, role: EndRole, of_rows: Names, of_others: Names) -> bool:
     """Than to gather the whole table, or to add up a larger result of which each device has a part."""
-    if not _can_be_fetched(call, role) or (names := set(_type_at(call, role).spec[0])) & set(of_others):
+    if not _can_be_fetched(call, role):
+        return False
+    names = set(_type_at(call, role).spec[len(getattr(call.edges, role).axes)])
+    if names & set(of_others):
         return False
     if names & set(of_rows):
         return True
     if call.result_role != "target" or call.edges.target.ids is None or not is_static(call.result.shape):
         return False
-    return math.prod(call.edges.source.varying_shape) < call.rows_of("target")
+    return math.prod(call.edges.source.varying_shape) < call.all_rows_of("target")
 
 
 def _precedence(call: EdgeCall, role: EndRole) -> tuple[bool, bool, int, int]:
