@@ -52,11 +52,18 @@ class Rewrite:
     calls_kernels: bool = True
     # The equations that `before` counts, if it trusts other rewrites to take over their other uses.
     counted: Sequence[JaxprEqn] = ()
+    obstacle: str = ""  # What kept it from doing more, which a user should hear if it is turned down.
 
 
 class Refusal(NamedTuple):
     lookups: Sequence[JaxprEqn]
     reason: str
+
+    @classmethod
+    def of(cls, lookups: Sequence[JaxprEqn], became: str, reason: str, obstacle: str = "") -> "Refusal":
+        """For a rewrite that was weighed."""
+        article = "an " if became.startswith("edge ") else ""
+        return cls(lookups, f"as {article}{became}, {reason}{obstacle and f', since {obstacle}'}")
 
 
 # A rule is given the graph again after each rewrite that it yields has been applied, or turned down.
@@ -104,7 +111,7 @@ def _tried(rules: Sequence[Rule], record: Record, lost: Container[Bet], numbered
         with x64_for(record.graph.types()):
             for found in rule(record.graph, record.setting):
                 if isinstance(found, Rewrite) and (reason := _why_not(record, found, lost)):
-                    found = Refusal(found.lookups, f"as {found.became}, {reason}")
+                    found = Refusal.of(found.lookups, found.became, reason, found.obstacle)
                 _enter(record, found, numbered)
         if len(record.made) > count:
             record.graph = simplified(record.graph.equations(), record.graph.outputs, record.graph.slices)

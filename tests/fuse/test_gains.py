@@ -196,6 +196,34 @@ def test_explain_says_why_something_is_left(f, reason):
     assert_same(jgather.fuse(f)(x, ids), jax.jit(f)(x, ids))
 
 
+def test_explain_names_the_operation_that_splits_a_formula():
+    def f(x, i, j):
+        return jax.ops.segment_sum(lax.lgamma(x[i] * x[j]) * x[i], j, len(x))
+
+    x, _, i, j = graph(20_000, 1_000_000, 3)
+    assert "no instruction for lgamma" in str(jgather.explain(f, x, i, j))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("method", ["add", "max", "min"])
+def test_formulas_on_integers_span_their_type(dtype, method, any_size):
+    def f(table, i, j):
+        mixed = table[i] * 1103515245 ^ table[j]
+        return getattr(table.at[j], method)(mixed), getattr(jnp, {"add": "sum"}.get(method, method))(mixed, 0)
+
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    table, (i, j) = rng.integers(limits.min, limits.max, (90, 3), dtype), rng.integers(80, size=(2, 300))
+    mixed, expected = table[i] * table.dtype.type(1103515245) ^ table[j], table.copy()
+    ufunc = {"add": np.add, "max": np.maximum, "min": np.minimum}[method]
+    ufunc.at(expected, j, mixed)
+    with jax.enable_x64(table.itemsize == 8):
+        args = jnp.asarray(table), i.astype(np.int32), j.astype(np.int32)
+        assert set(fates(f, *args)) == {"edge program"}
+        rows, totals = jgather.fuse(f)(*args)
+    np.testing.assert_array_equal(rows, expected)
+    np.testing.assert_array_equal(totals, ufunc.reduce(mixed, dtype=dtype))
+
+
 def test_explain_names_the_line_and_the_back_end():
     def f(x, ids):
         first = jnp.take(x, ids, axis=0).sum(1)

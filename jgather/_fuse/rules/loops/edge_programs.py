@@ -18,9 +18,11 @@ from jgather._fuse.rules.loops import sinks
 from jgather._fuse.rules.loops.bodies import is_constant
 from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.overwriting import overwritten
-from jgather._fuse.rules.loops.planning import plans
+from jgather._fuse.rules.loops.planning import LoopPlan, plans
 from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 from jgather._jaxpr.access import is_indexing
+
+_NAME = "edge program"
 
 
 def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
@@ -35,9 +37,10 @@ def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]
         if plan.is_mostly_dense:
             yield Refusal(plan.lookups, "the work around it is mostly dense, which XLA runs well")
             continue
+        obstacle = _obstacle(plan)
         # Compiling takes time, so a rough estimate comes first.
         if reason := cost.gains(plan.before, plan.memory + Cost(plan.work / cost.MARGIN)):
-            yield Refusal(plan.lookups, f"as an edge program, {reason}")
+            yield Refusal.of(plan.lookups, _NAME, reason, obstacle)
             continue
         compiled: list[Any] = [programs.compile_loop(body.loop()) for body in plan.bodies]
         if reason := next((program for program in compiled if isinstance(program, str)), None):
@@ -51,7 +54,14 @@ def edge_programs(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]
         after = plan.memory + Cost(time, max(program.scratch_bytes for program in compiled))
         steps, stores = steps_of(plan, runs), stores_of(plan, _why_not_in_a_program)
         yield Rewrite(
-            plan.lookups, plan.before, after, steps, "edge program", listings=listings, stores=stores
+            plan.lookups,
+            plan.before,
+            after,
+            steps,
+            _NAME,
+            listings=listings,
+            stores=stores,
+            obstacle=obstacle,
         )
 
 
@@ -66,6 +76,13 @@ def _listings(compiled: list[Any]) -> list[str]:
 
 def _why_not_in_a_program(eqn: JaxprEqn) -> str | None:
     return programs.why_unsupported(eqn) if kind_of(eqn) else None
+
+
+def _obstacle(plan: LoopPlan) -> str:
+    """Why the region ends at an operation that no program can hold, if it does."""
+    streamed = (x.var for body in plan.bodies for x in body.operands if x.is_streamed)
+    neighbours = (*plan.schedule.exported.values(), *map(plan.region.graph.maker, streamed))
+    return next(filter(None, map(_why_not_in_a_program, filter(None, neighbours))), "")
 
 
 def _fits_a_program(region: EdgeRegion, eqn: Any) -> bool:

@@ -22,7 +22,7 @@ from jgather._fuse.rules.loops.addressing import Lookup, axis_of_examples, group
 from jgather._fuse.rules.loops.bodies import Body
 from jgather._jaxpr.access import is_indexing, values_of, windows_of
 
-_SUMMED_DTYPES = ("float32", "float64", "bfloat16", "int32")
+_SUMMED_DTYPES = ("float32", "float64", "bfloat16", "int32", "uint32", "int64", "uint64")
 
 
 class LoopPlan(NamedTuple):
