@@ -36,6 +36,7 @@ def describe(
         deterministic=plan.deterministic,
         reads_scalar_fill=combine is None and not plan.in_bounds and values.ndim == 0,
         has_many_fills=combine is None and values.ndim > 0,
+        has_unequal_repeats=plan.repeats == "any",
         stands_alone=plan.stands_alone,
         purpose=plan.purpose,
     )

@@ -37,6 +37,7 @@ class Problem:
     # These steer the choice of a method, and never change what it must compute.
     reads_scalar_fill: bool = False  # A gather whose ids may be bad, and that has one fill value.
     has_many_fills: bool = False  # A gather whose fill value is an array, which takes a kernel a second pass.
+    has_unequal_repeats: bool = True  # Perhaps, so that XLA must find the last of them for a "set".
     stands_alone: bool = False  # As in `Plan`, as is the next.
     purpose: Purpose = "result"
 

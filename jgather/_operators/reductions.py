@@ -104,10 +104,11 @@ def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, inclu
         sums = add_up(table.astype(wide), values)
         means = sums / divisors.astype(wide)
         if include_self:
-            # A division by 1 flushes a subnormal number, but the derivative has no need of the mask. The sums
-            # equal the table where nothing was added, and using them lets XLA overwrite it.
-            means, untouched = means.astype(table.dtype), sums if wide == table.dtype else table
-            return with_derivative_of(means, sharding.select(hits == 0, untouched, means))
+            # A division by 1 flushes a subnormal number, which a widened float16 never is. The sums equal the
+            # table where nothing was added, and using them lets XLA overwrite it.
+            if table.dtype != jnp.float16:
+                means = with_derivative_of(means, sharding.select(hits == 0, sums, means))
+            return means.astype(table.dtype)
     return sharding.select(hits == 0, table, means.astype(table.dtype))
 
 

@@ -61,6 +61,8 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
         return "with nothing to add up, this is a product of lookups, which XLA fuses with its neighbours"
     if call.operation in ("max", "min"):
         return None  # XLA needs a second pass to find a NaN.
+    if _has_offsets(call) and not call.plan.stands_alone:
+        return None
     has_wide_mask = call.edges.mask is not None and math.prod(call.row_shape) > _MASKED_WIDTH
     if call.operation == "winners" or has_wide_mask:
         return None  # XLA packs and unpacks a bit at a time.
@@ -70,7 +72,7 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     )
     work = _WORK_PER_ELEMENT * edges * math.prod(call.row_shape)
     only_moves_rows = (is_scatter or _has_own_rows(call)) and call.source.dtype == call.wide
-    limits = _TINY_LOOKUPS if only_moves_rows and not _has_offsets(call) else _TINY
+    limits = _TINY_LOOKUPS if only_moves_rows else _TINY
     if takes_one_pass and calling.is_tiny(edges, work, limits, call.plan.stands_alone):
         return "so few edges cost less than the fusion that a kernel would prevent"
     return None
@@ -166,6 +168,7 @@ def _call(call: EdgeCall, start: str) -> jax.Array:
     # Other weights are few beside the rows, so widening them first costs little.
     is_per_column = heads > 1 and head_width == 1 and heads_shape == call.heads_shape
     is_readable = is_half(weights_dtype) and call.source.dtype in (weights_dtype, np.float32)
+    is_readable &= weights is None or heads > _NARROW_WIDTH  # The loops for narrow rows take only float32.
     weights_dtype = weights_dtype if is_per_column and is_readable else call.wide
     if weights is not None:
         if heads_shape != call.heads_shape:

@@ -71,7 +71,8 @@ def why_prefer_xla(problem: Problem, site: Site) -> str | None:
     if _xla_combines_faster(problem):
         return "XLA compares or multiplies so few numbers, or such short rows, faster"
     # To let the last update win, or to round once, XLA needs several passes.
-    takes_one_pass = problem.operation != "set" and problem.table_dtype.itemsize >= 4
+    finds_the_last = problem.operation == "set" and problem.has_unequal_repeats
+    takes_one_pass = not finds_the_last and problem.table_dtype.itemsize >= 4
     elements = math.prod(problem.values_shape)
     is_update = problem.operation == "sum" and problem.table_dtype.kind == "f" and not problem.onto_zeros
     limits = _TINY_UPDATE if is_update else _TINY

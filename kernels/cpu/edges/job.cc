@@ -143,9 +143,12 @@ void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch
     const Range edges{at, std::min(at + kBlock, problem.edges)};
     uint32_t targets[kBlock], sources[kBlock];
     int32_t has_target[kBlock], has_source[kBlock];
-    job.source.find_rows(edges, sources, has_source);
-    job.target.find_rows(edges, targets, has_target);
-    for (int64_t i = 0; i < edges.size(); ++i) targets[i] = has_source[i] & has_target[i] ? targets[i] : rows;
+    if (!job.target.find_rows(edges, targets, has_target) || job.misses_a_source) {
+      job.source.find_rows(edges, sources, has_source);
+      for (int64_t i = 0; i < edges.size(); ++i)
+        targets[i] = has_source[i] & has_target[i] ? targets[i] : rows;
+    }
+#pragma GCC unroll 8
     for (int64_t i = 0; i < edges.size(); ++i) is_reached[targets[i]] = 1;
   }
   const int64_t tasks = ceil_div((rows - first) * row_bytes, 2 * kTaskBytes);

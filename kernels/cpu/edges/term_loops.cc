@@ -96,7 +96,7 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
   for (; i < links.count; ++i) add_link(links.data[i], links.data[i + ahead]);
 }
 
-template <typename Op, typename T, int kWidth, bool kInRuns>
+template <typename Op, typename T, int kWidth, bool kInRuns, bool kMasked>
 bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* any_tile) {
   using W = Wide<T>;
   static constexpr int kStep = 4;
@@ -117,10 +117,13 @@ bool add_narrow(const Terms& terms, const Ids& sources, Entries entries, void* a
     }
     const auto add_term = [&](int k, int64_t row, int32_t is_kept) JGATHER_INLINE {
       const W weight = weights[own[k].lookup & edge_mask];
-      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-        const auto term = load<lanes()>(source + row * kWidth + at) * weight;
-        combine_into<Op, lanes()>(tile + int64_t{targets[k]} * kWidth + at, or_identity<Op>(term, is_kept));
-      });
+      const uint8_t* const mask = kMasked ? terms.mask + own[k].lookup : nullptr;
+      combine_row<Op, kWidth>(tile + int64_t{targets[k]} * kWidth, source + row * kWidth,
+                              [=](auto lanes, int64_t at, auto values) JGATHER_INLINE {
+                                const auto term = values * weight;
+                                return or_identity<Op>(kMasked ? under_mask<lanes()>(mask, at, term) : term,
+                                                       is_kept);
+                              });
     };
     if (keeps_all) {
       for (int k = 0; k < count(); ++k) add_term(k, rows[k], -1);
@@ -339,11 +342,15 @@ Step find_add(const EdgeProblem& problem) {
 
 template <typename Op, typename T, bool kInRuns>
 decltype(SourceLoops::add_narrow) find_add_narrow(const EdgeProblem& problem) {
-  if (problem.heads > 1 || problem.has_mask) return nullptr;
-  if (problem.width() == 1) return add_narrow<Op, T, 1, kInRuns>;
-  if (problem.width() == 2) return add_narrow<Op, T, 2, kInRuns>;
-  if (problem.width() == 3) return add_narrow<Op, T, 3, kInRuns>;
-  return problem.width() == 4 ? add_narrow<Op, T, 4, kInRuns> : nullptr;
+  using Loop = decltype(SourceLoops::add_narrow);
+  return for_fixed_width(problem.heads > 1 ? 0 : problem.width(), [&](auto width) -> Loop {
+    if constexpr (width() > 0) {
+      if (!problem.has_mask) return add_narrow<Op, T, width(), kInRuns, false>;
+      if constexpr (std::is_same_v<Op, Sum> && std::is_same_v<T, float>)
+        return add_narrow<Op, T, width(), kInRuns, true>;
+    }
+    return nullptr;
+  });
 }
 
 template <typename Op, typename T>

@@ -58,9 +58,7 @@ void scatter_narrow(Tile* tile, const T* values, Entries entries, const Strides&
     for (int slice = 0; slice < kSlices; ++slice) {
       Tile* to = tile + slice * tile_step + int64_t{entry.row} * kWidth;
       const T* from = values + slice * values_step + int64_t{entry.lookup} * kWidth;
-      for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-        combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
-      });
+      combine_row<Op, kWidth>(to, from);
     }
   };
   int64_t i = 0;
@@ -93,9 +91,7 @@ bool scatter_straight(void* any_tile, const void* any_values, const int32_t* sig
   Wide<T>* const tile = static_cast<Wide<T>*>(any_tile);
   const T* const values = static_cast<const T*>(any_values);
   const auto add = [=](int64_t row, int64_t lookup) JGATHER_INLINE {
-    for_each_vector<T>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
-      combine_into<Op, lanes()>(tile + row * kWidth + at, load<lanes()>(values + lookup * kWidth + at));
-    });
+    combine_row<Op, kWidth>(tile + row * kWidth, values + lookup * kWidth);
   };
   const auto add_step = [=](int64_t i) JGATHER_INLINE {
     for (size_t at = 0; at < kStep * kWidth * sizeof(T); at += kCacheLine)
