@@ -22,7 +22,7 @@ from jgather._base.limits import MAX_COUNT
 
 Shape = tuple[Any, ...]  # Lengths are ints, or symbolic under `jax.export`.
 Backend = Literal["auto", "xla", "native"]
-# A gradient's values have only just been computed. A sum that is a step, as of a mean, is added to no other.
+# A gradient's values have only just been computed. A step, such as the sum in a mean, is added to no other.
 Purpose = Literal["result", "gradient", "step"]
 
 
@@ -49,7 +49,7 @@ class Plan:
     # Said by a caller that sees the whole program, and affects only speed: the result is stored as it is, and
     # no operand may be overwritten. Otherwise the back ends allow for loops, fusion and updates in place.
     stands_alone: bool = False
-    purpose: Purpose = "result"  # Of a sum, and for speed alone too.
+    purpose: Purpose = "result"  # Of a scatter, and for speed alone too.
 
     def for_bookkeeping(self) -> "Plan":
         """For side work such as counting, where the lack of a kernel is no error."""

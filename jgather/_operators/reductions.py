@@ -48,9 +48,12 @@ def reduce_into(
 
 
 def combine_into(
-    table: jax.Array, ids: jax.Array, values: jax.Array, takes_part: jax.Array, plan: Plan, reduce: Any
+    table: jax.Array, ids: jax.Array, values: jax.Array, takes_part: jax.Array | None, plan: Plan, reduce: Any
 ) -> jax.Array:
-    """A differentiable sum, product or extreme. The table holds the identity where it takes no part."""
+    """A differentiable sum, product or extreme.
+
+    The table holds the identity where it takes no part, and None says that it takes none anywhere.
+    """
     if Layout(table.shape, ids.shape, plan.axis).is_empty:
         return table
     if reduce == "sum" or not jnp.issubdtype(table.dtype, jnp.inexact):
@@ -69,19 +72,30 @@ def has_few_lookups(layout: Layout, overhead: int = 0, passes: int = _ROWS_PER_R
 
 def counts(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     """How many lookups name each place, shaped to broadcast against the table."""
-    zeros = sharding.full_like(table, 0, jnp.int32, Layout(table.shape, ids.shape, plan.axis).slots_shape)
-    return pair.sum_onto_zeros(
-        zeros, ids, sharding.full_like(ids[..., 0], 1, jnp.int32), plan.for_bookkeeping()
-    )
+    zeros, ones = _zeros_and_ones(table, ids, plan)
+    return pair.sum_onto_zeros(zeros, ids, ones, plan.for_bookkeeping())
 
 
 def repeats(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
     """For each lookup, how many name its place, itself included. A bad id has 0."""
-    if NamedRows.pay(table, ids, plan):
-        named = NamedRows(table, ids, plan)
-        hits = counts(named.read(table), named.ids, named.plan)
-        return pair.gather(hits, named.ids, named.plan).reshape(ids.shape[:-1])
-    return pair.gather(counts(table, ids, plan), ids, plan)
+    zeros, ones = _zeros_and_ones(table, ids, plan)
+    return _sums_of_equals(zeros, ids, ones, plan.for_bookkeeping())
+
+
+def _zeros_and_ones(table: jax.Array, ids: jax.Array, plan: Plan) -> tuple[jax.Array, jax.Array]:
+    """For each place, and for each lookup."""
+    slots = Layout(table.shape, ids.shape, plan.axis).slots_shape
+    return sharding.full_like(table, 0, jnp.int32, slots), sharding.full_like(ids[..., 0], 1, jnp.int32)
+
+
+def _sums_of_equals(zeros: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan) -> jax.Array:
+    """For each lookup, the sum of the values of all that name its place."""
+    shape = values.shape
+    if NamedRows.pay(zeros, ids, plan):
+        named = NamedRows(zeros, ids, plan)
+        ids, values, plan = named.ids, named.in_one_axis(values), named.plan
+        zeros = sharding.full_like(values, 0, zeros.dtype)
+    return pair.gather(pair.sum_onto_zeros(zeros, ids, values, plan), ids, plan).reshape(shape)
 
 
 def _mean(table: jax.Array, ids: jax.Array, values: jax.Array, plan: Plan, include_self: bool) -> jax.Array:
@@ -145,7 +159,7 @@ class NamedRows:
 
 @partial(jax.custom_jvp, nondiff_argnums=(4, 5))
 def _extreme(
-    table: jax.Array, ids: jax.Array, values: jax.Array, takes_part: jax.Array, plan: Plan, reduce: Any
+    table: jax.Array, ids: jax.Array, values: jax.Array, takes_part: jax.Array | None, plan: Plan, reduce: Any
 ) -> jax.Array:
     return pair.scatter(table, ids, values, plan, reduce)
 
@@ -154,6 +168,8 @@ def _extreme(
 def _extreme_jvp(plan: Plan, reduce: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (table, ids, values, takes_part), (table_dot, _, values_dot, _) = primals, tangents
     result = _extreme(table, ids, values, takes_part, plan, reduce)
+    if takes_part is None:
+        return result, _mean_of_tied_values(result, values, values_dot, ids, plan)
     if not NamedRows.pay(table, ids, plan, passes=2):
         return result, _mean_of_ties(result, (table, table_dot), (values, values_dot), ids, takes_part, plan)
     named = NamedRows(table, ids, plan)
@@ -171,17 +187,40 @@ def _mean_of_ties(
     takes_part: jax.Array,
     plan: Plan,
 ) -> jax.Array:
-    """The mean tangent of all that tie for the extreme. A NaN is the extreme wherever it occurs."""
+    """The mean tangent of all that tie for the extreme."""
     (table, table_dot), (values, values_dot) = table_and_tangent, values_and_tangent
-    extremes = sharding.reshard_like(pair.gather(result, ids, plan), values)
     table_ties = ((table == result) | jnp.isnan(table)) & takes_part
-    value_ties = (values == extremes) | jnp.isnan(values)
+    value_ties = _are_tied(result, values, ids, plan)
     wide = accumulator(table.dtype)
     own_ties = jnp.where(table_ties, jnp.ones((), wide), 0)  # XLA casts rows of some widths ten times slower.
     ties = pair.scatter(own_ties, ids, value_ties.astype(values.dtype), plan)
     table_dot = jnp.where(table_ties, table_dot.astype(wide), 0)
     sums = pair.scatter(table_dot, ids, jnp.where(value_ties, values_dot, 0), plan)
     return (sums / jnp.maximum(ties, 1)).astype(table.dtype)
+
+
+def _mean_of_tied_values(
+    result: jax.Array, values: jax.Array, values_dot: jax.Array, ids: jax.Array, plan: Plan
+) -> jax.Array:
+    """The same without a table. It divides the values or their sums, whichever are fewer."""
+    are_tied = _are_tied(result, values, ids, plan)
+    ones, terms = are_tied.astype(values.dtype), jnp.where(are_tied, values_dot, 0)
+    zeros, step = (
+        sharding.full_like(result, 0, accumulator(result.dtype)),
+        dataclasses.replace(plan, purpose="step"),
+    )
+    if not has_few_lookups(Layout(result.shape, ids.shape, plan.axis), passes=1):
+        ties, sums = (pair.sum_onto_zeros(zeros, ids, x, step) for x in (ones, terms))
+        return (sums / jnp.maximum(ties, 1)).astype(result.dtype)
+    ties = sharding.reshard_like(_sums_of_equals(zeros, ids, ones, step), values)
+    return pair.sum_onto_zeros(zeros, ids, terms.astype(ties.dtype) / jnp.maximum(ties, 1), step).astype(
+        result.dtype
+    )
+
+
+def _are_tied(result: jax.Array, values: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
+    """A NaN is the extreme wherever it occurs."""
+    return (values == sharding.reshard_like(pair.gather(result, ids, plan), values)) | jnp.isnan(values)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))

@@ -72,7 +72,7 @@ def compute(kind: Any, values: jax.Array, segments: Segments) -> jax.Array:
         zeros = segments.table(values, 0, dtype)
         return reductions.reduce_into(zeros, segments.ids, values, segments.plan, kind, include_self=False)
     start = segments.table(values, identity(kind, dtype), dtype)
-    return reductions.combine_into(start, segments.ids, values, jnp.asarray(False), segments.plan, kind)
+    return reductions.combine_into(start, segments.ids, values, None, segments.plan, kind)
 
 
 def _of_scores(kind: str, scores: jax.Array, segments: Segments, dtype: Any) -> jax.Array:

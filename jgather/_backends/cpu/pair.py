@@ -22,6 +22,7 @@ _MOST_ELEMENTS_IN_A_COMPILED_LOOP = 2**12
 _XLA_WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)
 _XLA_COMPILES_LOOPS_OF_SCATTERS = jax.__version_info__ >= (0, 12)
 _SMALL_TABLE = 2**18
+_SMALL_STEP = 2**13
 _NEAR_BYTES = 2**21  # About what one core's cache holds.
 _ELEMENTS_THAT_REPAY_THREADS = 2**18
 _GATHERS_TO_REPAY_WIDENING = 32  # Each of them costs a kernel the fusion with its neighbours.
@@ -146,8 +147,10 @@ def _xla_widens_a_large_table(problem: Problem) -> bool:
 def _xla_combines_faster(problem: Problem) -> bool:
     if problem.operation not in ("max", "min", "prod") or is_half(problem.table_dtype):
         return False
-    if problem.table_dtype.kind == "i" and problem.outer == 1 and (problem.per_column or problem.width <= 2):
-        return True
+    # A step's ids have been numbered for the kernel already, and XLA would make its own copy.
+    is_narrow = problem.outer == 1 and (problem.per_column or problem.width <= 2)
+    if problem.table_dtype.kind == "i" and is_narrow:
+        return problem.purpose != "step" or math.prod(problem.values_shape) <= _SMALL_STEP
     # XLA transposes the table to scatter along an inner axis, and copies it if the call stands alone.
     is_copied = problem.outer > 1 or (problem.stands_alone and problem.width > 2)
     elements = max(math.prod(problem.values_shape), is_copied * math.prod(problem.table_shape))

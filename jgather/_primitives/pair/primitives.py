@@ -58,7 +58,7 @@ def last_of_equals(table: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:
         and scatters.sorts(layout)
     ):
         return scatters.last_of_equals(count_from_start(ids, layout.sizes, plan), layout, may_regroup=True)
-    plan = dataclasses.replace(plan, in_bounds=True)
+    plan = dataclasses.replace(plan, in_bounds=True, purpose="step")
     last = sharding.full_like(table, -1, jnp.int32, layout.slots_shape)
     return gather(scatter(last, ids, positions(layout), plan, "max"), ids, plan)
 
