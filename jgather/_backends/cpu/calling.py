@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ MOST_PLAIN_ADDITIONS = 4096  # A float32 sum of so few, taken one by one, stays 
 
 # Lookups and elements. XLA hands a larger program to another thread, which takes longer than the work.
 _TINY_ALONE = (256, 2**10)
+
+_WIDEST_ODD_ROW = 15
 
 _THREADS_OF_THE_HOST = 0  # As `max_threads`, for a program that will run on another machine.
 
@@ -86,7 +89,16 @@ def call(
     handler: str, fields: Fields, operands: Sequence[jax.Array], result: Any, overwrites_last: bool = False
 ) -> jax.Array:
     """Runs `handler` for a result with the shape and dtype of `result`."""
-    return call_for_all(handler, fields, operands, [result], [len(operands) - 1] * overwrites_last)[0]
+    if overwrites_last:
+        return call_for_all(handler, fields, operands, [result], [len(operands) - 1])[0]
+    return call_for_all(handler, fields, operands, [_as_xla_reads_best(result)], [])[0].reshape(result.shape)
+
+
+def _as_xla_reads_best(result: Any) -> jax.ShapeDtypeStruct:
+    """On short rows of an odd width, XLA's arithmetic is up to seven times as quick behind a reshape."""
+    width = result.shape[-1] if len(result.shape) > 1 else 1
+    is_odd = width <= _WIDEST_ODD_ROW and width & (width - 1)  # Not a power of two.
+    return jax.ShapeDtypeStruct((math.prod(result.shape),) if is_odd else result.shape, result.dtype)
 
 
 def call_for_all(
