@@ -286,3 +286,24 @@ def test_wrong_call(kind, args, options, error, message):
 def test_traced_ids_need_a_length():
     with pytest.raises(TypeError, match="Pass num_segments"):
         jax.jit(jgather.segment_sum)(DATA, IDS)
+
+
+@pytest.mark.parametrize("segments", [5, 300, 50_000], ids=["many rows", "few rows", "rare rows"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_ties_share_an_extremes_derivative_in_both_directions(segments, dtype, backend):
+    rng = np.random.default_rng(0)
+    data, tangent = rng.integers(3, size=(60, 3)).astype(dtype), rng.integers(9, size=(60, 3)).astype(dtype)
+    ids = rng.integers(-1, 5, 60, np.int32) * (segments // 5)
+    shares, expected = np.zeros(data.shape), np.zeros((segments, 3))
+    for segment in np.unique(ids[ids >= 0]):
+        are_tied = (ids == segment)[:, None] & (data == data[ids == segment].max(0))
+        shares += are_tied / are_tied.sum(0)
+        expected[segment] = (are_tied * tangent.astype(float)).sum(0) / are_tied.sum(0)
+
+    def derivatives(data, ids):
+        extremes = lambda x: jgather.segment_max(x, ids, segments, backend=backend)
+        result, forward = jax.jvp(extremes, (data,), (jnp.asarray(tangent),))
+        return forward, jax.vjp(extremes, data)[1](jnp.ones_like(result))[0]
+
+    for got, wanted in zip(jax.jit(derivatives)(data, ids), (expected, shares), strict=True):
+        np.testing.assert_allclose(np.asarray(got, float), wanted, rtol=2 * float(jnp.finfo(dtype).eps))
