@@ -205,17 +205,14 @@ def _mean_of_tied_values(
     """The same without a table. It divides the values or their sums, whichever are fewer."""
     are_tied = _are_tied(result, values, ids, plan)
     ones, terms = are_tied.astype(values.dtype), jnp.where(are_tied, values_dot, 0)
-    zeros, step = (
-        sharding.full_like(result, 0, accumulator(result.dtype)),
-        dataclasses.replace(plan, purpose="step"),
-    )
+    zeros = sharding.full_like(result, 0, accumulator(result.dtype))
+    step = dataclasses.replace(plan, purpose="step")
     if not has_few_lookups(Layout(result.shape, ids.shape, plan.axis), passes=1):
         ties, sums = (pair.sum_onto_zeros(zeros, ids, x, step) for x in (ones, terms))
         return (sums / jnp.maximum(ties, 1)).astype(result.dtype)
     ties = sharding.reshard_like(_sums_of_equals(zeros, ids, ones, step), values)
-    return pair.sum_onto_zeros(zeros, ids, terms.astype(ties.dtype) / jnp.maximum(ties, 1), step).astype(
-        result.dtype
-    )
+    shares = terms.astype(ties.dtype) / jnp.maximum(ties, 1)
+    return pair.sum_onto_zeros(zeros, ids, shares, step).astype(result.dtype)
 
 
 def _are_tied(result: jax.Array, values: jax.Array, ids: jax.Array, plan: Plan) -> jax.Array:

@@ -62,7 +62,7 @@ def why_prefer_xla(problem: EdgeProblem, site: Site) -> str | None:
     if call.operation in ("max", "min"):
         return None  # XLA needs a second pass to find a NaN.
     if _has_offsets(call) and not call.plan.stands_alone:
-        return None
+        return None  # Even a tiny call repays a kernel.
     has_wide_mask = call.edges.mask is not None and math.prod(call.row_shape) > _MASKED_WIDTH
     if call.operation == "winners" or has_wide_mask:
         return None  # XLA packs and unpacks a bit at a time.

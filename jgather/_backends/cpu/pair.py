@@ -147,9 +147,9 @@ def _xla_widens_a_large_table(problem: Problem) -> bool:
 def _xla_combines_faster(problem: Problem) -> bool:
     if problem.operation not in ("max", "min", "prod") or is_half(problem.table_dtype):
         return False
-    # A step's ids have been numbered for the kernel already, and XLA would make its own copy.
     is_narrow = problem.outer == 1 and (problem.per_column or problem.width <= 2)
     if problem.table_dtype.kind == "i" and is_narrow:
+        # The search for the last of equal ids is a step, and on many ids the kernel has proved quicker at it.
         return problem.purpose != "step" or math.prod(problem.values_shape) <= _SMALL_STEP
     # XLA transposes the table to scatter along an inner axis, and copies it if the call stands alone.
     is_copied = problem.outer > 1 or (problem.stands_alone and problem.width > 2)

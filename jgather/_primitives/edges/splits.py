@@ -96,9 +96,9 @@ def choose_splits(call: EdgeCall, gathers_edges: bool) -> Splits:
             for axis, names in enumerate(spec[end.rank : -1 if call.packing else None]):
                 claim(row, axis, names)
         if _is_better_fetched(call, role, mesh_axes(rows.values()), mesh_axes((*edges, *row))):
-            fetched[role] = spec[len(end.axes)]
+            fetched[role] = _split_of_rows(call, role)
         elif end.ids is not None:
-            claim(rows, role, spec[len(end.axes)])
+            claim(rows, role, _split_of_rows(call, role))
 
     must_stay_whole = _axes_that_would_move_a_table(call, rows["target"], gathers_edges)
     for axes, spec in _specs_along_edges(call):
@@ -111,20 +111,24 @@ def _type_at(call: EdgeCall, role: EndRole) -> ArrayType:
     return call.result if role == call.result_role else ArrayType.of(getattr(call, role))
 
 
+def _split_of_rows(call: EdgeCall, role: EndRole) -> Names:
+    """Of the axis that an end's ids index, if it has any."""
+    end = getattr(call.edges, role)
+    return () if end.ids is None else _type_at(call, role).spec[len(end.axes)]
+
+
 def _can_be_fetched(call: EdgeCall, role: EndRole) -> bool:
     """Whether it is a split table with more rows than there are lookups."""
-    end, (shape, _, spec) = getattr(call.edges, role), _type_at(call, role)
-    if role == call.result_role or end.ids is None or not spec[len(end.axes)]:
+    end, shape = getattr(call.edges, role), _type_at(call, role).shape
+    if role == call.result_role or not _split_of_rows(call, role):
         return False
     return is_static((*shape, *end.ids.shape)) and math.prod(end.varying_shape) < math.prod(shape[: end.rank])
 
 
 def _is_better_fetched(call: EdgeCall, role: EndRole, of_rows: Names, of_others: Names) -> bool:
     """Than to gather the whole table, or to add up a larger result of which each device has a part."""
-    if not _can_be_fetched(call, role):
-        return False
-    names = set(_type_at(call, role).spec[len(getattr(call.edges, role).axes)])
-    if names & set(of_others):
+    names = set(_split_of_rows(call, role))
+    if not _can_be_fetched(call, role) or names & set(of_others):
         return False
     if names & set(of_rows):
         return True
@@ -134,8 +138,8 @@ def _is_better_fetched(call: EdgeCall, role: EndRole, of_rows: Names, of_others:
 
 
 def _precedence(call: EdgeCall, role: EndRole) -> tuple[bool, bool, int, int]:
-    end, (shape, _, spec) = getattr(call.edges, role), _type_at(call, role)
-    has_split_rows = end.ids is not None and bool(spec[len(end.axes)])
+    end, shape = getattr(call.edges, role), _type_at(call, role).shape
+    has_split_rows = bool(_split_of_rows(call, role))
     # A broadcast end has the fewest rows to fetch.
     ease_of_fetching = 1 + end.constant_axes if _can_be_fetched(call, role) else 0
     return has_split_rows, end.ids is not None, -ease_of_fetching, math.prod(shape) if is_static(shape) else 0

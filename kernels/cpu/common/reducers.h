@@ -95,14 +95,8 @@ JGATHER_INLINE inline void combine_into(T* to, Vector<Wide<T>, N> term) {
 template <typename Op, int kWidth, typename To, typename From, typename Term>
 JGATHER_INLINE inline void combine_row(To* to, const From* from, Term term) {
   if constexpr (kWidth == 3 && std::is_base_of_v<Extreme, Op> && std::is_same_v<To, float>) {
-    const auto three = [](const auto* row) JGATHER_INLINE {
-      const auto two = load<2>(row), third = load<1>(row + 2);
-      return Vector<float, 4>{two[0], two[1], third[0], third[1]};
-    };
-    const auto result =
-        Op::combine(three(to), Op::admit(term(std::integral_constant<int, 4>{}, 0, three(from))));
-    store<2>(to, result);
-    to[2] = result[2];
+    const auto terms = term(std::integral_constant<int, 4>{}, 0, load_three(from));
+    store_three(to, Op::combine(load_three(to), Op::admit(terms)));
   } else {
     for_each_vector<From>(kWidth, [=](auto lanes, int64_t at) JGATHER_INLINE {
       combine_into<Op, lanes()>(to + at, term(lanes, at, load<lanes()>(from + at)));

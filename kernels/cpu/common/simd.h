@@ -200,6 +200,20 @@ JGATHER_INLINE inline void store(T* to, Vector<Wide<T>, N> vector) {
   }
 }
 
+// Three elements in one vector, with no access to a fourth.
+template <typename T>
+JGATHER_INLINE inline auto load_three(const T* from) {
+  auto three = load<2>(from);
+  three[2] = load<1>(from + 2)[0];
+  return three;
+}
+
+template <typename W>
+JGATHER_INLINE inline void store_three(W* to, Vector<W, 4> three) {
+  store<2>(to, three);
+  to[2] = three[2];
+}
+
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(Wide<T>);
 

@@ -58,8 +58,8 @@ constexpr int64_t kNarrowWidth = 32;
 
 struct SourceLoops {
   Step read;  // Writes a block of terms, or for a narrow dot of products. It ignores the mask.
-  Step
-      add;  // Combines the terms into their rows of a tile that has only these columns. Null for rarer kinds.
+  // Combines the terms into their rows of a tile that has only these columns. Null for rarer kinds.
+  Step add;
   // Writes a row for each list, which it reduces in registers. Null for rarer kinds.
   void (*reduce)(const Terms& terms, Lists lists, void* tile);
   void (*dot)(const Terms& terms, Links links, void* result);  // Null if the dot takes steps.

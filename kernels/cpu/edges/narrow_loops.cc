@@ -22,9 +22,7 @@ struct Piece {
   template <typename T>
   JGATHER_INLINE static auto read(const T* from) {
     if constexpr (kWidth == 3) {
-      auto three = load<2>(from);
-      three[2] = load<1>(from + 2)[0];
-      return three;
+      return load_three(from);
     } else {
       return load<kWidth>(from);
     }
@@ -45,8 +43,11 @@ struct Piece {
 
   template <typename W>
   JGATHER_INLINE static void write(W* to, Vector<W, 4> piece) {
-    store<kWidth == 3 ? 2 : kWidth>(to, piece);
-    if (kWidth == 3) to[2] = piece[2];
+    if constexpr (kWidth == 3) {
+      store_three(to, piece);
+    } else {
+      store<kWidth>(to, piece);
+    }
   }
 };
 
