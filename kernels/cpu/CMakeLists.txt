@@ -13,12 +13,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
     target_link_libraries(jgather_cpu PRIVATE ${instructions}_loops)
     list(APPEND targets ${instructions}_loops)
   endforeach()
+
+  if(NOT DEFINED JGATHER_FOR_AMD AND NOT CMAKE_CROSSCOMPILING)
+    include(CheckCXXSourceRuns)
+    check_cxx_source_runs("int main() { return !__builtin_cpu_is(\"amd\"); }" JGATHER_FOR_AMD)
+  endif()
 endif()
 
 foreach(target ${targets})
   target_include_directories(${target} PRIVATE .)
   # Without contraction, every instruction set gives the same bits.
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off)
+  target_compile_definitions(${target} PRIVATE $<$<BOOL:${JGATHER_FOR_AMD}>:JGATHER_FOR_AMD>)
 endforeach()
 set_target_properties(${targets}
   PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

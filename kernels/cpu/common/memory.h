@@ -47,11 +47,18 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// The second-level cache can wait for more lines at once than the first.
 enum class Cache { kSecond = 2, kFirst = 3 };
 
+// On Intel's cores the second-level cache can wait for more lines at once than the first. AMD's are quicker
+// with the first. The choice is part of the instruction, so the build makes it.
+#ifdef JGATHER_FOR_AMD
+constexpr Cache kFetchedInto = Cache::kFirst;
+#else
+constexpr Cache kFetchedInto = Cache::kSecond;
+#endif
+
 // The address may be past the end of an array.
-template <Cache kInto = Cache::kSecond>
+template <Cache kInto = kFetchedInto>
 __attribute__((always_inline)) static inline void prefetch(const void* address, int64_t bytes_beyond = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_beyond), 0,
                      static_cast<int>(kInto));
