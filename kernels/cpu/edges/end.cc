@@ -108,12 +108,14 @@ bool End::is_in_order(const Threads& threads) const {
 void End::find_starts(const Threads& threads, uint32_t* starts) const {
   if (has_ids()) return find_starts_of_ids(threads, starts);
   if (indexing_ == Indexing::kRuns) return;
-  int32_t highest = 0;
-  for (int64_t row = 0; row < rows_; ++row) {
-    highest = std::max(highest, index_[row]);
-    starts[row] = std::min<int64_t>(highest, edges_);
-  }
-  starts[rows_] = edges_;
+  // Offsets are nearly always in order, and these two loops work on vectors.
+  const int32_t *const offsets = index_, edges = edges_;
+  const int64_t rows = rows_;
+  uint32_t any_falls = 0;
+  for (int64_t row = 0; row < rows; ++row) starts[row] = std::clamp(offsets[row], 0, edges);
+  for (int64_t row = 1; row < rows; ++row) any_falls |= offsets[row] < offsets[row - 1];
+  for (int64_t row = 1; any_falls && row < rows; ++row) starts[row] = std::max(starts[row], starts[row - 1]);
+  starts[rows] = edges;
 }
 
 // A part of the edges writes the starts of the rows after the last id before it, up to its own last id.

@@ -48,7 +48,7 @@ class InOrder {
     // Reading a source and writing a row cost about the same.
     const auto first_list_of = [&](int64_t task) {
       const int64_t work_before = Range{start(0), start(lists_) + lists_}.part(task, tasks_).begin;
-      return first_list_where([&](int64_t list) { return start(list) + list >= work_before; });
+      return first_list_where({0, lists_}, [&](int64_t list) { return start(list) + list >= work_before; });
     };
     threads.for_each(tasks_, [&](int64_t task, int64_t thread) {
       const int64_t end = first_list_of(task + 1);
@@ -61,10 +61,9 @@ class InOrder {
   int64_t start(int64_t list) const { return starts_ ? starts_[list] : list * run_; }
   Range edges_of(int64_t list) const { return {start(list), start(list + 1)}; }
 
-  // Or the number of lists, if there is none.
+  // Or the end of the range, if there is none.
   template <typename Predicate>
-  int64_t first_list_where(Predicate holds) const {
-    Range left{0, lists_};
+  int64_t first_list_where(Range left, Predicate holds) const {
     while (left.size() > 0) {
       const int64_t middle = left.begin + left.size() / 2;
       left = holds(middle) ? Range{left.begin, middle} : Range{middle + 1, left.end};
@@ -139,8 +138,12 @@ class InOrder {
   // A list that is longer than a chunk gives up all that follows its first multiple of the chunk size.
   void reduce_chunks() const {
     int64_t count = 0;
-    for (int64_t at = chunk_size_; at < start(lists_); at += chunk_size_) {
-      const int64_t list = first_list_where([&](int64_t list) { return start(list + 1) > at; });
+    for (int64_t at = chunk_size_, list = 0; at < start(lists_); at += chunk_size_) {
+      // Its list is seldom far from the last one's, so the search widens from there.
+      const auto reaches = [&](int64_t own) { return start(own + 1) > at; };
+      int64_t step = 1;
+      for (; list + step < lists_ && !reaches(list + step - 1); step *= 2) list += step;
+      list = first_list_where({list, std::min(list + step, lists_)}, reaches);
       if (start(list) < at && edges_of(list).size() > chunk_size_) {
         chunks_[count++] = {at, std::min(at + chunk_size_, start(list + 1))};
       }
