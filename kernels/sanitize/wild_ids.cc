@@ -102,8 +102,8 @@ struct WatchedFamily : PairFamily {
             {buffers.inputs[2], static_cast<const int32_t*>(buffers.inputs[0]), buffers.inputs[1],
              buffers.output},
             machine.threads, machine.instructions);
-    partition = job.loops.partition;
-    job.loops.partition = [](const Segment& segment, Entry* entries, Places& places) {
+    partition = job.loops.parts.partition;
+    job.loops.parts.partition = [](const Segment& segment, Entry* entries, Places& places) {
       has_partitioned.store(true, std::memory_order_relaxed);
       partition(segment, entries, places);
     };
@@ -131,6 +131,12 @@ void check_partitioned(std::mt19937_64& random, const Shape& shape, const Kind& 
   require(result_of<WatchedFamily>(problem, inputs, best, 2) == expected, "2 threads give the bits of one",
           call);
   require(!WatchedFamily::has_partitioned, "two threads do not partition", call);
+  for (const InstructionSet instructions : {InstructionSet::kBaseline, middle, best}) {
+    if (shape.width * kind.value_bytes != 4) break;
+    require(result_of<WatchedFamily>(problem, inputs, instructions, 8) == expected,
+            "8 threads give the bits of one", call);
+    require(!WatchedFamily::has_partitioned, "8 threads select single numbers", call);
+  }
   for (const int64_t threads : {int64_t{16}, kMaxThreads}) {
     const InstructionSet instructions = threads == kMaxThreads ? best
                                         : call % 4 < 2         ? InstructionSet::kBaseline

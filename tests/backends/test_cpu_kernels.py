@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.cores import recording
 from jgather._backends.cpu import calling
 from jgather._backends.cpu import pair as cpu
 from jgather._backends.problem import Problem
@@ -307,6 +308,16 @@ def test_scratch_is_a_few_words_for_each_row_and_lookup(shape, monkeypatch):
     monkeypatch.setattr(calling, "usable_cores", lambda: 4)
     problem = make_problem("sum", "bfloat16", onto_zeros=True, **shape)
     assert temporary_bytes(problem) < 16 * (problem.rows + problem.lookups) + 2**21
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 1), ("bfloat16", 2)])
+def test_threads_that_divide_the_rows_of_single_numbers(dtype, width, monkeypatch):
+    """Up to eight pick their own lookups out, and more partition them first."""
+    monkeypatch.setattr(calling, "usable_cores", lambda: 16)
+    problem = make_problem("sum", dtype, rows=300_000, lookups=700_001, width=width, wrap_negative=True)
+    for threads in (4, 8, 16):
+        (call,) = recording.record(functools.partial(check, problem), threads)
+        assert max(phase.threads for phase in call) == threads
 
 
 def digest_of_inexact_sums():

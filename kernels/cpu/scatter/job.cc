@@ -27,7 +27,7 @@ constexpr int64_t kFreshRowsPerRow = 4;  // A pass that reads no table is so muc
 Loops find_loops(const Problem& problem, InstructionSet instructions) {
   return for_instruction_set(instructions, [&](auto set) {
     Loops loops = scatter_loops<decltype(set)>(problem);
-    loops.partition = partition_loop<decltype(set)>();
+    loops.parts = part_loops<decltype(set)>();
     return loops;
   });
 }

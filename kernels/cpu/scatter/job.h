@@ -53,6 +53,9 @@ struct Job {
            extra_bytes <= std::max(32 * (lookups + rows), lookups * width * loops.value_bytes / 8);
   }
 
+  // Whether a thread can pick its own rows' lookups out of a slice's ids, with their values.
+  bool selects() const { return loops.scatter_straight && width * loops.value_bytes == 4; }
+
   // A slice's other ids follow this one.
   const int32_t* id_of(int64_t lookup) const {
     return ids.data + lookup / lookups / ids.outer * lookups + lookup % lookups;

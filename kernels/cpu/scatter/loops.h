@@ -50,7 +50,7 @@ struct Loops {
   // For single values of four bytes, and null for others: each entry holds its value in place of its lookup.
   Scatter scatter_carried = nullptr;
   ScatterStraight scatter_straight = nullptr;  // For narrow rows, which take no longer than an entry does.
-  Partition partition = nullptr;
+  PartLoops parts{};
 };
 
 template <typename Instructions>

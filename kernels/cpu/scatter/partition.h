@@ -1,4 +1,4 @@
-// A stable partition of a segment of lookups by ranges of rows, for partitioned.h.
+// The loops with which threads divide a stream of lookups by ranges of rows.
 #pragma once
 
 #include "common/ids.h"
@@ -28,7 +28,24 @@ using Places = uint16_t[kSegment / kBlock + 1][kMaxParts + 1];
 // Writes `segment.count` entries, and the places up to the block after the last.
 using Partition = void (*)(const Segment& segment, Entry* entries, Places& places);
 
+// The lookups of one block that fall in a range of rows, which their ids count from.
+struct Selected {
+  static constexpr int64_t kRoom = kBlock + 16;  // Whole vectors are written.
+  int32_t ids[kRoom];
+  uint32_t values[kRoom];
+};
+
+// For at most kBlock lookups, with four bytes of values each. Gives the number selected.
+using Select = int64_t (*)(const int32_t* ids, const char* values, int64_t count, uint32_t wrap, Range rows,
+                           Selected& selected);
+
+struct PartLoops {
+  Partition partition;
+  Select select;
+  int32_t (*count_below)(const int32_t* rows, int64_t count, int32_t bound);
+};
+
 template <typename Instructions>
-Partition partition_loop();
+PartLoops part_loops();
 
 }  // namespace jgather

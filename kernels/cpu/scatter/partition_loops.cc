@@ -1,5 +1,6 @@
-// The loop of partition.h, compiled once for each instruction set.
+// The loops of partition.h, compiled once for each instruction set.
 #include "common/memory.h"
+#include "common/set_bits.h"
 #include "common/simd.h"
 #include "partition.h"
 
@@ -134,11 +135,52 @@ void partition(const Segment& segment, Entry* entries, Places& places) {
   }
 }
 
+int64_t select(const int32_t* ids, const char* values, int64_t count, uint32_t wrap, Range rows,
+               Selected& selected) {
+  const uint32_t first = rows.begin, size = rows.end - rows.begin;
+  int64_t kept = 0, at = 0;
+#ifdef __AVX2__
+  for (; at + kIdLanes <= count; at += kIdLanes) {
+    const char* const own_values = values + at * sizeof(uint32_t);
+    prefetch(ids + at, 2 * kBlock * sizeof(int32_t));
+    prefetch(own_values, 2 * kBlock * sizeof(uint32_t));
+    const Rows given = load_bits<int32_t, kIdLanes>(ids + at);
+    const Unsigned row = (Unsigned)given + (wrap & (Unsigned)(given >> 31)) - first;
+#ifdef __AVX512F__
+    const __mmask16 keep = _mm512_cmplt_epu32_mask((__m512i)row, _mm512_set1_epi32(size));
+    const auto compress = [=](__m512i all) { return _mm512_mask_compress_epi32(all, keep, all); };
+#else
+    const int keep = _mm256_movemask_ps((__m256)(row < size));
+    const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits.places[keep]));
+    const auto compress = [=](__m256i all) { return _mm256_permutevar8x32_epi32(all, lanes); };
+#endif
+    using Native = Vector<long long, kIdLanes / 2>;
+    store<kIdLanes>(selected.ids + kept, (Rows)compress((Native)row));
+    store<kIdLanes>(selected.values + kept,
+                    (Unsigned)compress(load_bits<long long, kIdLanes / 2>(own_values)));
+    kept += __builtin_popcount(keep);
+  }
+#endif
+  for (; at < count; ++at) {
+    const uint32_t row = count_from_start(ids[at], wrap) - first;
+    selected.ids[kept] = row;
+    std::memcpy(selected.values + kept, values + at * sizeof(uint32_t), sizeof(uint32_t));
+    kept += row < size;
+  }
+  return kept;
+}
+
+int32_t count_below(const int32_t* rows, int64_t count, int32_t bound) {
+  int32_t below = 0;
+  for (int64_t i = 0; i < count; ++i) below += rows[i] < bound;
+  return below;
+}
+
 }  // namespace
 
 template <>
-Partition partition_loop<ThisInstructionSet>() {
-  return partition;
+PartLoops part_loops<ThisInstructionSet>() {
+  return {partition, select, count_below};
 }
 
 }  // namespace jgather

@@ -10,7 +10,7 @@ namespace jgather {
 namespace {
 
 // Fewer threads are as quick if each reads all the ids.
-constexpr int64_t kLeastThreads = 3;
+constexpr int64_t kLeastThreads = 3, kLeastSelectingThreads = 5;
 
 // For each thread, in a round. More would leave the caches, and fewer would not repay fetching its rows.
 constexpr int64_t kRoundSegments = 4;
@@ -34,9 +34,16 @@ struct Pick {
 // Joins a part's short lists. The loops fetch ahead within a list, so each starts by waiting for memory.
 class Batch {
  public:
-  Batch(const Job& job, char* tile, Range rows, bool carries)
+  Batch(const Job& job, char* tile, Range rows, int64_t lookups, bool carries)
       : job_(job), tile_(tile), carries_(carries), strides_{job.width, job.width} {
-    strides_.far_tile = rows.size() * job.row_bytes() > kTileBytes;
+    const Range bytes = rows * job.row_bytes();
+    strides_.far_tile = bytes.size() > kTileBytes;
+    if (!carries || bytes.size() > std::min(kCoreCacheBytes, lookups * kCacheLine / 2)) return;
+    // Lines that will be hit several times come sooner in order. So many prefetches would be dropped.
+    for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) {
+      [[maybe_unused]] const char byte = static_cast<const volatile char*>(tile)[at];
+    }
+    strides_.far_tile = false;
   }
 
   void add(Entries entries) {
@@ -160,7 +167,7 @@ class Partitioned::Run {
                           parts_,
                           cuts};
     Places places;
-    job_.loops.partition(segment, entries(number, round, index), places);
+    job_.loops.parts.partition(segment, entries(number, round, index), places);
     std::copy_n(places[0], parts_ + 1, starts(number, round, index).begin());
     for (Range left = picks_in(number, own); left.begin < left.end; ++left.begin) {
       const int64_t begin = stream.lookups.begin + left.begin * stretch_, end = begin + stretch_;
@@ -187,7 +194,10 @@ class Partitioned::Run {
 
   void combine(int64_t stream, int64_t round, int64_t part, char* tile) const {
     const Range rows = rows_of(stream, round, part), segments = segments_of(stream, round);
-    Batch batch(job_, tile, rows, carries_);
+    int64_t lookups = 0;
+    for (int64_t index = 0; index < segments.size(); ++index)
+      lookups += starts(stream, round, index)[part + 1] - starts(stream, round, index)[part];
+    Batch batch(job_, tile, rows, lookups, carries_);
     for (int64_t index = 0; index < segments.size(); ++index) {
       const Entry* const list = entries(stream, round, index);
       int64_t done = starts(stream, round, index)[part];
@@ -227,7 +237,8 @@ class Partitioned::Run {
 };
 
 bool Partitioned::suits(const Job& job, int64_t longest, int64_t threads) {
-  return threads >= kLeastThreads && longest >= kLeastStream && job.ids.columns == 1;
+  return threads >= (job.selects() ? kLeastSelectingThreads : kLeastThreads) && longest >= kLeastStream &&
+         job.ids.columns == 1;
 }
 
 Partitioned::Partitioned(const Job& job, const Accumulator& accumulator, Scratch& scratch, int64_t streams,

@@ -26,7 +26,8 @@ constexpr double kPrecision = 1.0 / 32;
 
 class Sample {
  public:
-  Sample(const Job& job, Range stream, Range rows, int64_t runs) : rows_(rows.size()) {
+  Sample(const Job& job, Range stream, Range rows, int64_t runs)
+      : loops_(job.loops.parts), rows_(rows.size()) {
     for (int64_t run = 0; run < runs; ++run) prefetch(job.id_of(stream.part(run, runs).begin));
     for (int64_t run = 0; run < runs; ++run) {
       const int64_t begin = stream.part(run, runs).begin;
@@ -86,11 +87,11 @@ class Sample {
   }
 
   double work_below(int32_t row) const {
-    int32_t hits = 0;
-    for (int64_t i = 0; i < count_; ++i) hits += hits_[i] < row;
-    return hits + (std::clamp<int64_t>(row, costly_.begin, costly_.end) - costly_.begin) * row_work_;
+    return loops_.count_below(hits_, count_, row) +
+           (std::clamp<int64_t>(row, costly_.begin, costly_.end) - costly_.begin) * row_work_;
   }
 
+  const PartLoops& loops_;
   const int64_t rows_;
   Range costly_{0, 0};  // The rows that are work in themselves.
   double row_work_;     // Of each, in sampled lookups.

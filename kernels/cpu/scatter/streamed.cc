@@ -153,14 +153,30 @@ class Streamed {
     }
     strides.far_tile = rows.size() * job_.row_bytes() > kCoreCacheBytes;
     Entry block[kBlock];
-    const auto entries_of = [&](Range lookups) { return job_.loops.decode(job_.ids, lookups, rows, block); };
-    const bool has_whole_slice = groups_[group].size() == 1 && parts == 1;
-    const auto straight = has_whole_slice && job_.values ? job_.loops.scatter_straight : nullptr;
-    const int32_t* const ids = job_.id_of(stream.begin);
+    const bool goes_straight = groups_[group].size() == 1 && job_.values && job_.loops.scatter_straight &&
+                               (parts == 1 || job_.selects());
+    const int32_t* const first_id = job_.id_of(stream.begin);
+    const Range own{rows.begin - rows_of(group).begin, rows.end - rows_of(group).begin};
+    const auto entries_of = [&](Range lookups) {
+      if (!goes_straight || lookups.size() > 1) return job_.loops.decode(job_.ids, lookups, rows, block);
+      // Every thread decodes the pick of every stretch.
+      const uint32_t row =
+          count_from_start(first_id[lookups.begin - stream.begin], job_.ids.wrap) - own.begin;
+      block[0] = {row, static_cast<uint32_t>(lookups.begin)};
+      return Entries{block, row < own.size()};
+    };
     accumulator_.add(thread, tile, 0, strides, stream, kBlock, entries_of, [&](Range lookups) {
-      return straight &&
-             straight(tile, job_.values + lookups.begin * job_.width * job_.loops.value_bytes,
-                      ids + (lookups.begin - stream.begin), lookups.size(), job_.rows, strides.far_tile);
+      if (!goes_straight) return false;
+      const auto add = [&](const void* values, const int32_t* ids, int64_t count) {
+        return job_.loops.scatter_straight(tile, values, ids, count, own.size(), strides.far_tile);
+      };
+      const int32_t* const ids = first_id + (lookups.begin - stream.begin);
+      const char* const values = job_.values + lookups.begin * job_.width * job_.loops.value_bytes;
+      if (parts == 1) return add(values, ids, lookups.size());
+      Selected selected;
+      const int64_t count =
+          job_.loops.parts.select(ids, values, lookups.size(), job_.ids.wrap, own, selected);
+      return add(selected.values, selected.ids, count);
     });
     if (chunks_ == 1) job_.close(tile, elements);
   }
