@@ -87,7 +87,11 @@ class Author {
     const Type type = pick_type(kKinds[number].types);
     if (form == Form::kRowLoop || needs_row_loop(opcode)) return add_row_round(opcode, form, type);
     const bool moves = meets_array(form);
-    const int64_t columns = moves ? pick({1, 2, 3, 4, 5, 8, 16}) : 4, column = pick({0, 0, 3});
+    const bool is_scaled = opcode == Opcode::scatter_scaled;
+    const int64_t columns = is_scaled ? pick({4, 8, 16})
+                            : moves   ? pick({1, 2, 3, 4, 5, 8, 16})
+                                      : 4,
+                  column = pick({0, 0, 3});
     const int64_t width = column + columns + pick({0, 0, 1}), rows = pick({1, 3, 40});
     const Words row = run_of(0, columns), others = run_of(kIds + 1, columns);
     add(Opcode::read, Type::kUint32, {kIds}, {}, {add_input(edges_, 1, Type::kUint32), 1, 0, 0});
@@ -101,10 +105,13 @@ class Author {
     Type stored_type = type;
     if (form == Form::kScatter) {
       const int64_t height = pick({0, rows, rows, rows, 3000});
-      operands.insert(operands.begin(), pick({kIds, kIds, kIds, -1}));
+      if (is_scaled)
+        add(Opcode::read, Type::kUint32, {kIds + 1}, {}, {add_input(edges_, 1, Type::kUint32), 1, 0, 0});
+      const Words first = is_scaled ? Words{kIds, kIds + 1, 1, 0} : Words{pick({kIds, kIds, kIds, -1})};
+      operands.insert(operands.begin(), first.begin(), first.end());
       const int64_t reduction = opcode == Opcode::scatter ? pick({1, 1, 2, 3}) : 1;
       add(opcode, type, {}, operands,
-          {add_output(reduction, type, height, width), width, column + pick({0, 0, width}), 0});
+          {add_output(reduction, type, height, width), width, column + pick({0, 0, width}), 2 * is_scaled});
     } else if (form == Form::kMatmul) {
       add(opcode, type, stored = others, row, {add_input(columns, width, type), width, column, columns});
     } else if (form == Form::kContract) {

@@ -679,6 +679,51 @@ def test_groups_of_edges_sum_into_their_own_rows(groups, parts, monkeypatch):
         np.testing.assert_allclose(ours, theirs, 1e-5, 1e-3)
 
 
+@pytest.mark.parametrize("width", [4, 11, 21])
+@pytest.mark.parametrize("order", ["wild", "runs"])
+def test_corners_share_the_numbers_that_they_scale(width, order, monkeypatch):
+    count, rows = 40_001, 300
+    ids = wild_ids(3 * count, rows).reshape(count, 3)
+    ids = np.sort(ids, 0) if order == "runs" else ids
+    weights, x = normal(count, 3), normal(count, width)
+
+    def body(_, ids, weights, x):
+        terms = weights[:, None] * x
+        # The third corner adds other numbers, and a maximum has no such instruction.
+        return ids, jnp.concatenate([terms[:2], terms[2:] + 1]), ids, terms
+
+    program = compiled(body, [ids, weights, x], sinks=[Scatter(rows), Scatter(rows, "max")])
+    scaled = [x for x in program.code if x.name == "scatter_scaled"]
+    assert [(x.id_count, x.column_count) for x in scaled] == {
+        4: [(2, 4)],
+        11: [(2, 8)],
+        21: [(2, 16), (2, 4)],
+    }[width]
+    monkeypatch.setattr(costs, "parts", lambda *_: 2)
+    monkeypatch.setattr(costs, "threads", lambda *_: 16)
+    monkeypatch.setattr(calling, "usable_cores", lambda: 16)
+    run = jax.jit(lambda *xs: programs.run(program, xs))
+    got, other = (on_imagined_threads(threads, lambda: run(ids, weights, x)) for threads in (1, 16))
+    chex.assert_trees_all_equal(got, other)
+    terms, kept = weights[..., None] * x[:, None], (ids >= 0) & (ids < rows)
+    sums, peaks = np.zeros((rows, width)), np.full((rows, width), -np.inf)
+    np.add.at(sums, ids[kept], (terms + np.array([0.0, 0, 1])[:, None])[kept])
+    np.maximum.at(peaks, ids[kept], terms[kept])
+    np.testing.assert_allclose(got[0], sums, 1e-5, 1e-3)
+    np.testing.assert_array_equal(got[1], peaks)
+
+
+@pytest.mark.parametrize("period", [1, 2])
+def test_scaled_terms_do_not_drift(period):
+    def body(edge, weights, x):
+        return jnp.stack([edge % period, edge % period + 2]), (weights + (edge < 0))[:, None] * x
+
+    arguments = body, [], [np.float32([0.1, 0.3]), np.ones(4, np.float32)], [Scatter(4)], 1_000_000
+    assert "scatter_scaled" in {x.name for x in compiled(*arguments).code}
+    (sums,) = results(*arguments)
+    np.testing.assert_allclose(sums[::2], np.outer([100_000, 300_000], np.ones(4)) / period, 1e-5)
+
+
 def on_imagined_threads(threads, run):
     """0 stands for the machine's own."""
     results = []

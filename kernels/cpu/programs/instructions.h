@@ -104,7 +104,8 @@
   X(floor_to_int32, Cast, Floats)       \
   X(fraction, Unary, Floats)            \
   X(rem_nearest_by, Ternary, Floats)    \
-  X(rem_floor_by, Ternary, Floats)
+  X(rem_floor_by, Ternary, Floats)      \
+  X(scatter_scaled, Scatter, Float32)
 
 namespace jgather::programs {
 
@@ -141,6 +142,9 @@ enum class Form {
 constexpr bool needs_row_loop(Opcode opcode) {
   return opcode >= Opcode::spread && opcode <= Opcode::scatter_row;
 }
+
+// `scatter_scaled` takes some ids, a factor for each, and 4, 8 or 16 columns. Each id's row gets the columns
+// times its factor.
 
 constexpr bool meets_array(Form form) { return form >= Form::kRead && form <= Form::kContract; }
 

@@ -7,7 +7,10 @@
 namespace jgather::programs {
 namespace {
 
+constexpr int64_t kManyThreads = 8;
+
 void run_at_once(Parts& parts, const Threads& threads) {
+  if (threads.count() >= kManyThreads) map_pages(parts.copies_in_memory(), threads);
   threads.for_each(parts.count(), [&](int64_t part, int64_t thread) {
     parts.clear(part, 0, 1);
     parts.run_whole(part, thread);

@@ -84,6 +84,18 @@ void flush_subnormals() {
 #endif
 }
 
+void map_pages(const std::vector<Memory>& all, const Threads& threads) {
+  constexpr int64_t kPage = 4 << 10;
+  std::vector<Memory> pieces;
+  for (const auto& [data, bytes] : all) {
+    for (int64_t at = 0; bytes >= kTaskBytes && at < bytes; at += kTaskBytes)
+      pieces.push_back({data + at, std::min(kTaskBytes, bytes - at)});
+  }
+  threads.for_each(pieces.size(), [&](int64_t piece, int64_t) {
+    for (int64_t at = 0; at < pieces[piece].bytes; at += kPage) pieces[piece].data[at] = 0;
+  });
+}
+
 Parts::Parts(const Program& program, const void* const* inputs, char* const* outputs, int64_t threads,
              Scratch& scratch)
     : program_(program),

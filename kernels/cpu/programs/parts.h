@@ -19,6 +19,10 @@ struct Memory {
   int64_t bytes;
 };
 
+// Writes a zero to each page. Where memory is fresh, some pages take as long as a part's whole work, and here
+// any thread may take them.
+void map_pages(const std::vector<Memory>& all, const Threads& threads);
+
 class Parts {
  public:
   Parts(const Program& program, const void* const* inputs, char* const* outputs, int64_t threads,

@@ -54,6 +54,7 @@ struct Instruction {
   // How many of its operands, from the first, are ids.
   int64_t id_count() const {
     if (opcode == Opcode::scatter_row) return operand_count / 2;
+    if (opcode == Opcode::scatter_scaled) return details[3];
     return (form() == Form::kScatter || form() == Form::kGather) && operand_count > 0;
   }
 };
@@ -155,9 +156,11 @@ class Decoder {
     instruction.operand_count = take(0, kMaxRegisters, "it has too many operands");
     const Form form = instruction.form();
     instruction.results = take_registers(instruction.result_count, 0);
-    const int64_t may_be_uniform = form >= Form::kUnary                   ? instruction.operand_count
-                                   : instruction.opcode == Opcode::gather ? 0
-                                                                          : instruction.id_count();
+    const bool needs_lanes =
+        instruction.opcode == Opcode::gather || instruction.opcode == Opcode::scatter_scaled;
+    const int64_t may_be_uniform = form >= Form::kUnary ? instruction.operand_count
+                                   : needs_lanes        ? 0
+                                                        : instruction.id_count();
     instruction.operands = take_registers(may_be_uniform, -int64_t(program_.uniforms.size()));
     take_registers(instruction.operand_count - may_be_uniform, 0);
     instruction.details = next_;
@@ -260,9 +263,13 @@ class Decoder {
     access.factors = instruction.details[3];
     step.access = &access;
     const bool is_product = form == Form::kMatmul || form == Form::kContract;
-    require(is_product == (access.factors > 0), "only a product has factors, and it needs some");
-    access.factor_registers = list_of(instruction.operands, access.factors);
+    const bool is_scaled = opcode == Opcode::scatter_scaled;
+    require((is_product || is_scaled) == (access.factors > 0),
+            "only a product has factors, and it needs some");
     access.targets = instruction.id_count();
+    require(access.targets + access.factors <= instruction.operand_count,
+            "it has the wrong number of operands");
+    access.factor_registers = list_of(instruction.operands + access.targets, access.factors);
     access.id_registers = program_.id_registers.data() + program_.id_registers.size();
     for (const int64_t* id = instruction.operands; id < instruction.operands + access.targets; ++id) {
       program_.id_registers.push_back({offset_of(*id), *id < 0 ? 0 : UINT32_MAX});
@@ -271,10 +278,13 @@ class Decoder {
     const Reduction reduction =
         reads ? check_reading(instruction, access) : check_writing(instruction, access);
     access.is_far = access.rows * access.width * bytes_of(instruction.type) > kFarBytes;
-    require(access.factors <= access.rows, "it has more factors than its matrix has rows");
+    require(!is_scaled || (access.columns >= 4 && kMaxColumns % access.columns == 0),
+            "it must move 4, 8 or 16 columns");
+    require(!is_product || access.factors <= access.rows, "it has more factors than its matrix has rows");
     step.loop = for_this_machine([&](auto set) {
       using Set = decltype(set);
       if (is_product) return find_product<Set>(opcode, instruction.type);
+      if (is_scaled) return find_scaled_scatter<Set>(access.columns);
       if (needs_row_loop(opcode))
         return find_along_rows<Set>(opcode, reduction, instruction.type, program_.row_loops.back().stride);
       return reads ? find_reading<Set>(opcode, instruction.type, access)
@@ -321,8 +331,8 @@ class Decoder {
     require(output.type == (form == Form::kContract ? Type::kFloat64 : instruction.type),
             "its output has another type");
     require(output.width == access.width, "its output has another width");
-    require(form == Form::kContract ? output.reduction == Reduction::kSum
-                                    : (form == Form::kStore) == (output.reduction == Reduction::kNone),
+    require(access.factors > 0 ? output.reduction == Reduction::kSum
+                               : (form == Form::kStore) == (output.reduction == Reduction::kNone),
             "its output has another reduction");
     access.negates = instruction.opcode == Opcode::scatter_negated;
     require(!access.negates || output.reduction == Reduction::kSum, "only a sum can be negated");
@@ -345,7 +355,7 @@ class Decoder {
     }
     access.first_row = output.first_row + access.column / access.width;
     const bool is_one_run = instruction.opcode != Opcode::scatter_row && instruction.operands[0] < 0;
-    access.most_terms = access.factors ? access.factors : is_one_run ? 1 : access.targets * kBlockEdges;
+    access.most_terms = access.targets == 0 ? access.factors : is_one_run ? 1 : access.targets * kBlockEdges;
     Access listed = access;
     listed.width = access.columns;
     const Type bits = bytes_of(output.type) == 8 ? Type::kUint64 : Type::kUint32;

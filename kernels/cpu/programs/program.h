@@ -12,7 +12,7 @@
 //                 columns in a piece, and how many of the instructions that follow are in the loop
 //
 // Uniform register `u` is written `-1 - u`. It can be any operand of an instruction that works lane by lane,
-// and any id but that of a `gather`.
+// and any id but those of `gather` and `scatter_scaled`.
 #pragma once
 
 #include <cstdint>

@@ -16,18 +16,6 @@ constexpr int64_t kClearingTasks = 8;  // For each owner. Some meet fresh pages,
 constexpr int64_t kSamples = 128;      // Of one part's round.
 constexpr int64_t kRowCost = 8;        // Of finding a term's row, in columns.
 
-// The first write to a huge page takes as long as several rounds, so no thread should meet many of them.
-void map_huge_pages(const std::vector<Memory>& all, const Threads& threads) {
-  constexpr int64_t kHugePage = 2 << 20;
-  std::vector<char*> pages;
-  for (const auto& [data, bytes] : all) {
-    if (bytes < kHugePage) continue;
-    for (int64_t at = 0; at < bytes - 1; at += kHugePage) pages.push_back(data + at);
-    pages.push_back(data + bytes - 1);
-  }
-  threads.for_each(pages.size(), [&](int64_t page, int64_t) { *pages[page] = 0; });
-}
-
 // Wide values are left to the loop, which fetches only the owner's.
 void fetch(const Access& access, const Terms& terms) {
   const int64_t bytes = std::min(terms.head->count, kBlockEdges) * sizeof(uint32_t);
@@ -57,7 +45,7 @@ void Rounds::run(const Threads& threads) {
   samples_.assign(2 * parts_.count(), std::vector<int64_t>(owners_ * tasks_per_owner_ * samples_per_task_));
   std::vector<Memory> fresh = parts_.copies_in_memory();
   fresh.push_back({terms_.data, 2 * parts_.count() * terms_.stride});
-  map_huge_pages(fresh, threads);
+  map_pages(fresh, threads);
   for (int64_t round = 0; round <= rounds_; ++round) {
     // A thread starts with an owner's task, whose length is uncertain, and the short ones fill the gaps.
     const int64_t clearing = round == 0 ? kClearingTasks : 0, group = 1 + tasks_per_owner_ + clearing;

@@ -72,7 +72,7 @@ struct Access {
   int64_t width;
   int64_t column;
   int32_t columns;
-  int32_t factors;      // Of a product: how many rows of the matrix it covers.
+  int32_t factors;      // How many rows of the matrix a product covers, or how many terms are scaled.
   int32_t targets;      // How many ids it takes.
   bool is_far;          // The array is so large that a block's rows are all fetched first.
   int64_t next_offset;  // Of a gather: bytes to the columns that its rows will be asked for next.
@@ -150,6 +150,8 @@ template <typename InstructionSet>
 Loop find_reading(Opcode opcode, Type type, const Access& access);
 template <typename InstructionSet>
 Loop find_writing(Reduction reduction, Type type, const Access& access);
+template <typename InstructionSet>
+Loop find_scaled_scatter(int columns);
 template <typename InstructionSet>
 Loop find_product(Opcode opcode, Type type);
 template <typename InstructionSet>

@@ -1,5 +1,6 @@
 // Lists the terms of a block's reductions, and reduces them later. See rounds.h.
 #include "common/memory.h"
+#include "common/set_bits.h"
 #include "reductions.h"
 #include "runs.h"
 #include "tiles.h"
@@ -60,20 +61,6 @@ void list_contraction(const Step& step, const Block& block) {
   write_values(step.loop, step, block, terms);
   close(access, terms, access.factors);
 }
-
-// For each byte, how many bits are set, and their places as bytes.
-constexpr struct SetBits {
-  constexpr SetBits() {
-    for (int bits = 0; bits < 256; ++bits) {
-      for (uint64_t place = 0; place < 8; ++place) {
-        if (bits >> place & 1) places[bits] |= place << 8 * counts[bits]++;
-      }
-    }
-  }
-
-  uint64_t places[256] = {};
-  uint8_t counts[256] = {};
-} kSetBits;
 
 // With `kColumns` of 0, any number of them.
 template <Reduction kReduction, typename T, int kColumns>

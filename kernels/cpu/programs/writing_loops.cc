@@ -172,6 +172,62 @@ void scatter(const Step& step, const Block& block) {
   if (block.picked >= 0) pick_rows(*step.access, block);
 }
 
+// Calls `put(id, term)` for each lane of one target, or for each run if those are long.
+template <int kColumns, typename Put>
+JGATHER_INLINE inline void for_each_scaled(const Access& access, const Block& block, int target,
+                                           const float* rows, Put put) {
+  constexpr int N = kColumns < kLanes<float> ? kColumns : kLanes<float>;
+  const float* const factors = register_at<float>(block, access.factor_registers[target]);
+  const auto scaled = [=](int lane, int column)
+                          JGATHER_INLINE { return load<N>(rows + lane * kColumns + column) * factors[lane]; };
+  const Runs runs(access.id_registers[target], block);
+  if (!runs.are_long()) {
+    const uint32_t* const ids = runs.ids;
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kBlockEdges; ++lane)
+      put(ids[lane], [=](int column) JGATHER_INLINE { return scaled(lane, column); });
+    return;
+  }
+  runs.for_each([&](uint32_t id, int begin, int end) JGATHER_INLINE {
+    put(id, [=](int column) JGATHER_INLINE {
+      auto sum = scaled(begin, column);
+      for (int lane = begin + 1; lane < end; ++lane) sum += scaled(lane, column);
+      return sum;
+    });
+  });
+}
+
+// The columns are turned into rows once, for all the targets.
+template <int kColumns>
+void scatter_scaled(const Step& step, const Block& block) {
+  constexpr int N = kColumns < kLanes<float> ? kColumns : kLanes<float>;
+  const Access& access = *step.access;
+  const Columns<float, kColumns> columns(access, block, 0);
+  alignas(kCacheLine) float rows[kBlockEdges * kColumns], dropped[kColumns] = {};
+  write_lanes<Reduction::kNone>(columns, [&](int lane) JGATHER_INLINE { return rows + lane * kColumns; });
+  int count = 0;
+  for (int target = 0; target < access.targets; ++target) {
+    if (block.terms) {
+      const Terms terms(access, block.terms);
+      for_each_scaled<kColumns>(access, block, target, rows, [&](uint32_t id, auto term) JGATHER_INLINE {
+        float* const to = reinterpret_cast<float*>(terms.values) + count * kColumns;
+        for (int column = 0; column < kColumns; column += N) store<N>(to + column, term(column));
+        terms.ids[count++] = id;
+      });
+      continue;
+    }
+    for (int lane = 0; access.is_far && lane < block.count; ++lane)
+      prefetch(columns.row_or(dropped, access.id_registers[target].at(block, lane)));
+    for_each_scaled<kColumns>(access, block, target, rows, [&](uint32_t id, auto term) JGATHER_INLINE {
+      float* const to = columns.row_or(dropped, id);
+      for (int column = 0; column < kColumns; column += N)
+        combine_at<Reduction::kSum, N>(to + column, term(column));
+    });
+  }
+  if (block.terms) close(access, Terms(access, block.terms), count);
+  if (block.picked >= 0) pick_rows(access, block);
+}
+
 template <typename T>
 void store_elements(const Step& step, const Block& block) {
   const Access access = *step.access;
@@ -250,6 +306,11 @@ Loop find_writing<ThisInstructionSet>(Reduction reduction, Type type, const Acce
     }
     return scatter<kReduction, T, 1>;
   });
+}
+
+template <>
+Loop find_scaled_scatter<ThisInstructionSet>(int columns) {
+  return columns == 4 ? scatter_scaled<4> : columns == 8 ? scatter_scaled<8> : scatter_scaled<16>;
 }
 
 template <>

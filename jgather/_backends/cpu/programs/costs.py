@@ -29,6 +29,7 @@ _MOVES = {
     "store": (0.1, 0.25),
     "scatter": (0.5, 0.2),
 }  # A row, a column.
+_SCALED_TERM = (0.7, 0.08)  # Likewise.
 _ROW_MOVES = {
     "spread": (0.3, 0.03),
     **dict.fromkeys(FOLDS, (3.0, 0.03)),
@@ -70,6 +71,11 @@ def _nanoseconds(instruction: Instruction) -> float:
             _INTEGER_DIVISION
             if name in ("div", "rem") and not is_float(type)
             else _NANOSECONDS.get(name, _SIMPLE)
+        )
+    if name == "scatter_scaled":
+        row, column = _SCALED_TERM
+        return (
+            instruction.column_count * (_MOVES["store"][0] + column * columns.factors) + row * columns.factors
         )
     if columns.factors:
         return _MULTIPLY_AND_ADD * columns.factors * instruction.column_count

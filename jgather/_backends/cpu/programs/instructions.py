@@ -36,6 +36,9 @@ class Instruction(NamedTuple):
         """How many of its operands, from the first, are ids."""
         if self.name == "scatter_row":
             return len(self.operands) // 2
+        if self.name == "scatter_scaled":
+            assert self.columns
+            return self.columns.factors
         return int(self.name in ("gather", "gather_row", *SCATTERS))
 
     @property
@@ -219,7 +222,10 @@ def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruct
         return copy
 
     def with_copies(instruction: Instruction) -> Instruction:
-        operands, kept = instruction.operands, 0 if instruction.name == "gather" else instruction.id_count
+        operands, kept = (
+            instruction.operands,
+            0 if instruction.name in ("gather", "scatter_scaled") else instruction.id_count,
+        )
         return instruction._replace(operands=(*operands[:kept], *map(in_lanes, operands[kept:])))
 
     changed = [with_copies(x) if x.columns or x.name in FOLDS else x for x in instructions]

@@ -29,7 +29,7 @@ def lines(code: Sequence[Instruction], outputs: Sequence[Output], uniforms: Sequ
             row = " ".join(words[:ids]) or (":" if columns.factors else "edge")
             end = columns.first + (loop.length if loop else instruction.column_count)
             words[:ids] = [f"{'in' if results else 'out'}{columns.array}[{row}, {columns.first}:{end}]"]
-            if name in ("scatter", "scatter_row"):
+            if name in ("scatter", "scatter_row", "scatter_scaled"):
                 name = f"{name}_{outputs[columns.array].reducer}"
         assigned = [*(f"r{x}" for x in results), "="] if results else []
         yield "  " * bool(loop) + " ".join([*assigned, f"{name}.{type}", *words])

@@ -8,7 +8,7 @@ import numpy as np
 
 from jgather._backends.cpu.programs import addressing, reducing
 from jgather._backends.cpu.programs.elementwise import Numbers, cast, each
-from jgather._backends.cpu.programs.graph import Columns, Node, Refusal
+from jgather._backends.cpu.programs.graph import Columns, Graph, Node, Refusal
 from jgather._backends.cpu.programs.instructions import MAX_COLUMNS, pieces
 from jgather._backends.cpu.programs.rows import Rows, has_rows, require_numbers
 from jgather._backends.cpu.programs.translating import Body, memory_type
@@ -17,6 +17,7 @@ from jgather._base.dtypes import accumulator
 from jgather._base.limits import MAX_COUNT
 
 _SMALLEST_CONTRACTION = (2, 8)  # Rows and columns. With fewer, each product is summed on its own.
+_FEWEST_SCALED_COLUMNS = 4  # Those of the shortest vector.
 
 
 class Output(NamedTuple):
@@ -129,14 +130,45 @@ def _scatter(
             for n, terms in enumerate(zip(*reduced.values(), strict=True))
         ]
     writes: list[Node] = []
-    for id, row in reduced.items():
-        columns = [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
+    left = {
+        id: [i for i, x in enumerate(row) if reducer != "sum" or graph.value(x, on.type) != 0]
+        for id, row in reduced.items()
+    }
+    if (reducer, on.type) == ("sum", "float32"):
+        for piece, shared, factors in _scaled_pieces(graph, reduced, width):
+            operands = *map(placed, factors), *factors.values(), *shared
+            writes.append(
+                Node("scatter_scaled", on.type, operands, Columns(array, width, piece.start, len(factors)))
+            )
+            left |= {id: [i for i in left[id] if i not in piece] for id in factors}
+    for id, columns in left.items():
+        row = reduced[id]
         base, offset = addressing.for_scatter(graph, id, sink.row_count)
         name, positives = "scatter", [graph.negated(x, "float32") for x in row]
         if (reducer, on.type) == ("sum", "float32") and None not in positives:
             name, row = "scatter_negated", [x for x in positives if x is not None]
         writes += _writes(name, on.type, Columns(array, width, offset * width), (placed(base),), row, columns)
     return output, writes
+
+
+def _scaled_pieces(
+    graph: Graph, rows: dict[int, list[int]], width: int
+) -> Iterator[tuple[range, tuple[int, ...], dict[int, int]]]:
+    """Columns in which several ids get the same numbers, each times its own factor, as a cell's corners do.
+
+    Gives the columns, the numbers, and each id's factor.
+    """
+    for piece in (x for x in pieces(range(width)) if len(x) >= _FEWEST_SCALED_COLUMNS):
+        factors: dict[tuple[int, ...], dict[int, int]] = {}
+        for id, row in rows.items():
+            products = [graph.nodes[row[column]] for column in piece]
+            if any(x[:2] != ("mul", "float32") for x in products):
+                continue
+            if common := set.intersection(*(set(x.operands) for x in products)):
+                factor = min(common)
+                shared = tuple(x.operands[x.operands[0] == factor] for x in products)
+                factors.setdefault(shared, {})[id] = factor
+        yield from ((piece, shared, own) for shared, own in factors.items() if len(own) > 1)
 
 
 def _contraction(body: Body, array: int, *atoms: Any) -> tuple[Output, list[Node]]:
