@@ -5,15 +5,15 @@ Times are nanoseconds on two x86 cores, fitted to the benchmarks. Only their rat
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jgather._fuse.analysis.primitives import Kind, kind_of
+from jgather._fuse.analysis.primitives import Kind, is_float, kind_of
 from jgather._fuse.graph import Graph
-from jgather._jaxpr.access import values_of
+from jgather._jaxpr.access import is_indexing, values_of, windows_of
 from jgather._jaxpr.walking import Atom, variables
 
 SMALL = 2**14  # Looked-up elements. So few cost less than the fusion that a kernel would prevent.
@@ -68,6 +68,10 @@ _ROUNDED_ELEMENT = 0.1
 _FRESH_BYTE, _FRESH_BYTES = 0.25, 2**25
 _HUGE_PAGE_SHARE = 0.25
 _MOST_FUSIONS = 3
+_LONGEST_SEARCH = 48  # Values, for a lookup before or after another. It keeps the time for a program linear.
+_TURNED_ELEMENT = 1.5
+_TESTED_PART = 0.8  # For each further part of an index that XLA scatters by.
+_STRIDED_PIECE = 1.0  # For each piece of a window that XLA scatters, if they lie apart in the table.
 _UNFUSED_JOIN = 128  # XLA copies stored pieces into a row of so many elements.
 _MUCH_LESS = 0.75
 _SCATTER_CALLS = 8  # XLA scatters what fits the cache as quickly, with no threads to wake.
@@ -76,6 +80,12 @@ _KERNEL_HEAD = 1.5
 _XLA_SCATTER = 2.0  # It runs on one thread, and a plain scatter kernel needs its updates stored.
 _NARROW_AXIS, _NARROW_ELEMENT = 8, 0.15  # XLA does not vectorise along a shorter last axis.
 _NARROW_SUM = 2.0  # For each such row that it sums.
+# For each float that XLA hands to the C library, one at a time.
+_FROM_THE_C_LIBRARY = {
+    **dict.fromkeys(("sin", "cos"), 3.0),
+    **dict.fromkeys(("tan", "asin", "acos", "atan", "pow"), 5.0),
+    **dict.fromkeys(("cbrt", "atan2", "rem"), 11.0),
+}
 _NEAR_TABLE, _NEAR_SAVING = 2**19, 0.6
 _FUSABLE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY, Kind.GATHER)
 
@@ -238,6 +248,21 @@ def _meets_two_fusions(graph: Graph, var: Var) -> bool:
     return len(ends) > 1
 
 
+def _held_for_ids(graph: Graph, eqn: JaxprEqn) -> int:
+    """XLA computes each lookup's ids from the start, as down a tree, so it keeps every gather on the way."""
+    if kind_of(eqn) != Kind.GATHER:
+        return 0
+    chosen: set[JaxprEqn] = set()
+    waiting, seen = list(eqn.outvars), set(eqn.outvars)
+    while waiting and len(chosen) < 2 and len(seen) < _LONGEST_SEARCH:
+        users = graph.users.get(own := waiting.pop(), ())
+        chosen.update(user for user in users if is_indexing(user) and user.invars[1] is own)
+        later = {x for user in users if is_fusable(user) and not is_indexing(user) for x in user.outvars}
+        waiting += [x for x in later if x not in seen]
+        seen |= later
+    return nbytes(eqn.outvars[0]) if len(chosen) > 1 else 0
+
+
 def _readers(graph: Graph, var: Var) -> list[JaxprEqn | None]:
     """Its users, past those that change only its shape. None stands for the rest of the program."""
     found: list[JaxprEqn | None] = [None] if var in graph.results else []
@@ -267,6 +292,8 @@ def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:
     """Of the equations as they stand, which are in order."""
     places = {eqn: place for place, eqn in enumerate(dict.fromkeys(eqns))}
     written = {eqn: written_bytes(graph, eqn) for eqn in places}
+    held = {eqn: written[eqn] or _held_for_ids(graph, eqn) for eqn in places}
+    joined = {eqn: _joined_ids(graph, eqn, places) for eqn in places}
     # An array is held until the last fusion that reads it.
     ends: dict[JaxprEqn, int] = {}
     fusions: dict[JaxprEqn, set[JaxprEqn]] = {}  # What is not written is computed again in each.
@@ -275,25 +302,54 @@ def on_xla(graph: Graph, eqns: Iterable[JaxprEqn], byte: float = BYTE) -> Cost:
         users = [user for var in eqn.outvars for user in graph.users.get(var, ())]
         reads = (places[u] if written.get(u) else ends.get(u, len(places)) for u in users)
         ends[eqn] = max(reads, default=len(places))
-        changes[place] += written[eqn]
-        changes[ends[eqn] + 1] -= written[eqn]
+        changes[place] += held[eqn] + joined[eqn]
+        changes[place + 1] -= joined[eqn]
+        changes[ends[eqn] + 1] -= held[eqn]
         is_fused = is_fusable(eqn) and not written[eqn] and users
         fusions[eqn] = set().union(*(fusions.get(user, {user}) for user in users)) if is_fused else {eqn}
         fusions[eqn] = set(itertools.islice(fusions[eqn], _MOST_FUSIONS))
         ends[eqn] = ends[eqn] if is_fusable(eqn) else place
     time = sum(_time_on_xla(eqn) * len(fusions[eqn]) for eqn in places)
-    return Cost(time + byte * sum(written.values()), max(itertools.accumulate(changes)))
+    time += byte * sum(held.values()) + (byte + _NARROW_ELEMENT / 4) * sum(joined.values())
+    return Cost(time, max(itertools.accumulate(changes)))
+
+
+def _joined_ids(graph: Graph, eqn: Any, counted: Container[JaxprEqn]) -> int:
+    """The bytes of a lookup's own indices, in which XLA joins their parts and their places along batches."""
+    if kind_of(eqn) not in _LOOKUP:
+        return 0
+    windows, maker = windows_of(eqn), graph.maker(eqn.invars[1])
+    batches = sum(windows.table[axis] > 1 for axis in windows.batches)
+    is_joined = maker is not None and maker.primitive.name == "concatenate" and maker not in counted
+    parts = len(windows.components) + batches if batches or is_joined else 0
+    return 4 * parts * math.prod(eqn.invars[1].aval.shape[:-1])
 
 
 def _time_on_xla(eqn: Any) -> float:
-    if kind_of(eqn) in _LOOKUP:
-        return work(eqn) * (_XLA_SCATTER if kind_of(eqn) == Kind.SCATTER else 1)
+    if kind_of(eqn) == Kind.SCATTER:
+        *rows, parts = eqn.invars[1].aval.shape
+        return work(eqn) * _XLA_SCATTER + _striding(eqn) + _TESTED_PART * (parts - 1) * math.prod(rows)
+    if kind_of(eqn) == Kind.GATHER:
+        return work(eqn)
     widest = max((atom.aval for atom in (*eqn.invars[:1], *eqn.outvars)), key=lambda array: array.size)
     last = next((length for length in reversed(widest.shape) if length > 1), 1)
     narrow = _NARROW_ELEMENT * widest.size if last < _NARROW_AXIS and not is_free(eqn) else 0
     if eqn.primitive.name == "reduce_sum" and widest.ndim > 1 and widest.shape[-1] < _NARROW_AXIS:
         narrow += _NARROW_SUM * widest.size / widest.shape[-1]
-    return work(eqn) + narrow
+    called = _FROM_THE_C_LIBRARY.get(eqn.primitive.name, 0) * is_float(eqn.outvars[0])
+    return work(eqn) + narrow + called * widest.size
+
+
+def _striding(scatter: JaxprEqn) -> float:
+    """Where a window comes before the indexed axes, as under `vmap` with shared ids."""
+    windows = windows_of(scatter)
+    last = max(windows.components, default=0)
+    pieces = math.prod(windows.length(axis) for axis in range(last))
+    if pieces == 1:
+        return 0.0
+    rows = math.prod(windows.values[axis] for axis in windows.lookups)
+    # XLA first transposes the values.
+    return _STRIDED_PIECE * rows * pieces + BYTE * 4 * math.prod(windows.values)
 
 
 def spared_by_the_cache(eqns: Iterable[Any]) -> float:
@@ -316,6 +372,19 @@ def forcing(graph: Graph, atoms: Iterable[Atom]) -> Cost:
 def _rounding(atom: Atom) -> float:
     """Within a fusion, XLA skips the rounding of bfloat16."""
     return _ROUNDED_ELEMENT * atom.aval.size * (atom.aval.dtype.name == "bfloat16")
+
+
+def turning(graph: Graph, atoms: Iterable[Atom]) -> Cost:
+    """Of making these values lead with their window. A gather's result leads with its ids in XLA's memory."""
+    waiting: list[Any] = variables(atoms)
+    seen: set[Var] = set()
+    while waiting and len(seen) < _LONGEST_SEARCH:
+        maker: Any = graph.maker(var := waiting.pop())
+        if kind_of(maker) == Kind.GATHER:
+            return Cost(_TURNED_ELEMENT * var.aval.size)
+        seen.add(var)
+        waiting += [x for x in variables(maker.invars) if x not in seen] if is_fusable(maker) else []
+    return Cost()
 
 
 def has_rare_lookups(eqn: Any) -> bool:

@@ -248,7 +248,7 @@ def test_a_bad_bound_on_memory_is_refused(memory, error):
 
 @pytest.mark.parametrize("width", [32, 64])  # An edge program could hold the narrower one, but gains no time.
 def test_a_bound_on_memory_holds_in_explain_too(width):
-    f = lambda x, _, senders, receivers: jnp.sin(jnp.tanh(x[senders] * x[receivers]) @ x[:width]).sum()
+    f = lambda x, _, senders, receivers: jnp.tanh(jnp.tanh(x[senders] * x[receivers]) @ x[:width]).sum()
     args = graph(200, 20_000, width)
     assert set(fates(jgather.fuse(jax.grad(f), memory=2**20), *args)) == {"tiles"}
     assert temporary_bytes(jgather.fuse(jax.grad(f), memory=2**20), *args) < 2**21

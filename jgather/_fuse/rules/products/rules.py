@@ -112,7 +112,7 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
         lambda x: [compute_total(match, x)],
         update if len(variables(overwritten)) == 2 else "sum",
     )
-    after = cost.total(_kernel_cost(reduction) for _, reduction in match.reductions)
+    after = cost.total(_kernel_cost(graph, reduction) for _, reduction in match.reductions)
     after += cost.forcing(graph, atoms)
     if not match.starts:
         after += cost.writing(cost.nbytes(result))
@@ -136,7 +136,7 @@ def _rewrite(graph: Graph, match: Total, is_needed: bool = False) -> Rewrite:
     )
 
 
-def _kernel_cost(reduction: Reduction) -> Cost:
+def _kernel_cost(graph: Graph, reduction: Reduction) -> Cost:
     if routes := _routes(reduction):
         # What stands in under the user's own mask must be looked at too, since it may be NaN.
         masked = [
@@ -147,10 +147,14 @@ def _kernel_cost(reduction: Reduction) -> Cost:
     assert reduction.target
     target, whole = reduction.target, size(reduction.axes)
     order = (*target.before, *without(target.axes, target.shared), *without(target.shared, target.before))
-    copies = (order != reduction.axes) * whole + (
-        len(target.before) > len(among(target.axes, target.shared))
-    ) * whole
-    return Cost(cost.scatter_kernel(size(target.axes), whole)) + cost.writing(4 * copies)
+    total = Cost(cost.scatter_kernel(size(target.axes), whole)) + cost.writing(
+        4 * whole * (order != reduction.axes)
+    )
+    if len(target.indexed) > 1:
+        total += cost.writing(4 * size(target.axes))  # One id for each lookup.
+    if size(without(target.before, target.axes)) > 1:
+        total += cost.turning(graph, (atom for product in reduction.term for atom in product.atoms()))
+    return total
 
 
 def _route_cost(route: Route, reduction: Reduction) -> Cost:
