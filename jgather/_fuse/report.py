@@ -168,7 +168,10 @@ def _why_left(eqn: JaxprEqn, record: Record) -> str:
         return "another part of the program compares its values for equality"
     reason = record.setting.why_no_kernels or record.refusals.get(eqn.outvars[0])
     if not is_indexing(eqn):
-        return reason or "fuse takes sparse matrices with no batch or dense axes"
+        return (
+            reason
+            or "fuse takes sparse matrices with no dense axes, and whose batch axes the other operand has too"
+        )
     is_small = cost.is_small([eqn])
     return (
         why_left(eqn) or reason or ("it is too small to gain" if is_small else "XLA fuses it with its users")

@@ -98,6 +98,21 @@ def test_a_looked_up_matrix_is_never_stored():
 
 
 @pytest.mark.parametrize("layout", [sparse.BCOO, sparse.BCSR])
+def test_mapped_sparse_products(layout):
+    rng = np.random.default_rng(0)
+    dense = np.float32(rng.normal(size=(3, 7, 5)) * (rng.random((3, 7, 5)) < 0.4))
+    x = rng.normal(size=(5, 3, 2, 8)).astype(np.float32)
+    one, stack = layout.fromdense(dense[0], nse=30), layout.fromdense(dense, n_batch=1)
+    shared = jax.vmap(lambda matrix, x: matrix @ x, (None, 1))
+    for f, matrix, formula, whole in [
+        (jax.vmap(shared, (None, 1)), one, "ij,jabc->abic", dense[0]),
+        (jax.vmap(shared, (0, 1)), stack, "aij,jabc->abic", dense),
+    ]:
+        assert kernels_in(jgather.fuse(f), matrix, x)
+        assert_same(jgather.fuse(f)(matrix, x), np.einsum(formula, whole, x))
+
+
+@pytest.mark.parametrize("layout", [sparse.BCOO, sparse.BCSR])
 def test_sparse_matrices(layout):
     dense = (RNG.normal(size=(9, 7)) * (RNG.random((9, 7)) < 0.4)).astype(np.float32)
     matrix = layout.fromdense(dense, nse=40)  # With padding.
