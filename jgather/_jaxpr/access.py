@@ -109,6 +109,22 @@ def windows_of(eqn: JaxprEqn) -> Windows:
     )
 
 
+def with_windows(eqn: JaxprEqn, windows: Windows) -> JaxprEqn:
+    """The gather or scatter with these dimension numbers, for indices that fit them."""
+    every = range(len(windows.table))
+    numbers = type(eqn.params["dimension_numbers"])(
+        tuple(windows.sliced.values()),
+        tuple(axis for axis in every if axis not in windows.sliced | windows.batches),
+        windows.components,
+        tuple(windows.batches),
+        tuple(map(windows.lookups.index, windows.batches.values())),
+    )
+    params = eqn.params | {"dimension_numbers": numbers, "indices_are_sorted": False}
+    if eqn.primitive.name == "gather":
+        params["slice_sizes"] = tuple(map(windows.length, every))
+    return eqn.replace(params=params)
+
+
 def values_of(eqn: JaxprEqn) -> Any:
     """What a gather reads, or a scatter writes."""
     return eqn.outvars[0] if eqn.primitive.name == "gather" else eqn.invars[2]

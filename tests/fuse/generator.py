@@ -316,6 +316,38 @@ def reduction(d):
     )()
 
 
+def repetition(d):
+    """Gives each element an id. The last three ways vary along some of a row's axes."""
+    whole = lambda i: jnp.broadcast_to(i[..., None, None], FULL)
+    return d.pick(
+        {
+            "broadcast": whole,
+            "tile": lambda i: jnp.tile(i[..., None, None], (1, 1, HEADS, WIDTH)),
+            "repeat": lambda i: jnp.repeat(i, HEADS * WIDTH, 1).reshape(FULL),
+            "ones": lambda i: i[..., None, None] * jnp.ones((HEADS, WIDTH), i.dtype),
+            "by head": lambda i: whole(i) + jnp.arange(HEADS, dtype=i.dtype)[:, None],
+            "joined": lambda i: jnp.concatenate([whole(i)[..., :1], whole(i[::-1])[..., 1:]], -1),
+            "mixed": lambda i: jnp.tile(i, (1, HEADS * WIDTH)).reshape(FULL),
+        }
+    )
+
+
+def lookup_of_elements(d):
+    i, spread = d.ids(ROWS), repetition(d)
+    if (mode := d.pick({"along": None, "along, clipped": "clip", "counted": "counted"})) != "counted":
+        x = d.table(GROUPS, ROWS, HEADS, WIDTH)
+        return lambda a: jnp.take_along_axis(x(a), spread(i(a)), axis=1, mode=mode)
+    x = d.table(ROWS, HEADS, WIDTH)
+    return lambda a: x(a)[spread(i(a)), jnp.arange(HEADS)[:, None], np.arange(WIDTH)]
+
+
+def reduction_of_elements(d):
+    start, s, spread = d.array(SEGMENTS, HEADS, WIDTH), d.ids(SEGMENTS), repetition(d)
+    name = d.pick({"at.add": "add", "at.max": "max"})
+    places = lambda a: (spread(s(a)), jnp.arange(HEADS)[:, None], jnp.arange(WIDTH))
+    return lambda a, y: getattr(start(a).at[places(a)], name)(y)
+
+
 def _in_scan(f):
     return lambda a: lax.scan(lambda scale, _: (2 * scale, f(a) * scale), 1.0, length=2)[1]
 
@@ -343,11 +375,11 @@ SURROUNDINGS = {
 def program(seed):
     """A function of `(floats, others)`, and the draw that holds those arguments."""
     d = Draw(np.random.default_rng(seed), is_wild=seed % 4 > 0)
-    start = lookup(d)
+    start = (lookup_of_elements if seed % 9 == 3 else lookup)(d)
     # Half of the programs are products, and the others have any steps.
     kinds = [factor] if seed // 2 % 2 else [factor, layer, layer]
     factors = [d.rng.choice(kinds)(d) for _ in range(d.rng.integers(len(kinds) > 1, 4))]
-    finish = reduction(d)
+    finish = (reduction_of_elements if seed % 9 == 7 else reduction)(d)
 
     def f(args):
         y = start(args)

@@ -38,6 +38,61 @@ def test_no_array_of_edges_by_width_is_stored(name):
         assert temporary_bytes(function, *args) < EDGES * WIDTH * 4 / 3
 
 
+REPETITIONS = {
+    "broadcast": lambda x, i: jnp.take_along_axis(x, jnp.broadcast_to(i[:, None], (EDGES, WIDTH)), 0),
+    "tile": lambda x, i: jnp.take_along_axis(x, jnp.tile(i[:, None], (1, WIDTH)), 0),
+    "channels first": lambda x, i: jnp.take_along_axis(x.T, jnp.repeat(i[None], WIDTH, 0), 1).T,
+    "counted": lambda x, i: x[i[:, None], jnp.arange(WIDTH)],
+    "ix_": lambda x, i: x[jnp.ix_(i, jnp.arange(WIDTH))],
+}
+
+
+@pytest.mark.parametrize("name", REPETITIONS)
+def test_an_id_that_is_repeated_for_each_column_takes_a_row(name):
+    def loss(x, w, senders, receivers):
+        return jnp.sin(
+            jax.ops.segment_sum(REPETITIONS[name](x, senders) * w[:, None], receivers, NODES)
+        ).sum()
+
+    x, w, senders, receivers = graph(NODES, EDGES, WIDTH)
+    args = x, w / 10, senders % NODES, receivers
+    for function in (jax.grad(jgather.fuse(loss)), jgather.fuse(jax.grad(loss))):
+        assert temporary_bytes(function, *args) < EDGES * WIDTH * 4 / 3
+    assert_same(function(*args), jax.jit(jax.grad(loss))(*args), 1e-4)
+
+
+def test_a_mapped_sum_with_shared_ids_takes_a_kernel():
+    _, w, _, receivers = graph(NODES, EDGES)
+    total = jax.vmap(lambda w: jax.ops.segment_sum(w, receivers, NODES))
+    values = np.outer(np.arange(32, dtype=np.float32), w)
+    assert kernels_in(jgather.fuse(total), values)
+    assert_same(jgather.fuse(total)(values), total(values))
+
+
+def test_a_walk_down_many_trees_stores_no_level():
+    def predict(x, features, limits):
+        node = jnp.zeros(len(x), int)
+        for _ in range(4):
+            node = 2 * node + 1 + (jnp.take_along_axis(x, features[node, None], 1)[:, 0] > limits[node])
+        return node
+
+    forest = lambda *args: jax.vmap(predict, (None, 0, 0))(*args).sum(0)
+    rng = np.random.default_rng(0)
+    args = rng.random((4000, 8), np.float32), rng.integers(8, size=(40, 15)), rng.random((40, 15), np.float32)
+    assert temporary_bytes(jgather.fuse(forest), *args) < 4000 * 40 * 4
+    assert_same(jgather.fuse(forest)(*args), jax.jit(forest)(*args), 0)
+
+
+def test_a_matrix_is_assembled_without_a_pair_of_ids_for_each_term():
+    def assemble(local, nodes):
+        return jnp.zeros((1500, 1500)).at[nodes[:, :, None], nodes[:, None]].add(local)
+
+    rng = np.random.default_rng(0)
+    args = rng.random((20_000, 8, 8), np.float32), rng.integers(-2, 1502, (20_000, 8))
+    assert temporary_bytes(jgather.fuse(assemble), *args) < 1.5 * args[0].nbytes
+    assert_same(jgather.fuse(assemble)(*args), assemble(*args))
+
+
 def test_the_derivative_of_weighted_lookups_saves_no_rows():
     def blend(x, w, senders, _):
         return sum(jnp.take(x, senders + n, axis=0, fill_value=0) * (w + n)[:, None] for n in range(4))

@@ -1,15 +1,19 @@
-"""Finds the indices that only count along an axis, as the first does in `x[jnp.arange(n)[:, None], ids]`."""
+"""Finds the indices that only count along an axis, as the first does in `x[jnp.arange(n)[:, None], ids]`,
+and those that are only repeated along one.
+"""
 
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.axes import Dims
+from jgather._fuse.analysis.primitives import PRIMITIVES, Kind, kind_of
 from jgather._fuse.analysis.reading import before_move, constant, known_maker, stored
 from jgather._fuse.graph import Graph
 from jgather._jaxpr.access import windows_of
 
-_MOST_STEPS = 16
+_MOST_STEPS, _MOST_REPEATED_STEPS = 16, 128
 
 
 def counted_axes(graph: Graph, lookup: JaxprEqn) -> dict[int, int]:
@@ -17,14 +21,14 @@ def counted_axes(graph: Graph, lookup: JaxprEqn) -> dict[int, int]:
     windows = windows_of(lookup)
     return {
         table_axis: values_axis
-        for table_axis, component in zip(windows.components, _components(graph, lookup), strict=False)
+        for table_axis, component in zip(windows.components, components(graph, lookup), strict=False)
         for axis, values_axis in enumerate(windows.lookups)
         if windows.length(table_axis) == 1 < windows.values[values_axis] == windows.table[table_axis]
         and _counts_along(graph, component, axis)
     }
 
 
-def _components(graph: Graph, lookup: JaxprEqn) -> list[Any]:
+def components(graph: Graph, lookup: JaxprEqn) -> list[Any]:
     """An array for each component of the indices, or none if the program does not hold them apart."""
     indices: Any = lookup.invars[1]
     *_, count = indices.aval.shape
@@ -35,6 +39,38 @@ def _components(graph: Graph, lookup: JaxprEqn) -> list[Any]:
         return []
     axis = maker.params["dimension" if maker.primitive.name == "concatenate" else "axis"]
     return list(maker.invars) if axis == indices.aval.ndim - 1 and len(maker.invars) == count else []
+
+
+def is_repeated_along(graph: Graph, atom: Any, axis: int) -> bool:
+    """Whether the program shows that an array is the same all along one of its axes."""
+    named = axes.name(atom.aval.shape)
+    waiting = [(atom, named)]
+    for _ in range(_MOST_REPEATED_STEPS):
+        if not waiting:
+            return True
+        atom, dims = waiting.pop()
+        along = [n for n, dim in enumerate(dims) if axes.among(axes.flat([dim]), axes.flat([named[axis]]))]
+        operands = _operands_along(graph, atom, dims, along) if along else []
+        if operands is None:
+            return False
+        waiting += operands
+    return False
+
+
+def _operands_along(graph: Graph, atom: Any, dims: Dims, along: list[int]) -> list[tuple[Any, Dims]] | None:
+    """What the array is made of. None if its maker may itself make it vary `along` these axes."""
+    eqn: Any = known_maker(graph, atom)
+    if kind_of(eqn) not in (Kind.VIEW, Kind.CHEAP, Kind.COSTLY) or len(eqn.outvars) > 1:
+        return None
+    name, signature = eqn.primitive.name, PRIMITIVES[eqn.primitive.name].signature
+    if name == "iota":
+        return None if eqn.params["dimension"] in along else []
+    if name == "tile" and all(eqn.invars[0].aval.shape[axis] == 1 for axis in along):
+        return []
+    if signature and any(signature(eqn)[-1][axis] is None for axis in along):
+        return None
+    found = axes.operand_dims(eqn, dims)
+    return None if found is None else list(zip(eqn.invars, found, strict=True))
 
 
 def _counts_along(graph: Graph, atom: Any, axis: int) -> bool:
