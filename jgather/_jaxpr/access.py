@@ -119,7 +119,7 @@ def with_windows(eqn: JaxprEqn, windows: Windows) -> JaxprEqn:
         tuple(windows.batches),
         tuple(map(windows.lookups.index, windows.batches.values())),
     )
-    params = eqn.params | {"dimension_numbers": numbers, "indices_are_sorted": False}
+    params = eqn.params | {"dimension_numbers": numbers, "indices_are_sorted": False, "unique_indices": False}
     if eqn.primitive.name == "gather":
         params["slice_sizes"] = tuple(map(windows.length, every))
     return eqn.replace(params=params)

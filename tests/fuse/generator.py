@@ -334,7 +334,18 @@ def repetition(d):
 
 def lookup_of_elements(d):
     i, spread = d.ids(ROWS), repetition(d)
-    if (mode := d.pick({"along": None, "along, clipped": "clip", "counted": "counted"})) != "counted":
+    mode = d.pick({"along": None, "along, clipped": "clip", "counted": "counted", "expanded": "expanded"})
+    if mode == "expanded":
+        x, j = d.table(1, ROWS, HEADS, 1), d.ids(ROWS)
+        expand = d.pick(
+            {
+                "broadcast table": lambda x: jnp.broadcast_to(x, (GROUPS, ROWS, HEADS, WIDTH)),
+                "repeated table": lambda x: x.repeat(GROUPS, 0).repeat(WIDTH, 3),
+            }
+        )
+        twice = lambda x, *ids: jnp.add(*(jnp.take_along_axis(x, spread(k), axis=1) for k in ids))
+        return lambda a: twice(expand(x(a)), i(a), j(a))
+    if mode != "counted":
         x = d.table(GROUPS, ROWS, HEADS, WIDTH)
         return lambda a: jnp.take_along_axis(x(a), spread(i(a)), axis=1, mode=mode)
     x = d.table(ROWS, HEADS, WIDTH)

@@ -61,6 +61,22 @@ def test_an_id_that_is_repeated_for_each_column_takes_a_row(name):
     assert_same(function(*args), jax.jit(jax.grad(loss))(*args), 1e-4)
 
 
+@pytest.mark.parametrize("expand", [jnp.broadcast_to, lambda x, shape: x.repeat(shape[1], 1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (jnp.bfloat16, 2e-2)])
+def test_a_table_that_is_expanded_for_each_point_is_never_copied(expand, dtype, tolerance):
+    def loss(x, ids):
+        copies = expand(x[:, None], (2, 300, 300, 16))
+        read = lambda ids: jnp.take_along_axis(copies, jnp.broadcast_to(ids[..., None], (*ids.shape, 16)), 2)
+        return jnp.sin(read(ids).sum(2) - read(ids[..., :1])[:, :, 0]).sum()
+
+    rng = np.random.default_rng(0)
+    x, ids = (rng.normal(size=(2, 300, 16)) / 8).astype(dtype), rng.integers(-300, 300, (2, 300, 8))
+    expected = jax.jit(jax.grad(loss))(x.astype(np.float32), ids)
+    for function in (jax.grad(jgather.fuse(loss)), jgather.fuse(jax.grad(loss))):
+        assert temporary_bytes(function, x, ids) < 2 * 300 * 300 * 16 / 2
+        assert_same(jax.jit(function)(x, ids).astype(np.float32), expected, tolerance)
+
+
 def test_a_mapped_sum_with_shared_ids_takes_a_kernel():
     _, w, _, receivers = graph(NODES, EDGES)
     total = jax.vmap(lambda w: jax.ops.segment_sum(w, receivers, NODES))

@@ -10,11 +10,13 @@ from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, s
 from jgather._fuse.rules.ordering import reads_before_updates
 from jgather._fuse.rules.products import half_sums, products, scatters, wide_products
 from jgather._fuse.rules.repeated_ids import repeated_ids
+from jgather._fuse.rules.repeated_tables import repeated_tables
 from jgather._fuse.rules.small_matrices import small_matrices
 from jgather._fuse.rules.sparse_matrices import sparse_matrices
 
 RULES: tuple[Rule, ...] = (
     sparse_matrices,
+    repeated_tables,
     repeated_ids,
     small_matrices,
     unrounded_float16_sums,
