@@ -43,6 +43,7 @@ FAR_ROW = 2.0  # To wait for a row of such a table, or for one that is read out 
 SHORTEST_TILE = 256  # Edges. With fewer, the loop costs more than the cache saves.
 
 RARE = 4  # Lookups are rare if the table has this many times their elements.
+COPIED_PER_TERM = 2  # Elements in copies of a table, for one scatter of stored terms to beat summing them.
 MOST_LOOKUPS_PER_ROW = 4  # With more, a pass over the table is a small part of an update.
 COST_OF_A_WEIGHT = 4  # In elements of the table. An update's scale becomes a weight for each lookup.
 

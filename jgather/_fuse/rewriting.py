@@ -53,6 +53,7 @@ class Rewrite:
     # The equations that `before` counts, if it trusts other rewrites to take over their other uses.
     counted: Sequence[JaxprEqn] = ()
     obstacle: str = ""  # What kept it from doing more, which a user should hear if it is turned down.
+    regret: Callable[[Graph], bool] | None = None  # Whether it has lost time, given the finished graph.
 
 
 class Refusal(NamedTuple):
@@ -68,7 +69,7 @@ class Refusal(NamedTuple):
 
 # A rule is given the graph again after each rewrite that it yields has been applied, or turned down.
 Rule = Callable[[Graph, Setting], Iterable[Rewrite | Refusal]]
-Bet = tuple[Var, str]  # The first rows that a rewrite hopes to free, and what they became.
+Bet = tuple[Var, str]  # A value by which to know a rewrite that relies on later ones, and what it became.
 
 
 @dataclass
@@ -79,10 +80,11 @@ class Record:
     graph: Graph
     made: list[tuple[Rewrite, list[str]]] = field(default_factory=list)  # Each with its calls' names.
     refusals: dict[Any, str] = field(default_factory=dict)  # The first reason, by the lookup's result.
-    bets: dict[Bet, list[Var]] = field(default_factory=dict)  # Each gains only if these rows are not stored.
+    bets: dict[Bet, Callable[[Graph], bool]] = field(default_factory=dict)  # Each with its regret.
 
 
 _NUMBERS = itertools.count()
+_MOST_TRIES = 3
 
 
 def backwards(graph: Graph) -> Iterator[JaxprEqn]:
@@ -95,14 +97,16 @@ def apply(
 ) -> Record:
     """Calls are `numbered` only for a report, so that a program is otherwise always lowered to one text.
 
-    A rewrite may gain only if looked-up rows lose their other uses too. If they are stored after all, the
-    rules are tried once more without it.
+    A rewrite may gain only if later ones follow it up, as when looked-up rows lose their other uses too. If
+    they do not, the rules are tried again without it.
     """
-    record = _tried(rules, Record(setting, fresh_graph()), set(), numbered)
-    graph = record.graph
-    stay = lambda rows: any(x in graph.users and cost.is_written(graph, x) for x in rows)  # noqa: E731
-    lost = {bet for bet, rows in record.bets.items() if stay(rows)}
-    return _tried(rules, Record(setting, fresh_graph()), lost, numbered) if lost else record
+    lost: set[Bet] = set()
+    for _ in range(_MOST_TRIES):
+        record = _tried(rules, Record(setting, fresh_graph()), lost, numbered)
+        if not (regretted := {bet for bet, regret in record.bets.items() if regret(record.graph)}):
+            break
+        lost |= regretted
+    return record
 
 
 def _tried(rules: Sequence[Rule], record: Record, lost: Container[Bet], numbered: bool) -> Record:
@@ -119,6 +123,10 @@ def _tried(rules: Sequence[Rule], record: Record, lost: Container[Bet], numbered
 
 
 def _why_not(record: Record, rewrite: Rewrite, lost: Container[Bet]) -> str | None:
+    if rewrite.regret:
+        if (bet := (rewrite.steps[0].results[0], rewrite.became)) in lost:
+            return "no later rewrite would take it"
+        record.bets[bet] = rewrite.regret
     if rewrite.is_needed:
         return None
     reason = cost.gains(rewrite.before, rewrite.after)
@@ -133,7 +141,7 @@ def _why_not(record: Record, rewrite: Rewrite, lost: Container[Bet]) -> str | No
     if rows and cost.gains(cost.on_xla(graph, own), rewrite.after):
         if (bet := (rows[0], rewrite.became)) in lost:
             return "it gains nothing, since the rest of the program needs the rows"
-        record.bets[bet] = rows
+        record.bets[bet] = lambda last: any(x in last.users and cost.is_written(last, x) for x in rows)
     return None
 
 

@@ -39,6 +39,7 @@ def any_size(monkeypatch, on_cpu):
         "NARROWEST_MATRIX": 2,
         "ROWS_PER_MATRIX": 0,
         "NARROWEST_MOVE": 0,
+        "COPIED_PER_TERM": 0,
     }.items():
         monkeypatch.setattr(cost, name, value)
     monkeypatch.setattr(cost, "gains", lambda *_: None)

@@ -77,6 +77,29 @@ def test_a_table_that_is_expanded_for_each_point_is_never_copied(expand, dtype, 
         assert_same(jax.jit(function)(x, ids).astype(np.float32), expected, tolerance)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("columns", [4, 8])  # Part of a row, and all of it.
+def test_the_gradient_of_an_expanded_table_neither_stalls_nor_drifts(dtype, columns):
+    def loss(table, ids):
+        rows = jax.vmap(lambda table, i: table[i, :columns])(jnp.broadcast_to(table, (8192, 4, 8)), ids)
+        return (rows * dtype(0.1)).astype(np.float32).sum()
+
+    gradient = jgather.fuse(jax.grad(loss))(np.ones((4, 8), dtype), np.zeros(8192, np.int32))
+    expected = np.zeros((4, 8))
+    expected[0, :columns] = 8192 * float(dtype(0.1))
+    np.testing.assert_allclose(np.float64(gradient), expected, 1e-5 if dtype == np.float32 else 0.04)
+
+
+def test_columns_are_not_joined_for_xla_to_stride_through():
+    def put(x, ids, values):
+        return jnp.put_along_axis(x, jnp.broadcast_to(ids, values.shape), values, 1, inplace=False)
+
+    x, ids, values = np.zeros((64, 4096), np.float32), np.arange(512), np.ones((64, 512), np.float32)
+    assert fates(put, x, ids, values) == [None]
+    along_rows = lambda x, ids, values: x.at[ids[:, None], jnp.arange(64)].set(values)
+    assert fates(along_rows, x.T, ids, values.T)[0] == "whole rows"
+
+
 def test_a_mapped_sum_with_shared_ids_takes_a_kernel():
     _, w, _, receivers = graph(NODES, EDGES)
     total = jax.vmap(lambda w: jax.ops.segment_sum(w, receivers, NODES))

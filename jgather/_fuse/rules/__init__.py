@@ -16,8 +16,8 @@ from jgather._fuse.rules.sparse_matrices import sparse_matrices
 
 RULES: tuple[Rule, ...] = (
     sparse_matrices,
-    repeated_tables,
     repeated_ids,
+    repeated_tables,
     small_matrices,
     unrounded_float16_sums,
     float16_overflows,

@@ -1,10 +1,11 @@
 """Takes whole rows where a program repeats one id for each column, as ports of `torch.gather` do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from jgather._fuse import cost
 from jgather._fuse.analysis.counters import components, counted_axes, is_repeated_along
@@ -22,11 +23,21 @@ def repeated_ids(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
         if setting.why_no_kernels or not is_indexing(eqn) or doubt(eqn) or cost.is_small([eqn]):
             continue
         if widened := _widened(graph, eqn):
-            yield Rewrite((), Cost(), Cost(), [_step(graph, eqn, widened)], "whole rows", is_needed=True)
+            steps, regret = [_step(graph, eqn, widened)], _regret(eqn, widened)
+            yield Rewrite(
+                [eqn], Cost(), Cost(), steps, "whole rows", is_needed=True, calls_kernels=False, regret=regret
+            )
+
+
+def _regret(old: JaxprEqn, new: Windows) -> Callable[[Graph], bool] | None:
+    """XLA may be slower with a window that comes before the indexed axes, so a later rule must take that."""
+    if all(new.length(axis) == 1 for axis in range(max(new.components))):
+        return None
+    return lambda graph: any(x.primitive is old.primitive and windows_of(x) == new for x in graph.equations())
 
 
 def _widened(graph: Graph, eqn: Any) -> Windows | None:
-    """The same lookup, with windows along the axes on which its ids do not vary."""
+    """The same lookup, with windows where its ids do not vary, and batches for other counted axes."""
     old = windows_of(eqn)
     parts = dict(zip(old.components, components(graph, eqn), strict=False))
 
@@ -34,21 +45,18 @@ def _widened(graph: Graph, eqn: Any) -> Windows | None:
         others = [part for own, part in parts.items() if own != table_axis] or eqn.invars[1:2]
         return all(is_repeated_along(graph, part, old.lookups.index(axis)) for part in others)
 
-    spanned = {
-        table_axis: axis
-        for table_axis, axis in (old.batches | counted_axes(graph, eqn)).items()
-        if old.values[axis] > 1 and table_axis not in old.sliced and is_repeated(table_axis, axis)
-    }
+    in_step = {x: axis for x, axis in (old.batches | counted_axes(graph, eqn)).items() if x not in old.sliced}
+    spanned = {x: axis for x, axis in in_step.items() if old.values[axis] > 1 and is_repeated(x, axis)}
     new = old._replace(
-        components=tuple(axis for axis in old.components if axis not in spanned),
+        components=tuple(x for x in old.components if x not in in_step),
         sliced=dict(sorted((old.sliced | spanned).items())),
-        batches={table_axis: axis for table_axis, axis in old.batches.items() if table_axis not in spanned},
+        batches={x: axis for x, axis in sorted(in_step.items()) if x not in spanned},
         lookups=tuple(axis for axis in old.lookups if axis not in spanned.values()),
     )
-    # A window has its axes in the table's order.
-    is_in_order = list(new.sliced.values()) == sorted(set(new.sliced.values()))
-    has_its_batches = set(new.batches.values()) <= set(new.lookups)
-    return new if spanned and new.components and is_in_order and has_its_batches else None
+    # A window has its axes in the table's order, and a batch axis runs in step with one other.
+    is_in_order = list(new.sliced.values()) == sorted(new.sliced.values())
+    are_apart = len(set(in_step.values())) == len(in_step)
+    return new if spanned and new.components and is_in_order and are_apart else None
 
 
 def _step(graph: Graph, eqn: Any, new: Windows) -> Step:

@@ -3,105 +3,119 @@
 In PyTorch that repetition is free. In JAX its gradient scatters into all the copies, and then sums them.
 """
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jgather._base.dtypes import accumulator
 from jgather._fuse import cost
 from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.axes import Dims, among, flat, without
 from jgather._fuse.analysis.counters import is_repeated_along
 from jgather._fuse.analysis.primitives import doubt
 from jgather._fuse.analysis.reading import before_move, constant, known_maker
+from jgather._fuse.analysis.terms import Factor, Place, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
+from jgather._fuse.rules.products import plain
+from jgather._fuse.rules.products.matching import why_left
+from jgather._fuse.rules.products.reductions import Reduction
 from jgather._fuse.values import Values
-from jgather._jaxpr.access import windows_of, with_windows
+from jgather._jaxpr.access import access_of, windows_of, with_windows
 from jgather._jaxpr.walking import bind
 
 
 def repeated_tables(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
+    if setting.why_no_kernels or setting.keeps_bits:
+        return
+    eqn: Any
     for eqn in backwards(graph):
-        find = _STEPS.get(eqn.primitive.name)
-        if setting.why_no_kernels or setting.keeps_bits or find is None or doubt(eqn):
-            continue
-        if eqn.invars[0].aval.size > cost.SMALL and (step := find(graph, eqn)):  # type: ignore[attr-defined]
-            yield Rewrite((), Cost(), Cost(), [step], "one table", is_needed=True)
+        find = _FINDERS.get(eqn.primitive.name)
+        if find and not doubt(eqn) and eqn.invars[0].aval.size > cost.SMALL and (found := find(graph, eqn)):
+            yield found
 
 
-def _with_one_table(eqn: Any, copies: Collection[int]) -> Any:
-    """The lookup, for a table that has length 1 on these batch axes."""
-    old = windows_of(eqn)
-    batches = {axis: own for axis, own in old.batches.items() if axis not in copies}
-    return with_windows(eqn, old._replace(batches=batches))
-
-
-def _gather(graph: Graph, eqn: Any) -> Step | None:
+def _gather_from_copies(graph: Graph, eqn: Any) -> Rewrite | None:
     table, indices = eqn.invars
-    shape = table.aval.shape
-    copies = [x for x in windows_of(eqn).batches if shape[x] > 1 and is_repeated_along(graph, table, x)]
-    first = tuple(slice(1 if axis in copies else None) for axis in range(len(shape)))
+    old = windows_of(eqn)
+    copies = [axis for axis in old.batches if old.table[axis] > 1 and is_repeated_along(graph, table, axis)]
+    if not copies:
+        return None
+    new = old._replace(batches={axis: own for axis, own in old.batches.items() if axis not in copies})
+    first = tuple(slice(1 if axis in copies else None) for axis in range(len(old.table)))
 
     def emit(values: Values) -> Sequence[jax.Array]:
-        return bind(_with_one_table(eqn, copies), [values[table][first], values[indices]])
+        return bind(with_windows(eqn, new), [values[table][first], values[indices]])
 
-    return Step(eqn.outvars, eqn.invars, emit) if copies else None
+    steps = [Step(eqn.outvars, eqn.invars, emit)]
+    return Rewrite([eqn], Cost(), Cost(), steps, "a lookup in one table", is_needed=True, calls_kernels=False)
 
 
-def _sum(graph: Graph, eqn: Any) -> Step | None:
-    """Of scatters onto zeros, along some of their batch axes."""
-    total, named = eqn.invars[0], axes.name(eqn.invars[0].aval.shape)
-    dims = named
-    while (maker := known_maker(graph, total)) and graph.is_used_once(total):
-        if (moved := before_move(maker, dims)) is None or maker.invars[0].aval.size != total.aval.size:  # type: ignore[attr-defined]
-            break
-        total, dims = maker.invars[0], moved
-    scatters, summed = (
-        _scatters_onto_zeros(graph, total),
-        axes.flat(named[axis] for axis in eqn.params["axes"]),
-    )
-    copies = [
-        axis
-        for axis, dim in enumerate(dims)
-        if dim
-        and not axes.without(axes.flat([dim]), summed)
-        and all(axis in windows_of(x).batches for x in scatters)
-    ]
-    if not scatters or not copies:
+def _sum_of_copies(graph: Graph, eqn: Any) -> Rewrite | None:
+    """For a sum of scatters onto zeros, along some of their batch axes."""
+    named = axes.name(eqn.invars[0].aval.shape)
+    tables, dims = _before_moves(graph, eqn.invars[0], named)
+    scatters = _scatters_onto_zeros(graph, tables)
+    terms = sum(scatter.invars[2].aval.size for scatter in scatters)
+    if not scatters or tables.aval.size < cost.COPIED_PER_TERM * terms:
         return None
-    left = [() if axis in copies else dim for axis, dim in enumerate(dims)]
+    summed = flat(named[axis] for axis in eqn.params["axes"])
+    batches = set.intersection(*(set(windows_of(scatter).batches) for scatter in scatters))
+    copies = {axis for axis in batches if dims[axis] and not without(flat([dims[axis]]), summed)}
+    if not copies:
+        return None
+    left = flat(dim for axis, dim in enumerate(dims) if axis not in copies)
 
-    def emit(values: Values) -> list[jax.Array]:
-        def add(table: jax.Array, scatter: Any) -> jax.Array:
-            return bind(_with_one_table(scatter, copies), [table, *(values[x] for x in scatter.invars[1:])])[
-                0
-            ]
+    def emit(values: Values) -> Sequence[jax.Array]:
+        total: Any = None
+        for scatter in scatters:
+            total = _added(total, scatter, copies, values)
+        total = axes.arrange(total, left, [among(flat([dim]), left) for dim in named])
+        return [total.sum(eqn.params["axes"]).astype(tables.aval.dtype)]
 
-        table = functools.reduce(add, scatters, jnp.zeros(axes.shape_of(tuple(left)), total.aval.dtype))
-        own = axes.flat(left)
-        table = axes.arrange(table, own, [axes.among(axes.flat([dim]), own) for dim in named])
-        return list(bind(eqn, [table]))
+    steps = [Step(eqn.outvars, [x for scatter in scatters for x in scatter.invars[1:]], emit, "sum")]
+    return Rewrite(scatters, Cost(), Cost(), steps, "scatter sum into one table", is_needed=True)
 
-    return Step(eqn.outvars, [x for scatter in scatters for x in scatter.invars[1:]], emit)
+
+def _added(total: jax.Array | None, scatter: Any, copies: Collection[int], values: Values) -> jax.Array:
+    """A row now gets the terms of all its copies, which XLA's scatter would let drift."""
+    _, indices, updates = scatter.invars
+    old, dims = access_of(scatter), axes.name(updates.aval.shape)
+    assert old
+    shape = tuple(1 if axis in copies else length for axis, length in enumerate(old.shape))
+    access = replace(old, shape=shape, shared=tuple(pair for pair in old.shared if pair[0] not in copies))
+    target, product = Place.of(access, indices, dims), Product(factors=(Factor(updates, dims),))
+    reduction = Reduction("sum", (product,), dims, target.table_dims, target)
+    return plain.reduce(product, reduction, total, values, accumulator(updates.aval.dtype))
+
+
+def _before_moves(graph: Graph, atom: Any, dims: Dims) -> tuple[Any, Dims]:
+    """The array that was only reshaped or transposed into this one, and that nothing else needs."""
+    while (maker := known_maker(graph, atom)) and graph.is_used_once(atom):
+        if (moved := before_move(maker, dims)) is None or axes.size(flat(moved)) != atom.aval.size:
+            break
+        atom, dims = maker.invars[0], moved
+    return atom, dims
 
 
 def _scatters_onto_zeros(graph: Graph, total: Any) -> list[Any]:
-    """Those whose sum is the array, if nothing else needs them."""
+    """The scatters of whole rows whose sum is the array, if nothing else needs them."""
     found, waiting = [], [total]
     while waiting:
-        atom = waiting.pop()
-        if constant(graph, atom) == 0:
+        if constant(graph, atom := waiting.pop()) == 0:
             continue
-        maker = known_maker(graph, atom)
-        name = maker.primitive.name if maker and graph.is_used_once(atom) else None
-        if maker is None or name not in ("scatter-add", "add_any"):
+        maker = known_maker(graph, atom) if graph.is_used_once(atom) else None
+        if maker and maker.primitive.name == "add_any":
+            waiting += maker.invars
+        elif maker and maker.primitive.name == "scatter-add" and not why_left(maker):
+            found.append(maker)
+            waiting.append(maker.invars[0])
+        else:
             return []
-        found += [maker] if name == "scatter-add" else []
-        waiting += maker.invars[: 1 if name == "scatter-add" else 2]
     return found
 
 
-_STEPS = {"gather": _gather, "reduce_sum": _sum}
+_FINDERS = {"gather": _gather_from_copies, "reduce_sum": _sum_of_copies}

@@ -39,7 +39,7 @@ def _rows(dense: jax.Array, axis: int, ids: jax.Array) -> jax.Array:
 
 
 def _times_dense(eqn: Any, ids_of: Callable[..., Ids]) -> Spelling | None:
-    """For a matrix, or a stack of them. `ids_of` gives each entry's row and column, from one's indices."""
+    """For a matrix, or a stack of them. `ids_of` gives the row and column of each entry of one matrix."""
     (contracted, other), (batches, dense_batches) = eqn.params["dimension_numbers"]
     data, result, count = eqn.invars[0].aval, eqn.outvars[0].aval, len(batches)
     is_a_stack = tuple(batches) == tuple(range(count)) and data.ndim == count + 1

@@ -122,6 +122,7 @@ enum class Form {
   kGather,      // The same, of the row that an id names. The id is clipped.
   kStore,       // Writes its operands to columns of the edge's own row of an output.
   kScatter,     // Takes an id, and reduces its other operands into that row. A bad id is dropped.
+                // `scatter_scaled` takes several ids, a factor for each, and the columns that these scale.
   kMatmul,      // Multiplies its operands by columns of an input.
   kContract,    // Adds the outer product of two lists of operands to a float64 output.
   kRowLoop,     // Runs the instructions that follow on each piece of the edges' rows.
@@ -142,9 +143,6 @@ enum class Form {
 constexpr bool needs_row_loop(Opcode opcode) {
   return opcode >= Opcode::spread && opcode <= Opcode::scatter_row;
 }
-
-// `scatter_scaled` takes some ids, a factor for each, and 4, 8 or 16 columns. Each id's row gets the columns
-// times its factor.
 
 constexpr bool meets_array(Form form) { return form >= Form::kRead && form <= Form::kContract; }
 

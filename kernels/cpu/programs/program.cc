@@ -265,7 +265,7 @@ class Decoder {
     const bool is_product = form == Form::kMatmul || form == Form::kContract;
     const bool is_scaled = opcode == Opcode::scatter_scaled;
     require((is_product || is_scaled) == (access.factors > 0),
-            "only a product has factors, and it needs some");
+            "only a product or a scaled scatter has factors, and it needs some");
     access.targets = instruction.id_count();
     require(access.targets + access.factors <= instruction.operand_count,
             "it has the wrong number of operands");
