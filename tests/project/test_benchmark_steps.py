@@ -9,8 +9,10 @@ import pytest
 import jgather
 from benchmarks import harness
 from benchmarks.harness import JAX, OURS, TORCH
-from benchmarks.steps import edges, libraries, programs, runners, suite, worker
+from benchmarks.steps import edges, libraries, ports, programs, runners, suite, worker
 from benchmarks.steps.program import FUSED, LibraryProgram, descend
+from tests.fuse.comparing import assert_same
+from tests.lowering import kernels_in
 
 pytestmark = pytest.mark.any_jax
 
@@ -30,6 +32,13 @@ def test_every_spelling_takes_the_same_step(name):
     for rival in {*program.jax_steps(), *[TORCH] * harness.has_torch()} - {JAX}:
         for number in range(len(program.spellings(rival))):
             assert harness.relative_error(outcome(program, rival, number), expected) < 1e-4, rival
+
+
+@pytest.mark.parametrize("name", ports.PROGRAMS)
+def test_a_ported_step_is_the_same_under_fuse(name, on_cpu):
+    step, args = ports.PROGRAMS[name].build(np.random.default_rng(0), 0.2)
+    assert kernels_in(jgather.fuse(step), *args)
+    assert_same(jgather.fuse(step)(*args), jax.jit(step)(*args))
 
 
 @pytest.mark.parametrize("name", libraries.PROGRAMS)

@@ -1,0 +1,92 @@
+"""Steps as a port from PyTorch or a `vmap` leaves them: with repeated ids and tables, or many at once."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import sparse
+from numpy.random import Generator
+
+from benchmarks.steps.program import Call, LibraryProgram
+from benchmarks.steps.synthetic import normal, scaled
+
+
+def _ids(rng: Generator, rows: int, *shape: int) -> np.ndarray:
+    return rng.integers(rows, size=shape, dtype=np.int32)
+
+
+def neighbours(rng: Generator, scale: float) -> Call:
+    """Point clouds pool their neighbours' features, with the ids repeated for each channel."""
+    points = scaled(1024, scale)
+
+    def loss(features: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+        repeated = jnp.tile(ids.reshape(8, -1, 1), (1, 1, 32))
+        rows = jnp.take_along_axis(features, repeated, 1).reshape(*ids.shape, 32)
+        return jnp.mean((rows * weights[..., None]).sum(2) ** 2)
+
+    arguments = normal(rng, 8, points, 32), _ids(rng, points, 8, points, 16), normal(rng, 8, points, 16)
+    return jax.value_and_grad(loss), arguments
+
+
+def expanded_neighbours(rng: Generator, scale: float) -> Call:
+    """The features too are repeated, once for each point."""
+    points = scaled(512, scale)
+
+    def loss(features: jax.Array, ids: jax.Array) -> jax.Array:
+        copies = jnp.broadcast_to(features[:, None], (4, points, points, 32))
+        rows = jnp.take_along_axis(copies, jnp.broadcast_to(ids[..., None], (*ids.shape, 32)), 2)
+        return jnp.mean(rows.sum(2) ** 2)
+
+    return jax.value_and_grad(loss), (normal(rng, 4, points, 32), _ids(rng, points, 4, points, 16))
+
+
+def sampler(rng: Generator, scale: float) -> Call:
+    """Bilinear sampling of feature maps, channels first, by lookups in their flattened pixels."""
+    side, count = 96, max(1, round(4 * scale))
+
+    def loss(maps: jax.Array, points: jax.Array) -> jax.Array:
+        total = jnp.zeros(())
+        for step in itertools.product((0, 1), repeat=2):
+            corners = jnp.floor(points) + np.float32(step)
+            ids = (corners[..., 0] * side + corners[..., 1]).astype(np.int32)
+            pixels = jnp.take_along_axis(maps, jnp.repeat(ids[:, None], 32, 1), 2)
+            total += pixels * (1 - abs(points - corners)).prod(-1)[:, None]
+        return jnp.mean(total**2)
+
+    points = (side - 2) * rng.random((count, side * side, 2), np.float32)
+    return jax.value_and_grad(loss), (normal(rng, count, 32, side * side), points)
+
+
+def mapped_matrix(rng: Generator, scale: float) -> Call:
+    """One `BCOO` matrix times each of 64 vectors."""
+    rows = scaled(5000, scale)
+    matrix = sparse.BCOO((normal(rng, 20 * rows), _ids(rng, rows, 20 * rows, 2)), shape=(rows, rows))
+    return jax.vmap(lambda matrix, x: matrix @ x, (None, 0)), (matrix, normal(rng, 64, rows))
+
+
+def mapped_sum(rng: Generator, scale: float) -> Call:
+    """Segment sums of 32 signals on one graph."""
+    nodes, edges = scaled(5000, scale), scaled(50_000, scale)
+    total = jax.vmap(lambda x, ids: jax.ops.segment_sum(jnp.tanh(x), ids, nodes), (0, None))
+    return total, (normal(rng, 32, edges), _ids(rng, nodes, edges))
+
+
+def forest(rng: Generator, scale: float) -> Call:
+    """Predictions of 200 trees of depth 6."""
+
+    def predict(x: jax.Array, features: jax.Array, limits: jax.Array, leaves: jax.Array) -> jax.Array:
+        nodes = jnp.zeros(len(x), np.int32)
+        for _ in range(6):
+            nodes = 2 * nodes + 1 + (jnp.take_along_axis(x, features[nodes, None], 1)[:, 0] > limits[nodes])
+        return leaves[nodes - 63]
+
+    trees = _ids(rng, 32, 200, 63), normal(rng, 200, 63), normal(rng, 200, 64)
+    total = lambda *arrays: jax.vmap(predict, (None, 0, 0, 0))(*arrays).sum(0)  # noqa: E731
+    return total, (normal(rng, scaled(8192, scale), 32), *trees)
+
+
+PROGRAMS = {
+    build.__name__: LibraryProgram(build, "jax")
+    for build in (neighbours, expanded_neighbours, sampler, mapped_matrix, mapped_sum, forest)
+}
