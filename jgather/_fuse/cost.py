@@ -258,9 +258,9 @@ def _held_for_ids(graph: Graph, eqn: JaxprEqn) -> int:
     while waiting and len(chosen) < 2 and len(seen) < _LONGEST_SEARCH:
         users = graph.users.get(own := waiting.pop(), ())
         chosen.update(user for user in users if is_indexing(user) and user.invars[1] is own)
-        later = {x for user in users if is_fusable(user) and not is_indexing(user) for x in user.outvars}
+        later = [x for user in users if is_fusable(user) and not is_indexing(user) for x in user.outvars]
         waiting += [x for x in later if x not in seen]
-        seen |= later
+        seen.update(later)
     return nbytes(eqn.outvars[0]) if len(chosen) > 1 else 0
 
 

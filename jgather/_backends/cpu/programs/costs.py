@@ -30,6 +30,7 @@ _MOVES = {
     "scatter": (0.5, 0.2),
 }  # A row, a column.
 _SCALED_TERM = (0.7, 0.08)  # Likewise.
+_TURNED_COLUMN = 0.1  # From a register into rows, once for all the scaled terms.
 _ROW_MOVES = {
     "spread": (0.3, 0.03),
     **dict.fromkeys(FOLDS, (3.0, 0.03)),
@@ -74,9 +75,8 @@ def _nanoseconds(instruction: Instruction) -> float:
         )
     if name == "scatter_scaled":
         row, column = _SCALED_TERM
-        return (
-            instruction.column_count * (_MOVES["store"][0] + column * columns.factors) + row * columns.factors
-        )
+        term = row + column * instruction.column_count
+        return _TURNED_COLUMN * instruction.column_count + columns.factors * term
     if columns.factors:
         return _MULTIPLY_AND_ADD * columns.factors * instruction.column_count
     row, column = _MOVES["scatter" if name in SCATTERS else name]

@@ -222,10 +222,8 @@ def _with_copies(graph: Graph, instructions: list[Instruction]) -> list[Instruct
         return copy
 
     def with_copies(instruction: Instruction) -> Instruction:
-        operands, kept = (
-            instruction.operands,
-            0 if instruction.name in ("gather", "scatter_scaled") else instruction.id_count,
-        )
+        operands = instruction.operands
+        kept = 0 if instruction.name in ("gather", "scatter_scaled") else instruction.id_count
         return instruction._replace(operands=(*operands[:kept], *map(in_lanes, operands[kept:])))
 
     changed = [with_copies(x) if x.columns or x.name in FOLDS else x for x in instructions]
