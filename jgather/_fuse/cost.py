@@ -344,13 +344,11 @@ def _time_on_xla(eqn: Any) -> float:
 def _striding(scatter: JaxprEqn) -> float:
     """Where a window comes before the indexed axes, as under `vmap` with shared ids."""
     windows = windows_of(scatter)
-    last = max(windows.components, default=0)
-    pieces = math.prod(windows.length(axis) for axis in range(last))
-    if pieces == 1:
+    if windows.pieces == 1:
         return 0.0
     rows = math.prod(windows.values[axis] for axis in windows.lookups)
     # XLA first transposes the values.
-    return _STRIDED_PIECE * rows * pieces + BYTE * 4 * math.prod(windows.values)
+    return _STRIDED_PIECE * rows * windows.pieces + BYTE * 4 * math.prod(windows.values)
 
 
 def spared_by_the_cache(eqns: Iterable[Any]) -> float:

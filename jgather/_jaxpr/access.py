@@ -85,6 +85,11 @@ class Windows(NamedTuple):
         """Of a window, along one of the table's axes."""
         return self.values[self.sliced[axis]] if axis in self.sliced else 1
 
+    @property
+    def pieces(self) -> int:
+        """Into how many parts a window falls, since some of its axes come before an indexed one."""
+        return math.prod(map(self.length, range(max(self.components, default=0))))
+
 
 def windows_of(eqn: JaxprEqn) -> Windows:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]

@@ -31,7 +31,7 @@ def repeated_ids(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 
 def _regret(old: JaxprEqn, new: Windows) -> Callable[[Graph], bool] | None:
     """XLA may be slower with a window that comes before the indexed axes, so a later rule must take that."""
-    if all(new.length(axis) == 1 for axis in range(max(new.components))):
+    if new.pieces == 1:
         return None
     return lambda graph: any(x.primitive is old.primitive and windows_of(x) == new for x in graph.equations())
 

@@ -91,7 +91,7 @@ JGATHER_INLINE inline void deinterleave(const float* __restrict from, float* __r
 template <int kColumns>
 JGATHER_INLINE inline bool spread_rows(const Step& step, const Block& block) {
   const Access& access = *step.access;
-  const Runs runs(step, block);
+  const Runs runs(step.access->id_registers[0], block);
   if (block.count < kBlockEdges || runs.count() > kColumns / 2 + 3) return false;
   // A result may take the ids' register.
   const float* rows[kColumns / 2 + 3];

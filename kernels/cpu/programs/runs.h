@@ -18,9 +18,6 @@ JGATHER_INLINE inline bool are_below(const uint32_t* ids, uint32_t rows) {
 // A block's ids, and its runs: the stretches of lanes with one id.
 class Runs {
  public:
-  JGATHER_INLINE Runs(const Step& step, const Block& block)
-      : Runs({step.operands[0], step.advances[0] ? UINT32_MAX : 0}, block) {}
-
   JGATHER_INLINE Runs(IdRegister from, const Block& block) : ids(register_at<uint32_t>(block, from.offset)) {
     if (from.lane_mask == 0) {
       ends_[(block.count - 1) / 64] = uint64_t{1} << (block.count - 1) % 64;

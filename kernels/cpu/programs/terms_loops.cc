@@ -38,7 +38,7 @@ template <Reduction kReduction, typename T>
 void list_scatter(const Step& step, const Block& block) {
   const Access& access = *step.access;
   const Terms terms(access, block.terms);
-  const Runs runs(step, block);
+  const Runs runs(step.access->id_registers[0], block);
   int count = 0;
   if (runs.are_long()) {
     runs.for_each([&](uint32_t id, int, int) JGATHER_INLINE { terms.ids[count++] = id; });

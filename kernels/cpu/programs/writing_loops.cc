@@ -146,7 +146,7 @@ JGATHER_INLINE inline void scatter_lanes(const Columns<T, kColumns>& columns, co
 template <Reduction kReduction, typename T, int kColumns>
 void scatter(const Step& step, const Block& block) {
   if (block.terms) return step.access->list_terms(step, block);
-  const Runs runs(step, block);
+  const Runs runs(step.access->id_registers[0], block);
   const bool are_long = runs.are_long(), has_row_per_run = step.access->has_row_per_run;
   for (int first = 0; step.access->rows > 0 && first < step.access->columns; first += kColumns) {
     const Columns<T, kColumns> columns(*step.access, block, first);

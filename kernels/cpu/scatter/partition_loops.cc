@@ -15,6 +15,12 @@ using Bytes = Vector<uint8_t, kVectorBytes>;
 // Each step of a cursor waits for the one before, so this many blocks are placed at once, each with its own.
 constexpr int kInterleaved = 4;
 
+// `count_from_start`, for a vector of ids.
+JGATHER_INLINE inline Unsigned rows_named(const int32_t* ids, uint32_t wrap) {
+  const Rows given = load_bits<int32_t, kIdLanes>(ids);
+  return (Unsigned)given + (wrap & (Unsigned)(given >> 31));
+}
+
 // A whole block's. A bad id lies at the last cut.
 void find_parts(const Segment& segment, const int32_t* ids, uint8_t* __restrict parts) {
   const Unsigned bound = Unsigned{} + static_cast<uint32_t>(segment.cuts[segment.parts]);
@@ -23,8 +29,7 @@ void find_parts(const Segment& segment, const int32_t* ids, uint8_t* __restrict 
 #pragma GCC unroll 4
     for (int i = 0; i < kVectors; ++i) {
       if (i * kVectorBytes % kCacheLine == 0) prefetch(ids + at + i * kIdLanes, kBlock * sizeof(int32_t));
-      const Rows given = load_bits<int32_t, kIdLanes>(ids + at + i * kIdLanes);
-      const Unsigned row = (Unsigned)given + (segment.wrap & (Unsigned)(given >> 31));
+      const Unsigned row = rows_named(ids + at + i * kIdLanes, segment.wrap);
       rows[i] = (Rows)(row < bound ? row : bound);
       found[i] = Rows{} + static_cast<int32_t>(segment.parts);
     }
@@ -144,8 +149,7 @@ int64_t select(const int32_t* ids, const char* values, int64_t count, uint32_t w
     const char* const own_values = values + at * sizeof(uint32_t);
     prefetch(ids + at, 2 * kBlock * sizeof(int32_t));
     prefetch(own_values, 2 * kBlock * sizeof(uint32_t));
-    const Rows given = load_bits<int32_t, kIdLanes>(ids + at);
-    const Unsigned row = (Unsigned)given + (wrap & (Unsigned)(given >> 31)) - first;
+    const Unsigned row = rows_named(ids + at, wrap) - first;
 #ifdef __AVX512F__
     const __mmask16 keep = _mm512_cmplt_epu32_mask((__m512i)row, _mm512_set1_epi32(size));
     const auto compress = [=](__m512i all) { return _mm512_mask_compress_epi32(all, keep, all); };

@@ -174,8 +174,9 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan
     tables = cost.writing(
         sum(cost.nbytes(x.outvars[0]) for x in firsts if constant(graph, x.invars[0]) is not None)
     )
-    before = cost.on_xla(graph, schedule.replaced) + tables
-    before += Cost(-cost.spared_by_the_cache(schedule.replaced))
+    before = (
+        cost.on_xla(graph, schedule.replaced) + tables + Cost(-cost.spared_by_the_cache(schedule.replaced))
+    )
     memory += cost.writing(sum(map(cost.nbytes, _transposed(region, schedule))))
     return LoopPlan(region, schedule, bodies, before, memory + Cost(cost.CALL * len(bodies)))
 
