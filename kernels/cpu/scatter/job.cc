@@ -20,7 +20,8 @@ constexpr int64_t kDenseLookupsPerRow = 2;
 // Sorting a lookup and fetching its row costs as much as a pass over this many rows, or elements.
 constexpr int64_t kRowsPerSparseLookup = 2;
 constexpr int64_t kElementsPerSparseLookup = 32;
-constexpr int64_t kFreshRowsPerRow = 4;  // A pass that reads no table is so much quicker.
+constexpr int64_t kMostSharersOfASort = 2;  // Outer slices share one, but each fetches its own rows.
+constexpr int64_t kFreshRowsPerRow = 4;     // A pass that reads no table is so much quicker.
 
 }  // namespace
 
@@ -57,8 +58,9 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
 
 Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
+  const int64_t sharers = std::min(job.problem.outer, kMostSharersOfASort);
   const int64_t sparse_elements =
-      job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup);
+      job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup / sharers);
   if (job.start == Start::kInPlace) {
     if (job.direct()) return job.may_lose_terms() ? Method::kInPlace : Method::kStreamed;
     // These values are computed and cheap, so for wide rows a sort repays itself much sooner.

@@ -54,7 +54,7 @@ struct Job {
   }
 
   // Whether a thread can pick its own rows' lookups out of a slice's ids, with their values.
-  bool selects() const { return loops.scatter_straight && width * loops.value_bytes == 4; }
+  bool selects() const { return values && loops.scatter_straight && width * loops.value_bytes == 4; }
 
   // A slice's other ids follow this one.
   const int32_t* id_of(int64_t lookup) const {

@@ -214,7 +214,7 @@ void fill_identity(void* tile, int64_t count) {
 }
 
 template <typename To, typename From>
-void convert(void* to, const void* from, int64_t count) {
+JGATHER_INLINE inline void convert(void* to, const void* from, int64_t count) {
   if constexpr (std::is_same_v<To, From>) {
     std::memcpy(to, from, count * sizeof(To));
   } else {
@@ -222,6 +222,18 @@ void convert(void* to, const void* from, int64_t count) {
       store<lanes()>(static_cast<To*>(to) + at, load<lanes()>(static_cast<const From*>(from) + at));
     });
   }
+}
+
+template <typename To, typename From>
+void convert_rows(void* to, const void* from, Entries entries, int64_t any_width) {
+  const auto loop = [=](int64_t width) JGATHER_INLINE {
+    for (int64_t i = 0; i < entries.count; ++i) {
+      const int64_t in_table = entries.data[i].row * width, in_tile = entries.data[i].lookup * width;
+      convert<To, From>(static_cast<To*>(to) + (kIsHalf<To> ? in_table : in_tile),
+                        static_cast<const From*>(from) + (kIsHalf<To> ? in_tile : in_table), width);
+    }
+  };
+  any_width == 1 ? loop(1) : loop(any_width);
 }
 
 template <typename Op, typename Table, typename Value = Table>
@@ -237,7 +249,10 @@ Loops typed_loops(const Problem& problem) {
   }
   loops.scatter_cached = scatter<Op, Value, false>;
   if constexpr (sizeof(Value) == sizeof(Entry::lookup)) loops.scatter_carried = scatter_carried<Op, Value>;
-  if constexpr (kIsHalf<Table>) loops.scatter_rounding = scatter_rounding<Op, Table>;
+  if constexpr (kIsHalf<Table>) {
+    loops.scatter_rounding = scatter_rounding<Op, Table>;
+    loops.widen_rows = convert_rows<Tile, Table>, loops.narrow_rows = convert_rows<Table, Tile>;
+  }
   return loops;
 }
 

@@ -32,6 +32,8 @@ using Scatter = void (*)(void* tile, const void* values, Entries entries, const 
 using ScatterStraight = bool (*)(void* tile, const void* values, const int32_t* ids, int64_t count,
                                  uint32_t bound, bool far_tile);
 using Convert = void (*)(void* to, const void* from, int64_t count);
+// The same between whole rows. Each entry has a row of the table, and as its lookup a row of the tile.
+using ConvertRows = void (*)(void* to, const void* from, Entries entries, int64_t width);
 
 // An operation on given types. A tile is a run of table elements, held in the type of the arithmetic.
 struct Loops {
@@ -46,7 +48,8 @@ struct Loops {
   int64_t tile_bytes;
   // For a half-precision table, and null for others: combines values straight into it, rounding each time.
   Scatter scatter_rounding = nullptr;
-  Scatter scatter_cached = nullptr;  // For operands that are in the cache already.
+  ConvertRows widen_rows = nullptr, narrow_rows = nullptr;  // Likewise.
+  Scatter scatter_cached = nullptr;                         // For operands that are in the cache already.
   // For single values of four bytes, and null for others: each entry holds its value in place of its lookup.
   Scatter scatter_carried = nullptr;
   ScatterStraight scatter_straight = nullptr;  // For narrow rows, which take no longer than an entry does.

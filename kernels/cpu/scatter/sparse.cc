@@ -24,7 +24,7 @@ class Sparse {
         tile_rows_(std::clamp<int64_t>(kTileBytes / job.row_bytes(), 1, std::min(lookups_, kMaxTileRows))),
         max_tiles_(ceil_div(lookups_, tile_rows_)),
         sorter_(scratch, lookups_, job.problem.batch * job.rows, job.problem.max_threads),
-        distinct_rows_(scratch.take<uint32_t>(lookups_)),
+        distinct_rows_(scratch.take<Entry>(lookups_)),
         tile_starts_(scratch.take<uint32_t>(max_tiles_ + 1)),
         tiles_(
             scratch.take_slots(std::min(job.problem.max_threads, max_tasks()), tile_rows_ * job.row_bytes())),
@@ -89,7 +89,8 @@ class Sparse {
         block[singles++] = entry;
         continue;
       }
-      if (number < kFirstSlot) number = kFirstSlot + distinct, distinct_rows_[distinct++] = entry.row;
+      if (number < kFirstSlot)
+        distinct_rows_[distinct] = {entry.row, distinct}, number = kFirstSlot + distinct++;
       repeats[repeated++] = {number - kFirstSlot, entry.lookup};
     }
     entries_ = repeats, tile_starts_[0] = 0, tile_starts_[1] = repeated;
@@ -118,8 +119,8 @@ class Sparse {
       const Entry in_arrays = job_.with_outer_slices(entry);
       if (entry.row != previous) {
         previous = entry.row;
-        distinct_rows_[distinct++] = in_arrays.row;
         if (++slot == tile_rows_) slot = 0, tile_starts_[tiles++] = i;
+        distinct_rows_[distinct++] = {in_arrays.row, static_cast<uint32_t>(slot)};
       }
       entry = {static_cast<uint32_t>(slot), in_arrays.lookup};
     }
@@ -128,21 +129,24 @@ class Sparse {
   }
 
   void update(int64_t index, int64_t row_count, int64_t outer, int64_t thread) const {
-    const auto elements_of = [&](int64_t slot) {
-      const int64_t row = outer * job_.rows + distinct_rows_[index * tile_rows_ + slot];
-      return Range{row * job_.width, (row + 1) * job_.width};
-    };
-    char* tile = tiles_[thread];
+    const Entries rows{distinct_rows_ + index * tile_rows_, row_count};
+    const int64_t width = job_.width, bytes = width * job_.loops.table_bytes;
+    char *const table = job_.output + outer * job_.rows * bytes, *const tile = tiles_[thread];
     for (int64_t slot = 0; slot < row_count; ++slot) {
-      const Range bytes = elements_of(slot) * job_.loops.table_bytes;
-      for (int64_t at = bytes.begin; at < bytes.end; at += kCacheLine) prefetch(job_.output + at);
+      for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(table + rows.data[slot].row * bytes + at);
     }
-    for (int64_t slot = 0; slot < row_count; ++slot)
-      job_.open(tile + slot * job_.row_bytes(), elements_of(slot));
-    accumulator_.add(thread, tile, outer * job_.lookups * job_.width, job_.width, entries_,
+    if (job_.adds_table_last) {
+      job_.loops.fill_identity(tile, row_count * width);
+    } else {
+      job_.loops.widen_rows(tile, table, rows, width);
+    }
+    accumulator_.add(thread, tile, outer * job_.lookups * width, width, entries_,
                      {tile_starts_[index], tile_starts_[index + 1]});
-    for (int64_t slot = 0; slot < row_count; ++slot)
-      job_.close(tile + slot * job_.row_bytes(), elements_of(slot));
+    if (job_.adds_table_last) {
+      job_.loops.merge(table, tile, rows, {width, width});
+    } else {
+      job_.loops.narrow_rows(table, tile, rows, width);
+    }
   }
 
   const Job& job_;
@@ -151,7 +155,7 @@ class Sparse {
   const int64_t max_tiles_;
   const RadixSort sorter_;
   Entry* entries_ = nullptr;
-  uint32_t* const distinct_rows_;
+  Entry* const distinct_rows_;  // Each with its row of a tile.
   uint32_t* const tile_starts_;
   const Slots tiles_;
   const Accumulator accumulator_;
