@@ -29,6 +29,7 @@ LONGEST_INNER_AXIS = 16  # An axis of lookups this short may be unrolled within 
 MOST_PICKED_AMONG = 9  # Numbers of one edge that a computed index may choose from, by selects.
 LARGEST_EDGE_PRODUCT = 1024  # Multiply-adds on one edge. XLA's matrix products are faster on more.
 DENSE_PER_LOOKED_UP = 8  # Elements of a loop's largest array, for each that it looks up.
+STORED_PER_LOOKED_UP = 4  # The same, if the loop must write that array anyway.
 FEWEST_EDGES = 256  # For a loop over them.
 SPARSEST_SINK = 1  # Elements of a table for each that a loop adds to it.
 NARROWEST_MATRIX, ROWS_PER_MATRIX = 8, 4  # For looked-up matrices to be worth grouping their rows.
@@ -144,6 +145,16 @@ def scatter_kernel(rows: int, elements: int) -> float:
     return _SCATTER_CALLS * CALL + lookups(Kind.SCATTER, rows, elements) * (
         _XLA_SCATTER if elements < NARROWEST_SCATTER * rows else 1
     )
+
+
+def picking(rows: int, elements: int, pieces: int) -> float:
+    """A gather by XLA, where each row lies in that many pieces."""
+    return CALL + lookups(Kind.GATHER, min(rows * pieces, elements), elements)
+
+
+def testing(elements: int) -> float:
+    """To find the numbers that are not finite."""
+    return (ELEMENT[Kind.CHEAP] + ELEMENT[Kind.REDUCTION]) * elements
 
 
 def edge_kernel(heads: int, elements: int, scattered: int, is_dot: bool = False) -> float:

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jgather._fuse import cost
 from jgather._fuse.analysis import cuts
 from jgather._fuse.analysis.cuts import Makers
+from jgather._fuse.analysis.one_hots import one_hots
 from jgather._fuse.analysis.primitives import Kind, has_lookups, kind_of
 from jgather._fuse.analysis.ties import Tie, Ties, ties_in
 from jgather._jaxpr.access import is_indexing
@@ -30,7 +31,8 @@ def stages_of(jaxpr: Jaxpr, is_known: Callable[[JaxprEqn], bool], late: Collecti
     """In order. What depends on the inputs `late` shares no stage with what does not."""
     eqns = live_equations(jaxpr)
     known = {eqn for eqn in eqns if is_known(eqn)}
-    lookups = (var for eqn in eqns if eqn in known and has_lookups(eqn) for var in eqn.outvars)
+    looking_up = known.intersection((*filter(has_lookups, eqns), *one_hots(eqns)))
+    lookups = (var for eqn in looking_up for var in eqn.outvars)
     after_lookups, after_late = descendants(eqns, lookups), descendants(eqns, late)
     # Open stages have odd ranks. Barriers that need no lookup, such as random numbers, all come first.
     ranks: dict[JaxprEqn, int] = {}
@@ -93,10 +95,15 @@ def recomputed(
     lookups = [eqn for eqn in earlier if kind_of(eqn) == Kind.GATHER]
     linear = [eqn for eqn in earlier if kind_of(eqn) == Kind.VIEW or eqn.primitive.name in ("add", "sub")]
     rows = descendants(linear, (eqn.outvars[0] for eqn in lookups))
-    if not any(map(is_indexing, stage)) and descendants(earlier, rows).isdisjoint(needed):
+    has_rows = any(map(is_indexing, stage)) or not descendants(earlier, rows).isdisjoint(needed)
+    cheap = [eqn for eqn in earlier if kind_of(eqn) in (Kind.VIEW, Kind.CHEAP)]
+    hot = descendants(cheap, (eqn.outvars[0] for eqn in one_hots(earlier)))
+    if not has_rows and hot.isdisjoint(needed) and not one_hots([*earlier, *stage]):
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
     once = set(ties.once)
+    if not has_rows:
+        once.update(eqn for eqn in earlier if hot.isdisjoint(eqn.outvars) and not cuts.is_exact(eqn))
     at_stake = sum(cost.nbytes(var) for var in set(needed) if var in makers)
     if memory is None and at_stake < cost.LEAST_SAVED_BY_PRODUCTS:
         once.update(eqn for eqn in earlier if kind_of(eqn) == Kind.PRODUCT and _is_by_a_matrix(eqn))

@@ -4,6 +4,7 @@ and those that are only repeated along one.
 
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jgather._fuse.analysis import axes
@@ -24,7 +25,7 @@ def counted_axes(graph: Graph, lookup: JaxprEqn) -> dict[int, int]:
         for table_axis, component in zip(windows.components, components(graph, lookup), strict=False)
         for axis, values_axis in enumerate(windows.lookups)
         if windows.length(table_axis) == 1 < windows.values[values_axis] == windows.table[table_axis]
-        and _counts_along(graph, component, axis)
+        and counts_along(graph, component, axis)
     }
 
 
@@ -73,10 +74,12 @@ def _operands_along(graph: Graph, atom: Any, dims: Dims, along: list[int]) -> li
     return None if found is None else list(zip(eqn.invars, found, strict=True))
 
 
-def _counts_along(graph: Graph, atom: Any, axis: int) -> bool:
+def counts_along(graph: Graph, atom: Any, axis: int) -> bool:
+    """Whether each element is its own place along that axis."""
+    last = atom.aval.shape[axis] - 1
     for _ in range(_MOST_STEPS):
         eqn: Any = known_maker(graph, atom)
-        if eqn is None or atom.aval.dtype.kind not in "iu" or atom.aval.dtype.itemsize < 4:
+        if eqn is None or atom.aval.dtype.kind not in "iu" or np.iinfo(atom.aval.dtype).max < last:
             return False
         name, dims = eqn.primitive.name, axes.name(atom.aval.shape)
         if name == "iota":

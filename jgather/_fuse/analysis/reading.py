@@ -44,7 +44,8 @@ def constant(graph: Graph, atom: Atom) -> float | None:
             return float(value)
         eqn = known_maker(graph, atom)
         # NumPy and XLA cast some floats to different integers.
-        if eqn is None or eqn.primitive.name not in (*MOVES, "convert_element_type") or not is_float(atom):
+        is_cast = eqn and eqn.primitive.name == "convert_element_type" and is_float(atom)
+        if eqn is None or not (is_cast or eqn.primitive.name in MOVES):
             return None
         atom = eqn.invars[0]
     return None

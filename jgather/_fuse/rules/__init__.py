@@ -7,6 +7,7 @@ from jgather._fuse.rules.float16 import float16_overflows, unrounded_float16_sum
 from jgather._fuse.rules.loops import edge_programs, tiles, tiles_for_a_bound
 from jgather._fuse.rules.matrices import looked_up_matrices
 from jgather._fuse.rules.moves import products_of_lookups, slices_of_products, sums_of_products
+from jgather._fuse.rules.one_hots import products_with_one_hots
 from jgather._fuse.rules.ordering import reads_before_updates
 from jgather._fuse.rules.products import half_sums, products, scatters, wide_products
 from jgather._fuse.rules.repeated_ids import repeated_ids
@@ -16,6 +17,7 @@ from jgather._fuse.rules.sparse_matrices import sparse_matrices
 
 RULES: tuple[Rule, ...] = (
     sparse_matrices,
+    products_with_one_hots,
     repeated_ids,
     repeated_tables,
     small_matrices,

@@ -43,7 +43,10 @@ class LoopPlan(NamedTuple):
             var for eqn in self.schedule.replaced for var in eqn.outvars if not self.region.is_sink(eqn)
         ]
         looked_up = sum(values_of(eqn).aval.size for eqn in self.lookups)
-        return any(var.aval.size > cost.DENSE_PER_LOOKED_UP * looked_up for var in made)
+        stored: list[Any] = [var for own in self.schedule.passes for var in own.stores]
+        return any(var.aval.size > cost.DENSE_PER_LOOKED_UP * looked_up for var in made) or any(
+            var.aval.size > cost.STORED_PER_LOOKED_UP * looked_up for var in stored
+        )
 
     @property
     def has_separate_examples(self) -> bool:

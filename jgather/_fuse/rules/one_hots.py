@@ -1,0 +1,228 @@
+"""Writes a sum of products with `one_hot` as the gather or the scatter that it stands for."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jgather._base.dtypes import accumulator
+from jgather._base.limits import MAX_ROWS
+from jgather._fuse import cost
+from jgather._fuse.analysis import axes
+from jgather._fuse.analysis.axes import Axes, Axis, Dims, align, among, arrange, flat, size, without
+from jgather._fuse.analysis.one_hots import Hot, Sparse, Spike, one_hots, summed_terms
+from jgather._fuse.analysis.primitives import FLOATS, Kind, doubt
+from jgather._fuse.analysis.reading import constant
+from jgather._fuse.analysis.terms import Factor
+from jgather._fuse.cost import Cost
+from jgather._fuse.graph import Graph
+from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
+from jgather._fuse.rules.common import PLAN
+from jgather._fuse.values import Values
+from jgather._jaxpr.walking import Atom, descendants, variables
+from jgather._primitives import pair
+
+_SUMMED_DTYPES = (*FLOATS, "int32", "int64", "uint32", "uint64")
+
+
+def products_with_one_hots(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
+    if setting.why_no_kernels or setting.keeps_bits:
+        return
+    eqns = graph.equations()
+    later = descendants(eqns, (eqn.outvars[0] for eqn in one_hots(eqns)))
+    eqn: Any
+    for eqn in backwards(graph):
+        is_a_sum = eqn.primitive.name in ("reduce_sum", "dot_general") and eqn.outvars[0] in later
+        if is_a_sum and not doubt(eqn) and eqn.outvars[0].aval.dtype.name in _SUMMED_DTYPES:
+            dims = axes.name(eqn.outvars[0].aval.shape)
+            if (terms := summed_terms(graph, eqn, dims)) and (found := _rewrite(graph, eqn, terms, dims)):
+                yield found
+
+
+class _Lookups:
+    """One spike, with each axis of classes replaced by the axes of the ids that choose along it."""
+
+    def __init__(self, spike: Spike, result: Axes) -> None:
+        self._product = spike.product
+        self._ids: dict[Axis, Axes] = {}  # For each axis of classes, the axes along which its ids vary.
+        self._hots: list[Hot] = []
+        self._masks: list[Any] = list(spike.product.masks)
+        for hot in sorted(spike.hots, key=lambda hot: (hot.ids.atom.aval.size, -size(hot.classes))):
+            if among(hot.classes, (*self._ids, *self._edges)):
+                self._masks.append(hot.mask)  # Other ids have chosen along its classes already.
+            else:
+                self._ids |= dict.fromkeys(hot.classes, self._picked_axes(hot.ids))
+                self._hots.append(hot)
+        self.targets = among(result, self._ids)
+        present = {axis for x in self._factors for axis in self._picked_axes(x)}.union(self._edges)
+        summed = without(flat([spike.summed]), self._ids)
+        self._repeats = size(without(summed, present))
+        self._scattered = among(summed, {axis for target in self.targets for axis in self._ids[target]})
+        self._reduced = without(among(summed, present), self._scattered)
+        kept = among(without(result, self._ids), present)
+        self._before = tuple(x for x in kept if any(x in self._ids[target] for target in self.targets))
+        if size(self._scattered) < size(self.targets):  # The terms are fewer to transpose than the sums.
+            self._before = among(kept, (*self._before, *result[: result.index(self.targets[0])]))
+        self._after = without(kept, self._before)
+        self._axes = (*self._before, *self._scattered, *self._after, *self._reduced)
+        self.result = (*self._before, *self.targets, *self._after)
+
+    @property
+    def _edges(self) -> Axes:
+        return tuple(dict.fromkeys(axis for own in self._ids.values() for axis in own))
+
+    @property
+    def _factors(self) -> list[Factor]:
+        return [*self._product.factors, *(mask.test for mask in self._masks)]
+
+    def atoms(self) -> list[Atom]:
+        return [*(x.atom for x in self._factors), *(hot.ids.atom for hot in self._hots)]
+
+    def _picked_axes(self, factor: Factor) -> Axes:
+        ids = dict.fromkeys(x for axis in among(factor.axes, self._ids) for x in self._ids[axis])
+        return (*ids, *without(factor.axes, (*self._ids, *ids)))
+
+    def cost(self, dtype: np.dtype) -> Cost:
+        picked = [x for x in self._factors if among(x.axes, self._ids)]
+        edges, terms, rows = size(self._edges), size(self._axes), size(without(self._axes, self._reduced))
+        time = sum(cost.picking(edges, size(self._picked_axes(x)), self._pieces(x)) for x in picked)
+        time += cost.ELEMENT[Kind.CHEAP] * terms * len(self._factors)
+        time += cost.ELEMENT[Kind.REDUCTION] * terms * bool(self._reduced)
+        if not self.targets:
+            return Cost(time)
+        is_stored = [x.axes for x in self._factors] == [self._axes]
+        written = cost.writing(0 if is_stored else rows * accumulator(dtype).itemsize)
+        return Cost(time + cost.scatter_kernel(size((*self._before, *self._scattered)), rows)) + written
+
+    def _pieces(self, factor: Factor) -> int:
+        """Of what one id takes, where the classes are not the first of its axes."""
+        last = max(map(factor.axes.index, among(factor.axes, self._ids)))
+        return size(without(factor.axes[:last], (*self._ids, *self._edges)))
+
+    def emit(self, values: Values, dtype: np.dtype) -> jax.Array:
+        places: dict[Axis, jax.Array] = {}
+        tests = []
+        for hot in self._hots:
+            ids = self._picked(values, hot.ids, places)
+            ids = ids & np.array(np.iinfo(ids.dtype).max, ids.dtype) if hot.ignores_sign_bit else ids
+            ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+            is_named = (ids >= 0) & (ids < size(hot.classes))
+            tests += [is_named] * bool(without(hot.classes, self.targets))
+            ids = jnp.where(is_named, ids.astype(np.int32), -1)
+            for axis in hot.classes[:0:-1]:
+                ids, places[axis] = jnp.divmod(ids, np.int32(axis.size))
+            places[hot.classes[0]] = ids
+        tests += [self._picked(values, mask.test, places) == mask.wanted for mask in self._masks]
+        terms = None
+        for factor in sorted(self._product.factors, key=lambda x: (x.divides, size(self._picked_axes(x)))):
+            array = self._picked(values, factor, places).astype(dtype)
+            if factor.divides:
+                terms = (1 if terms is None else terms) / array
+            else:
+                terms = array if terms is None else terms * array
+        terms = jnp.ones((1,) * len(self._axes), dtype) if terms is None else terms
+        if (scale := self._product.constant * self._repeats) != 1:
+            terms = terms * np.array(int(scale)).astype(dtype)
+        if tests:
+            terms = jnp.where(functools.reduce(operator.and_, tests), terms, 0)
+        terms = jnp.broadcast_to(terms, [axis.size for axis in self._axes])
+        terms = (
+            terms.sum([self._axes.index(axis) for axis in self._reduced], dtype) if self._reduced else terms
+        )
+        return self._summed_by_class(terms, [places[x] for x in self.targets]) if self.targets else terms
+
+    def _picked(self, values: Values, factor: Factor, places: dict[Axis, jax.Array]) -> jax.Array:
+        """At the classes that the ids name, with one axis for each of the terms' axes."""
+        own, chosen = factor.axes, among(factor.axes, self._ids)
+        if not chosen:
+            return align(values[factor.atom], own, self._axes)
+        edges = tuple(x for x in self._axes if any(x in self._ids[axis] for axis in chosen))
+        batches, window = among(own, edges), without(own, (*edges, *chosen))
+        indexed = tuple(map(own.index, chosen))
+        numbers = lax.GatherDimensionNumbers(
+            tuple(range(len(edges), len(edges) + len(window))),
+            indexed,
+            indexed,
+            tuple(map(own.index, batches)),
+            tuple(map(edges.index, batches)),
+        )
+        ids = jnp.stack(jnp.broadcast_arrays(*(places[axis] for axis in chosen)), -1)
+        rows = lax.gather(
+            values[factor.atom].reshape([axis.size for axis in own]),
+            ids.reshape(*(axis.size for axis in edges), -1),
+            numbers,
+            [axis.size if axis in window else 1 for axis in own],
+            mode="clip",
+        )
+        return align(rows, (*edges, *window), self._axes)
+
+    def _summed_by_class(self, terms: jax.Array, places: Sequence[jax.Array]) -> jax.Array:
+        """By jgather's scatter, since a class may get so many terms that XLA's would drift."""
+        ids = jnp.stack(jnp.broadcast_arrays(*places), -1)
+        ids = ids.reshape(*ids.shape[: terms.ndim], -1)
+        zeros = jnp.zeros([axis.size for axis in self.result], terms.dtype)
+        return pair.scatter(
+            zeros, ids, terms, replace(PLAN, axis=len(self._before), stands_alone=True), onto_zeros=True
+        )
+
+
+def _rewrite(graph: Graph, eqn: Any, terms: Sparse, dims: Dims) -> Rewrite | None:
+    (result,) = eqn.outvars
+    parts = [_Lookups(spike, _last_order(graph, result, dims)) for spike in terms.spikes]
+    spoilers = list(
+        {(id(x.atom), x.axes, x.divides): x for x in terms.spoilers if _may_spoil(graph, x)}.values()
+    )
+    inputs = [*(atom for part in parts for atom in part.atoms()), *(x.atom for x in spoilers)]
+    if max(atom.aval.size for atom in (result, *inputs)) > MAX_ROWS:
+        return None
+    replaced = graph.cut([result], set(variables(inputs)))[1]
+    # Other sums that share the array of zeros and ones will probably lose it too.
+    before = Cost(
+        cost.on_xla(graph, graph.only_for(result, replaced)).time, cost.on_xla(graph, replaced).bytes
+    )
+    scatters, tested = any(part.targets for part in parts), [x.atom for x in spoilers]
+    after = cost.total(part.cost(result.aval.dtype) for part in parts) + cost.forcing(graph, tested)
+    after += cost.writing(cost.nbytes(result))
+    after += Cost(cost.testing(sum(x.aval.size for x in tested + [result] * (scatters and bool(tested)))))
+
+    def emit(values: Values) -> Sequence[jax.Array]:
+        dtype = accumulator(result.aval.dtype)
+        order = (*parts[0].result, *without(flat(dims), parts[0].result))
+        total = functools.reduce(operator.add, (align(x.emit(values, dtype), x.result, order) for x in parts))
+        for spoiler in spoilers:
+            is_spoiled = jnp.isnan(_times_zero(spoiler, order, values, dtype))
+            total = jnp.where(is_spoiled & ~jnp.isinf(total), np.nan, total)  # An id may name the infinity.
+        total = jnp.broadcast_to(total.astype(result.aval.dtype), [axis.size for axis in order])
+        return [arrange(total, order, dims)]
+
+    step = Step([result], inputs, emit, "sum" if scatters else "")
+    became = "a scatter sum by class" if scatters else "a lookup by class"
+    return Rewrite([eqn], before, after, [step], became, calls_kernels=scatters)
+
+
+def _last_order(graph: Graph, var: Any, dims: Dims) -> Axes:
+    """Of an array's axes, once it has been transposed. The gradient of a product often is, at once."""
+    while var not in graph.results and [x.primitive.name for x in graph.users[var]] == ["transpose"]:
+        (user,) = graph.users[var]
+        (var,), dims = user.outvars, tuple(dims[axis] for axis in user.params["permutation"])
+    return flat(dims)
+
+
+def _may_spoil(graph: Graph, factor: Factor) -> bool:
+    number = constant(graph, factor.atom)
+    return number is None or not np.isfinite(number) or number == 0
+
+
+def _times_zero(factor: Factor, result: Axes, values: Values, dtype: np.dtype) -> jax.Array:
+    """NaN where a sum would have multiplied a zero by a number that is not finite, and otherwise zero."""
+    array = values[factor.atom].astype(dtype).reshape([axis.size for axis in factor.axes])
+    summed = [n for n, axis in enumerate(factor.axes) if axis not in result]
+    array = 1 / array if factor.divides else array
+    # For a product with zero, XLA would store an array of zeros.
+    return align((array - array).sum(summed), among(factor.axes, result), result)
