@@ -1,4 +1,4 @@
-"""Steps as a port from PyTorch or a `vmap` leaves them: with repeated ids and tables, or many at once."""
+"""Steps as a port or a `vmap` leaves them: with repeated ids and tables, `one_hot`, or many at once."""
 
 import itertools
 
@@ -86,7 +86,43 @@ def forest(rng: Generator, scale: float) -> Call:
     return total, (normal(rng, scaled(8192, scale), 32), *trees)
 
 
+def one_hot_embedding(rng: Generator, scale: float) -> Call:
+    """An embedding as it is written for a TPU."""
+
+    def loss(table: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+        return jnp.mean(jnp.tanh(jax.nn.one_hot(ids, len(table)) @ table @ weights) ** 2)
+
+    arguments = normal(rng, 4096, 128), _ids(rng, 4096, scaled(4096, scale)), normal(rng, 128, 128) / 11
+    return jax.value_and_grad(loss, (0, 2)), arguments
+
+
+def one_hot_experts(rng: Generator, scale: float) -> Call:
+    """Each token goes to a slot of one of 8 experts, and comes back, by products with a mask."""
+    tokens = scaled(2048, scale)
+
+    def loss(weights: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
+        router, first, second = weights
+        shares = jax.nn.softmax(x @ router)
+        chosen = jax.nn.one_hot(shares.argmax(1), 8)
+        slots = ((jnp.cumsum(chosen, 0) - 1) * chosen).sum(1).astype(np.int32)
+        mask = chosen[..., None] * jax.nn.one_hot(slots, tokens // 4)[:, None]
+        outputs = jax.nn.relu(jnp.einsum("tes,tw->esw", mask, x) @ first) @ second
+        return jnp.mean(jnp.einsum("tes,esw->tw", mask * shares[..., None], outputs) ** 2)
+
+    weights = normal(rng, 128, 8) / 11, normal(rng, 8, 128, 256) / 11, normal(rng, 8, 256, 128) / 16
+    return jax.value_and_grad(loss), (weights, normal(rng, tokens, 128))
+
+
 PROGRAMS = {
     build.__name__: LibraryProgram(build, "jax")
-    for build in (neighbours, expanded_neighbours, sampler, mapped_matrix, mapped_sum, forest)
+    for build in (
+        neighbours,
+        expanded_neighbours,
+        sampler,
+        mapped_matrix,
+        mapped_sum,
+        forest,
+        one_hot_embedding,
+        one_hot_experts,
+    )
 }
