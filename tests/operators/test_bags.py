@@ -404,6 +404,14 @@ def test_a_nan_is_the_maximum_and_minus_infinity_is_not_emptiness(backend):
     np.testing.assert_array_equal(pull_back(jnp.ones(3))[0], [0, 2, 1])
 
 
+@pytest.mark.parametrize("last", [5, np.inf])
+@pytest.mark.parametrize(("reduce", "sign"), [("max", -1), ("min", 1)])
+def test_among_bags_in_no_order_only_the_empty_are_zero(reduce, sign, last, backend):
+    data, bags = sign * np.float32([[1, np.inf], [last, 2]]), {"segment_ids": [3, 0, 2, 3], "num_segments": 4}
+    result = gather_reduce(data, [0, 1, 9, 1], reduce=reduce, mode="fill", backend=backend, **bags)
+    np.testing.assert_array_equal(sign * result, [[last, 2], [0, 0], [0, 0], [1, 2]])
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize(
     "groups", [{}, {"offsets": np.array([0, 2, 4])}, {"segment_ids": np.array([2, 2, 1, 1, 0, 0])}], ids=str

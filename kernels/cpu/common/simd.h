@@ -8,6 +8,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "types.h"
+
 #ifdef __AVX2__
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -235,10 +237,16 @@ JGATHER_INLINE inline void store_interleaved(float* to, Vector<float, kLanes<flo
 #endif
 }
 
+// How many elements a step takes, and whether they may begin a cache line, which is then worth a prefetch.
+template <int N, bool kStarts = true>
+struct StepOf : std::integral_constant<int, N> {
+  static constexpr bool kStartsLine = kStarts;
+};
+
 template <int N, typename Step>
 JGATHER_INLINE inline void for_each_leftover(int64_t at, int64_t count, Step step) {
   if constexpr (N > 0) {
-    if (count & N) step(std::integral_constant<int, N>{}, at);
+    if (count & N) step(StepOf<N>{}, at);
     for_each_leftover<N / 2>(at + (count & N), count, step);
   }
 }
@@ -248,8 +256,29 @@ JGATHER_INLINE inline void for_each_leftover(int64_t at, int64_t count, Step ste
 template <typename T, typename Step>
 JGATHER_INLINE inline void for_each_vector(int64_t count, Step step) {
   int64_t at = 0;
-  for (; at + kLanes<T> <= count; at += kLanes<T>) step(std::integral_constant<int, kLanes<T>>{}, at);
+  for (; at + kLanes<T> <= count; at += kLanes<T>) step(StepOf<kLanes<T>>{}, at);
   if (at < count) for_each_leftover<kLanes<T> / 2>(at, count, step);
+}
+
+template <typename T>
+constexpr int kLanesInLine = kCacheLine / sizeof(Wide<T>);
+
+template <typename T, typename Step>
+JGATHER_INLINE inline void for_each_in_line(int64_t at, Step step) {
+  step(StepOf<kLanes<T>>{}, at);
+#pragma GCC unroll 4
+  for (int next = kLanes<T>; next < kLanesInLine<T>; next += kLanes<T>)
+    step(StepOf<kLanes<T>, false>{}, at + next);
+}
+
+// As `for_each_vector`, for steps that prefetch. Asking for a line more than once is slow.
+template <typename T, typename Step>
+JGATHER_INLINE inline void for_each_vector_by_line(int64_t count, Step step) {
+  int64_t at = 0;
+  for (; at + kLanesInLine<T> <= count; at += kLanesInLine<T>) for_each_in_line<T>(at, step);
+  if (at == count) return;
+  for (; kVectorBytes < kCacheLine && at + kLanes<T> <= count; at += kLanes<T>) step(StepOf<kLanes<T>>{}, at);
+  for_each_leftover<kLanes<T> / 2>(at, count, step);
 }
 
 }  // namespace

@@ -46,8 +46,8 @@ void find_winners(const Terms& given, Links links, Range columns, const void* bl
     const W* coming = targets + links.data[i + 8].target * terms.width;
     uint8_t* byte = static_cast<uint8_t*>(result) + link.edge * terms.mask_bytes + columns.begin / 8;
     uint32_t pending = 0;
-    for_each_vector<W>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
-      prefetch(coming + at);
+    for_each_vector_by_line<W>(width, [&](auto lanes, int64_t at) JGATHER_INLINE {
+      if (lanes.kStartsLine) prefetch(coming + at);
       const auto term = Extreme::admit(load<lanes()>(own + at));
       const uint32_t bits = bits_of<lanes()>((term == load<lanes()>(extremes + at)) | (term != term));
       // Vectors come in falling sizes, so a short one never straddles two bytes.

@@ -128,6 +128,19 @@ void poison_targets(const EdgeJob& job, const Job& scatter, const End& target) {
   }
 }
 
+// Whether a look at the source, if that is quicker than one at the edges, shows that no term is the identity.
+bool only_empty_rows_look_empty(const EdgeJob& job, const MayBeEmpty& may_be_empty) {
+  const EdgeProblem& problem = job.problem;
+  const bool are_rows_terms =
+      !problem.has_weights && !problem.code_bits && problem.source_dtype == problem.wide_dtype();
+  if (!are_rows_terms || problem.source_rows > problem.edges) return false;
+  const char* const source = static_cast<const char*>(job.terms.source);
+  bool has_identity = false;
+  for (int64_t row = 0; row < problem.source_rows; ++row)
+    has_identity |= may_be_empty(source + row * job.row_bytes());
+  return !has_identity;
+}
+
 // For an extreme of edges in no order.
 void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch) {
   const EdgeProblem& problem = job.problem;
@@ -138,8 +151,9 @@ void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch
   int64_t first = 0;
   while (first < rows && !may_be_empty(job.output + first * row_bytes)) ++first;
   if (first == rows) return;
-  std::fill_n(is_reached, rows, 0);
-  for (int64_t at = 0; at < problem.edges; at += kBlock) {
+  const bool are_told_apart = only_empty_rows_look_empty(job, may_be_empty);
+  if (!are_told_apart) std::fill_n(is_reached, rows, 0);
+  for (int64_t at = 0; !are_told_apart && at < problem.edges; at += kBlock) {
     const Range edges{at, std::min(at + kBlock, problem.edges)};
     uint32_t targets[kBlock], sources[kBlock];
     int32_t has_target[kBlock], has_source[kBlock];
@@ -155,7 +169,8 @@ void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch
   job.machine.threads.for_each(tasks, [&](int64_t task, int64_t) {
     const Range own = Range{first, rows}.part(task, tasks);
     for (int64_t row = own.begin; row < own.end; ++row) {
-      if (!is_reached[row]) std::memset(job.output + row * row_bytes, 0, row_bytes);
+      char* const result = job.output + row * row_bytes;
+      if (are_told_apart ? may_be_empty(result) : !is_reached[row]) std::memset(result, 0, row_bytes);
     }
   });
 }

@@ -15,7 +15,7 @@ void read(const Terms& given, Links links, Range columns, void* block) {
     Wide<T>* row = static_cast<Wide<T>*>(block) + i * columns.size();
     for_each_term<T, Weighting>(terms, links.data[i], columns,
                                 [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
-                                  prefetch(coming + at);
+                                  if (lanes.kStartsLine) prefetch(coming + at);
                                   store<lanes()>(row + (at - columns.begin), term);
                                 });
   }
@@ -79,8 +79,7 @@ void add(const Terms& given, Links links, Range any_columns, void* any_tile) {
     const uint8_t* mask = kMasked ? terms.mask + link.edge * terms.mask_bytes : nullptr;
     if (kMasked) prefetch(terms.mask + coming.edge * terms.mask_bytes);
     for_each_term<T, Weighting>(terms, link, columns, [&](auto lanes, int64_t at, auto term) JGATHER_INLINE {
-      prefetch(coming_source + at);
-      prefetch(coming_row + (at - columns.begin));
+      if (lanes.kStartsLine) prefetch(coming_source + at), prefetch(coming_row + (at - columns.begin));
       combine_into<Op, lanes()>(row + (at - columns.begin),
                                 kMasked ? under_mask<lanes()>(mask, at, term) : term);
     });

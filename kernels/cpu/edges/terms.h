@@ -98,7 +98,7 @@ JGATHER_INLINE inline void for_each_term(const Terms& terms, Link link, Range co
   const T* row = static_cast<const T*>(terms.source) + link.source * terms.width;
   const int64_t first_weight = link.edge * terms.weights_step;
   const auto scale = [&](int64_t begin, int64_t end, Wide<T> weight) JGATHER_INLINE {
-    for_each_vector<T>(end - begin, [&](auto lanes, int64_t at) JGATHER_INLINE {
+    for_each_vector_by_line<T>(end - begin, [&](auto lanes, int64_t at) JGATHER_INLINE {
       visit(lanes, begin + at, load<lanes()>(row + begin + at) * weight);
     });
   };
@@ -106,9 +106,10 @@ JGATHER_INLINE inline void for_each_term(const Terms& terms, Link link, Range co
     scale(columns.begin, columns.end, static_cast<const Wide<T>*>(terms.weights)[first_weight]);
   } else if constexpr (std::is_same_v<Weighting, ByWholeHead>) {
     const Wide<T>* weights = static_cast<const Wide<T>*>(terms.weights) + first_weight;
-    for (int64_t at = 0; at < terms.width; at += kLanes<T>) {
-      visit(std::integral_constant<int, kLanes<T>>{}, at,
-            load<kLanes<T>>(row + at) * weights[terms.by_head_width.divide(at)]);
+    for (int64_t line = 0; line < terms.width; line += kLanesInLine<T>) {
+      const Wide<T> weight = weights[terms.by_head_width.divide(line)];
+      for_each_in_line<T>(line, [&](auto lanes, int64_t at)
+                                    JGATHER_INLINE { visit(lanes, at, load<lanes()>(row + at) * weight); });
     }
   } else if constexpr (std::is_same_v<Weighting, ByHead>) {
     const int64_t first = terms.by_head_width.divide(columns.begin);
@@ -124,7 +125,7 @@ JGATHER_INLINE inline void for_each_term(const Terms& terms, Link link, Range co
     for (int64_t begin = columns.begin; begin < columns.end; begin += terms.heads - head, head = 0) {
       const int64_t count =
           terms.heads - head < columns.end - begin ? terms.heads - head : columns.end - begin;
-      for_each_vector<T>(count, [&](auto lanes, int64_t at) JGATHER_INLINE {
+      for_each_vector_by_line<T>(count, [&](auto lanes, int64_t at) JGATHER_INLINE {
         visit(lanes, begin + at, load<lanes()>(row + begin + at) * load<lanes()>(weights + head + at));
       });
     }

@@ -20,8 +20,8 @@ constexpr int64_t kDenseLookupsPerRow = 2;
 // Sorting a lookup and fetching its row costs as much as a pass over this many rows, or elements.
 constexpr int64_t kRowsPerSparseLookup = 2;
 constexpr int64_t kElementsPerSparseLookup = 32;
-constexpr int64_t kMostSharersOfASort = 2;  // Outer slices share one, but each fetches its own rows.
-constexpr int64_t kFreshRowsPerRow = 4;     // A pass that reads no table is so much quicker.
+constexpr int64_t kSlicesThatHalveASort = 4;     // Outer slices share one, but each fetches its own rows.
+constexpr int64_t kFreshElementsPerElement = 3;  // A pass that reads no table is so much quicker.
 
 }  // namespace
 
@@ -58,9 +58,8 @@ Job::Job(const Problem& problem, const Operands& operands, const Threads& availa
 
 Method choose_method(const Job& job) {
   if (job.problem.operation == Operation::kGather) return Method::kGather;
-  const int64_t sharers = std::min(job.problem.outer, kMostSharersOfASort);
-  const int64_t sparse_elements =
-      job.lookups * std::max(kRowsPerSparseLookup * job.width, kElementsPerSparseLookup / sharers);
+  const int64_t sorting = kElementsPerSparseLookup / (job.problem.outer < kSlicesThatHalveASort ? 1 : 2);
+  const int64_t fetching = kRowsPerSparseLookup * job.width;
   if (job.start == Start::kInPlace) {
     if (job.direct()) return job.may_lose_terms() ? Method::kInPlace : Method::kStreamed;
     // These values are computed and cheap, so for wide rows a sort repays itself much sooner.
@@ -68,12 +67,13 @@ Method choose_method(const Job& job) {
         job.lookups <= kDenseLookupsPerRow * job.rows) {
       return Method::kSparse;
     }
-    if (sparse_elements <= job.rows * job.width) return Method::kSparse;
+    if (job.lookups * std::max(fetching, sorting) <= job.rows * job.width) return Method::kSparse;
   }
   const int64_t row_bytes = job.row_bytes();
   if (job.rows * row_bytes <= kCachedTableBytes) {
     const bool rounds_zeros = job.start == Start::kEmpty && !job.direct();
-    const bool is_sparse = kFreshRowsPerRow * sparse_elements <= job.rows * job.width;
+    const bool is_sparse =
+        job.lookups * (fetching + kFreshElementsPerElement * sorting) <= job.rows * job.width;
     return rounds_zeros && is_sparse ? Method::kSparse : Method::kStreamed;
   }
   if (job.values_in_order && job.rows * row_bytes <= kSharedCacheTableBytes && job.affords_two_tables()) {

@@ -33,16 +33,16 @@ void scatter_wide(Tile* tile, const T* values, Entries entries, const Strides& s
             *coming_from = values + coming.lookup * values_width;
     const Tile* coming_to = tile + coming.row * width;
     const auto combine = [=](auto lanes, int64_t at) JGATHER_INLINE {
-      if (kPrefetches) prefetch(coming_from + at), prefetch(coming_to + at);
+      if (kPrefetches && lanes.kStartsLine) prefetch(coming_from + at), prefetch(coming_to + at);
       combine_into<Op, lanes()>(to + at, load<lanes()>(from + at));
     };
     if (std::is_same_v<Op, Overwrite> && width >= kLanes<T>) {
       // A copy may end with a vector that overlaps the one before it.
-      constexpr std::integral_constant<int, kLanes<T>> kWhole;
+      constexpr StepOf<kLanes<T>> kWhole;
       for (int64_t at = 0; at < width - kWhole; at += kWhole) combine(kWhole, at);
       combine(kWhole, width - kWhole);
     } else {
-      for_each_vector<T>(width, combine);
+      for_each_vector_by_line<T>(width, combine);
     }
     to = next;
   }
