@@ -182,6 +182,12 @@ def product(multiply_adds: int, elements: int) -> float:
     return MULTIPLY_ADD * multiply_adds + ELEMENT[Kind.CHEAP] * elements
 
 
+def looked_up_matrices(count: int, inner: int, outer: int, itemsize: int) -> Cost:
+    """For `gather_matmul`, which stores its rows in the order of their matrices."""
+    elements = count * (inner + outer)
+    return Cost(CALL + product(count * inner * outer, elements)) + writing(2 * elements * itemsize)
+
+
 def multiply_adds(eqn: Any) -> int:
     contracted = eqn.params["dimension_numbers"][0][0]
     return eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)

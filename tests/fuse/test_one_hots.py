@@ -164,11 +164,38 @@ def test_these_need_no_array_of_ids_by_classes(name):
         lambda x, i: (i[:, None] == jnp.arange(1000) // 2) @ x,
         lambda x, i: (i[:, None] >= jnp.arange(1000)) @ x,
         lambda x, i: one_hot(i.astype(np.int8), 1000) @ x,
+        lambda x, i: (one_hot(i[:1000], 1000) - one_hot(i[1000:], 1000)).T @ x,
     ],
-    ids=["few classes", "smoothed", "pairs of classes", "a threshold", "classes that wrap"],
+    ids=[
+        "few classes",
+        "smoothed",
+        "pairs of classes",
+        "a threshold",
+        "classes that wrap",
+        "terms that may cancel",
+    ],
 )
 def test_these_are_left(f):
     assert not any(fates(f, _normal(1000, 16), _ids(1000, 2000)))
+
+
+@pytest.mark.parametrize("tokens", [64, 1024])
+def test_no_matrix_is_stored_for_each_row(tokens):
+    f = lambda w, x, i: jnp.einsum("ned,edf->nf", one_hot(i, 32)[..., None] * x[:, None], w)
+    args = _normal(32, 64, 128), _normal(tokens, 64), _ids(32, tokens)
+    assert temporary_bytes(jgather.fuse(f), *args) <= temporary_bytes(f, *args)
+    assert ("gather_matmul" in fates(f, *args)) == (tokens > 64)
+    assert_same(jgather.fuse(f)(*args), jax.jit(f)(*args))
+
+
+def test_a_cast_does_not_move_before_a_quotient(x64):
+    f = lambda p, q, i: (one_hot(i, 1000) * p / q).astype(np.float32).sum(1)
+    p, ids = np.full(1000, 1e-200), _ids(1000, 2000)
+    np.testing.assert_array_equal(jgather.fuse(f)(p, p / 2, ids), 2 * ((ids >= 0) & (ids < 1000)))
+
+
+def test_keys_may_be_compared():
+    assert jgather.fuse(lambda a, b: a == b)(jax.random.key(0), jax.random.key(0))
 
 
 def test_a_row_that_is_not_finite_spoils_what_it_does_in_jax():

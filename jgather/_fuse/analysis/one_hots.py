@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jgather._base.dtypes import accumulator
 from jgather._fuse import cost
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.axes import Axes, Dims, among, flat, size, without
@@ -34,8 +36,8 @@ def one_hots(eqns: Sequence[Any]) -> list[JaxprEqn]:
             eqn.primitive.name in ("eq", "ne")
             or (eqn.primitive.name == "sub" and eqn.outvars[0] in distances)
         )
-        and eqn.invars[0].aval.dtype.kind in "iu"
         and len(counters.intersection(variables(eqn.invars))) == 1
+        and jnp.issubdtype(eqn.invars[0].aval.dtype, np.integer)
     ]
 
 
@@ -79,6 +81,12 @@ class Sparse(NamedTuple):
         first, *others = self.spikes
         return first.product.constant == 1 and not (first.product.factors or first.summed or others)
 
+    @property
+    def may_cancel(self) -> bool:
+        """Whether it is a difference whose terms, if they were summed apart, would be rounded apart."""
+        signs = {spike.product.constant for spike in self.spikes}
+        return len(signs) > 1 and any(spike.product.factors for spike in self.spikes)
+
     def is_finite_beside(self, other: "Sparse") -> bool:
         """Whether it is, but for its spoilers, wherever a spike of the other is absent."""
         with_factors = (spike for spike in self.spikes if spike.product.factors)
@@ -114,7 +122,9 @@ class _Reader:
         else:
             along = flat(dims[0][axis] for axis in eqn.params["dimension_numbers"][0][0])
             terms = self._multiplied(eqn, operands, (*flat(result_dims), *along))
-        return terms and terms._replace(spikes=tuple(x * Spike(summed=along) for x in terms.spikes))
+        return terms and terms._replace(
+            spikes=tuple(replace(x, summed=x.summed + along) for x in terms.spikes)
+        )
 
     def _read(self, value: Factor) -> Sparse | None:
         self._steps += 1
@@ -122,11 +132,13 @@ class _Reader:
         if eqn is None or len(eqn.outvars) > 1 or self._steps > _MOST_STEPS:
             return None
         found = self._parts(eqn, value)
-        # Narrow integers would wrap where the result does not, and integers made of floats are cut.
-        is_alike = value.atom.aval.dtype == self._dtype or (
-            is_float(value.atom) and self._dtype.kind not in "iu"
-        )
-        return found if found and (is_alike or found.is_zero_or_one) else None
+        return found if found and (found.is_zero_or_one or self._can_compute(value.atom)) else None
+
+    def _can_compute(self, atom: Any) -> bool:
+        """In the sum's own type. That would not wrap as narrow integers do, nor hold a wider float."""
+        if self._dtype.kind in "iu":
+            return atom.aval.dtype == self._dtype
+        return is_float(atom) and atom.aval.dtype.itemsize <= accumulator(self._dtype).itemsize
 
     def _parts(self, eqn: Any, value: Factor) -> Sparse | None:
         name = eqn.primitive.name
@@ -162,7 +174,7 @@ class _Reader:
         first, *_ = self._operands(eqn, mask.test.dims)
         if name == "not":
             return self._passing(Mask(first, not mask.wanted)) if first.atom.aval.dtype == np.bool_ else None
-        wants_equal = mask.wanted == (name == "eq")
+        wants_equal = mask.wanted if name == "eq" else not mask.wanted  # `gt` is read only as `ne` with zero.
         if wants_equal and name != "gt":
             return self._hot(mask, eqn, mask.test.dims)
         if not self._is_zero(eqn.invars[1]):
@@ -179,14 +191,10 @@ class _Reader:
         return None
 
     def _passing(self, mask: Any) -> Sparse | None:
+        if mask.wanted:
+            return self._read(mask.test)
         self._steps += 1
-        return (
-            self._read(mask.test)
-            if mask.wanted
-            else self._tested(mask)
-            if self._steps <= _MOST_STEPS
-            else None
-        )
+        return self._tested(mask) if self._steps <= _MOST_STEPS else None
 
     def _arithmetic(self, name: str, first: Sparse, other: Factor) -> Sparse | None:
         negative = _everywhere(constant=-1)

@@ -14,7 +14,6 @@ from jgather._fuse.analysis.axes import Axes, Dims, among, arrange, flat, size, 
 from jgather._fuse.analysis.primitives import doubt, is_float
 from jgather._fuse.analysis.reading import constant, fill_of, known_maker, place_of, stored
 from jgather._fuse.analysis.terms import Factor, Place
-from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.rules.common import PLAN
@@ -145,10 +144,8 @@ def _rewrite(
     if cost.is_small([lookup]):
         return None
     before = cost.on_xla(graph, graph.cut([result], set(variables(atoms)))[1])
-    work = Cost(cost.CALL + cost.product(count * widths[0] * widths[1], count * sum(widths)))
-    after = (
-        work + cost.writing(2 * count * sum(widths) * result.aval.dtype.itemsize) + cost.forcing(graph, atoms)
-    )
+    after = cost.looked_up_matrices(count, widths[0], widths[1], result.aval.dtype.itemsize)
+    after += cost.forcing(graph, atoms)
     step = Step([result], atoms, lambda values: [emit(values)], "matmul")
     return Rewrite([lookup], before, after, [step], "gather_matmul", calls_kernels=False)
 

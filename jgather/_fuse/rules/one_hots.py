@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from jgather._fuse import cost
 from jgather._fuse.analysis import axes
 from jgather._fuse.analysis.axes import Axes, Axis, Dims, align, among, arrange, flat, size, without
 from jgather._fuse.analysis.one_hots import Hot, Sparse, Spike, one_hots, summed_terms
-from jgather._fuse.analysis.primitives import FLOATS, Kind, doubt
+from jgather._fuse.analysis.primitives import FLOATS, Kind, doubt, is_float, kind_of
 from jgather._fuse.analysis.reading import constant
 from jgather._fuse.analysis.terms import Factor
 from jgather._fuse.cost import Cost
@@ -46,7 +46,11 @@ def products_with_one_hots(graph: Graph, setting: Setting) -> Iterator[Rewrite]:
 
 
 class _Lookups:
-    """One spike, with each axis of classes replaced by the axes of the ids that choose along it."""
+    """One spike, with each axis of classes replaced by the axes of the ids that choose along it.
+
+    Its terms have the axes `[*before, *scattered, *after, *reduced]`, and its result has the `targets`, which
+    are classes, in place of the scattered ones.
+    """
 
     def __init__(self, spike: Spike, result: Axes) -> None:
         self._product = spike.product
@@ -60,17 +64,17 @@ class _Lookups:
                 self._ids |= dict.fromkeys(hot.classes, self._picked_axes(hot.ids))
                 self._hots.append(hot)
         self.targets = among(result, self._ids)
+        choosing = {axis for target in self.targets for axis in self._ids[target]}
         present = {axis for x in self._factors for axis in self._picked_axes(x)}.union(self._edges)
-        summed = without(flat([spike.summed]), self._ids)
-        self._repeats = size(without(summed, present))
-        self._scattered = among(summed, {axis for target in self.targets for axis in self._ids[target]})
-        self._reduced = without(among(summed, present), self._scattered)
-        kept = among(without(result, self._ids), present)
-        self._before = tuple(x for x in kept if any(x in self._ids[target] for target in self.targets))
-        if size(self._scattered) < size(self.targets):  # The terms are fewer to transpose than the sums.
-            self._before = among(kept, (*self._before, *result[: result.index(self.targets[0])]))
+        summed, kept = without(flat([spike.summed]), self._ids), among(result, present)
+        self._repeats = size(without(summed, present))  # How often the sum takes each term.
+        self._scattered, self._reduced = among(summed, choosing), without(among(summed, present), choosing)
+        # Rows are quickest to scatter, but few terms are quicker to transpose than many sums.
+        has_few_terms = size(self._scattered) < size(self.targets)
+        leading = result[: result.index(self.targets[0])] if has_few_terms else ()
+        self._before = among(kept, (*choosing, *leading))
         self._after = without(kept, self._before)
-        self._axes = (*self._before, *self._scattered, *self._after, *self._reduced)
+        self.axes = (*self._before, *self._scattered, *self._after, *self._reduced)
         self.result = (*self._before, *self.targets, *self._after)
 
     @property
@@ -81,6 +85,21 @@ class _Lookups:
     def _factors(self) -> list[Factor]:
         return [*self._product.factors, *(mask.test for mask in self._masks)]
 
+    @property
+    def adds_terms(self) -> bool:
+        return bool(self._scattered or self._reduced)
+
+    @property
+    def looks_up_matrices(self) -> bool:
+        """Whether it multiplies each row by the matrix that its id names, which a later rule does well."""
+        looked_up = [x for x in self._factors if among(x.axes, self._ids)]
+        if self.targets or len(self._factors) != 2 or len(looked_up) != 1:
+            return False
+        window = without(looked_up[0].axes, self._ids)
+        inner, outer = among(window, self._reduced), without(window, self._reduced)
+        is_whole = size(self._picked_axes(looked_up[0])) == size(self.axes)
+        return is_whole and min(size(inner), size(outer)) >= cost.NARROWEST_MATRIX
+
     def atoms(self) -> list[Atom]:
         return [*(x.atom for x in self._factors), *(hot.ids.atom for hot in self._hots)]
 
@@ -89,16 +108,19 @@ class _Lookups:
         return (*ids, *without(factor.axes, (*self._ids, *ids)))
 
     def cost(self, dtype: np.dtype) -> Cost:
+        edges, terms, rows = size(self._edges), size(self.axes), size(without(self.axes, self._reduced))
+        if self.looks_up_matrices:
+            return cost.looked_up_matrices(edges, size(self._reduced), max(rows // edges, 1), dtype.itemsize)
         picked = [x for x in self._factors if among(x.axes, self._ids)]
-        edges, terms, rows = size(self._edges), size(self._axes), size(without(self._axes, self._reduced))
         time = sum(cost.picking(edges, size(self._picked_axes(x)), self._pieces(x)) for x in picked)
         time += cost.ELEMENT[Kind.CHEAP] * terms * len(self._factors)
-        time += cost.ELEMENT[Kind.REDUCTION] * terms * bool(self._reduced)
-        if not self.targets:
-            return Cost(time)
-        is_stored = [x.axes for x in self._factors] == [self._axes]
-        written = cost.writing(0 if is_stored else rows * accumulator(dtype).itemsize)
-        return Cost(time + cost.scatter_kernel(size((*self._before, *self._scattered)), rows)) + written
+        stored = 0
+        if self._reduced:
+            time, stored = time + cost.ELEMENT[Kind.REDUCTION] * terms, terms
+        if self.targets:
+            time += cost.scatter_kernel(size((*self._before, *self._scattered)), rows)
+            stored += 0 if [x.axes for x in self._factors] == [self.axes] else rows
+        return Cost(time) + cost.writing(stored * accumulator(dtype).itemsize)
 
     def _pieces(self, factor: Factor) -> int:
         """Of what one id takes, where the classes are not the first of its axes."""
@@ -106,6 +128,20 @@ class _Lookups:
         return size(without(factor.axes[:last], (*self._ids, *self._edges)))
 
     def emit(self, values: Values, dtype: np.dtype) -> jax.Array:
+        places, tests = self._places(values)
+        tests += [self._picked(values, mask.test, places) == mask.wanted for mask in self._masks]
+        terms = self._terms(values, places, dtype)
+        reduced = [self.axes.index(axis) for axis in self._reduced]
+        is_kept = functools.reduce(operator.and_, tests, jnp.ones((1,) * len(self.axes), bool))
+        if any(is_kept.shape[axis] > 1 for axis in reduced):
+            terms, tests = jnp.where(is_kept, terms, 0), []
+        terms = jnp.broadcast_to(terms, [axis.size for axis in self.axes])
+        terms = terms.sum(reduced, dtype) if reduced else terms
+        terms = jnp.where(is_kept.squeeze(reduced), terms, 0) if tests else terms
+        return self._summed_by_class(terms, [places[x] for x in self.targets]) if self.targets else terms
+
+    def _places(self, values: Values) -> tuple[dict[Axis, jax.Array], list[jax.Array]]:
+        """The int32 ids along each axis of classes, and the tests of those that no scatter will test."""
         places: dict[Axis, jax.Array] = {}
         tests = []
         for hot in self._hots:
@@ -113,12 +149,15 @@ class _Lookups:
             ids = ids & np.array(np.iinfo(ids.dtype).max, ids.dtype) if hot.ignores_sign_bit else ids
             ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
             is_named = (ids >= 0) & (ids < size(hot.classes))
-            tests += [is_named] * bool(without(hot.classes, self.targets))
+            if without(hot.classes, self.targets):
+                tests.append(is_named)
             ids = jnp.where(is_named, ids.astype(np.int32), -1)
             for axis in hot.classes[:0:-1]:
                 ids, places[axis] = jnp.divmod(ids, np.int32(axis.size))
             places[hot.classes[0]] = ids
-        tests += [self._picked(values, mask.test, places) == mask.wanted for mask in self._masks]
+        return places, tests
+
+    def _terms(self, values: Values, places: dict[Axis, jax.Array], dtype: np.dtype) -> jax.Array:
         terms = None
         for factor in sorted(self._product.factors, key=lambda x: (x.divides, size(self._picked_axes(x)))):
             array = self._picked(values, factor, places).astype(dtype)
@@ -126,23 +165,16 @@ class _Lookups:
                 terms = (1 if terms is None else terms) / array
             else:
                 terms = array if terms is None else terms * array
-        terms = jnp.ones((1,) * len(self._axes), dtype) if terms is None else terms
-        if (scale := self._product.constant * self._repeats) != 1:
-            terms = terms * np.array(int(scale)).astype(dtype)
-        if tests:
-            terms = jnp.where(functools.reduce(operator.and_, tests), terms, 0)
-        terms = jnp.broadcast_to(terms, [axis.size for axis in self._axes])
-        terms = (
-            terms.sum([self._axes.index(axis) for axis in self._reduced], dtype) if self._reduced else terms
-        )
-        return self._summed_by_class(terms, [places[x] for x in self.targets]) if self.targets else terms
+        terms = jnp.ones((1,) * len(self.axes), dtype) if terms is None else terms
+        scale = int(self._product.constant) * self._repeats
+        return terms if scale == 1 else terms * np.array(scale).astype(dtype)
 
     def _picked(self, values: Values, factor: Factor, places: dict[Axis, jax.Array]) -> jax.Array:
         """At the classes that the ids name, with one axis for each of the terms' axes."""
         own, chosen = factor.axes, among(factor.axes, self._ids)
         if not chosen:
-            return align(values[factor.atom], own, self._axes)
-        edges = tuple(x for x in self._axes if any(x in self._ids[axis] for axis in chosen))
+            return align(values[factor.atom], own, self.axes)
+        edges = tuple(x for x in self.axes if any(x in self._ids[axis] for axis in chosen))
         batches, window = among(own, edges), without(own, (*edges, *chosen))
         indexed = tuple(map(own.index, chosen))
         numbers = lax.GatherDimensionNumbers(
@@ -160,50 +192,61 @@ class _Lookups:
             [axis.size if axis in window else 1 for axis in own],
             mode="clip",
         )
-        return align(rows, (*edges, *window), self._axes)
+        return align(rows, (*edges, *window), self.axes)
 
     def _summed_by_class(self, terms: jax.Array, places: Sequence[jax.Array]) -> jax.Array:
         """By jgather's scatter, since a class may get so many terms that XLA's would drift."""
         ids = jnp.stack(jnp.broadcast_arrays(*places), -1)
         ids = ids.reshape(*ids.shape[: terms.ndim], -1)
         zeros = jnp.zeros([axis.size for axis in self.result], terms.dtype)
-        return pair.scatter(
-            zeros, ids, terms, replace(PLAN, axis=len(self._before), stands_alone=True), onto_zeros=True
-        )
+        plan = replace(PLAN, axis=len(self._before), stands_alone=True)
+        return pair.scatter(zeros, ids, terms, plan, onto_zeros=True)
 
 
 def _rewrite(graph: Graph, eqn: Any, terms: Sparse, dims: Dims) -> Rewrite | None:
     (result,) = eqn.outvars
     parts = [_Lookups(spike, _last_order(graph, result, dims)) for spike in terms.spikes]
-    spoilers = list(
-        {(id(x.atom), x.axes, x.divides): x for x in terms.spoilers if _may_spoil(graph, x)}.values()
-    )
-    inputs = [*(atom for part in parts for atom in part.atoms()), *(x.atom for x in spoilers)]
+    spoilers = {(id(x.atom), x.axes, x.divides): x for x in terms.spoilers if _may_spoil(graph, x)}.values()
+    tested = [spoiler.atom for spoiler in spoilers]
+    inputs = [*(atom for part in parts for atom in part.atoms()), *tested]
     if max(atom.aval.size for atom in (result, *inputs)) > MAX_ROWS:
+        return None
+    if is_float(result) and terms.may_cancel and any(part.adds_terms for part in parts):
         return None
     replaced = graph.cut([result], set(variables(inputs)))[1]
     # Other sums that share the array of zeros and ones will probably lose it too.
     before = Cost(
         cost.on_xla(graph, graph.only_for(result, replaced)).time, cost.on_xla(graph, replaced).bytes
     )
-    scatters, tested = any(part.targets for part in parts), [x.atom for x in spoilers]
+    scatters = any(part.targets for part in parts)
+    if scatters and any(part.looks_up_matrices for part in parts):
+        return None  # No later rule would see that gather.
+    passes = [*tested, result] if scatters and tested else tested
     after = cost.total(part.cost(result.aval.dtype) for part in parts) + cost.forcing(graph, tested)
-    after += cost.writing(cost.nbytes(result))
-    after += Cost(cost.testing(sum(x.aval.size for x in tested + [result] * (scatters and bool(tested)))))
+    after += cost.writing(cost.nbytes(result)) + Cost(cost.testing(sum(x.aval.size for x in passes)))
 
     def emit(values: Values) -> Sequence[jax.Array]:
         dtype = accumulator(result.aval.dtype)
         order = (*parts[0].result, *without(flat(dims), parts[0].result))
         total = functools.reduce(operator.add, (align(x.emit(values, dtype), x.result, order) for x in parts))
-        for spoiler in spoilers:
-            is_spoiled = jnp.isnan(_times_zero(spoiler, order, values, dtype))
-            total = jnp.where(is_spoiled & ~jnp.isinf(total), np.nan, total)  # An id may name the infinity.
+        for spoiler in spoilers:  # An id may name the infinity, which then stays one.
+            total = jnp.where(_is_spoiled(spoiler, order, values, dtype) & ~jnp.isinf(total), np.nan, total)
         total = jnp.broadcast_to(total.astype(result.aval.dtype), [axis.size for axis in order])
         return [arrange(total, order, dims)]
 
     step = Step([result], inputs, emit, "sum" if scatters else "")
     became = "a scatter sum by class" if scatters else "a lookup by class"
-    return Rewrite([eqn], before, after, [step], became, calls_kernels=scatters)
+    return Rewrite([eqn], before, after, [step], became, calls_kernels=scatters, regret=_regret(parts))
+
+
+def _regret(parts: Sequence[_Lookups]) -> Callable[[Graph], bool] | None:
+    """XLA would store each row's matrix, so a later rule must take that gather."""
+    sizes = {size(part.axes) for part in parts if part.looks_up_matrices}
+
+    def is_left(eqn: Any) -> bool:
+        return kind_of(eqn) == Kind.GATHER and eqn.outvars[0].aval.size in sizes
+
+    return (lambda graph: any(map(is_left, graph.equations()))) if sizes else None
 
 
 def _last_order(graph: Graph, var: Any, dims: Dims) -> Axes:
@@ -219,10 +262,10 @@ def _may_spoil(graph: Graph, factor: Factor) -> bool:
     return number is None or not np.isfinite(number) or number == 0
 
 
-def _times_zero(factor: Factor, result: Axes, values: Values, dtype: np.dtype) -> jax.Array:
-    """NaN where a sum would have multiplied a zero by a number that is not finite, and otherwise zero."""
+def _is_spoiled(factor: Factor, result: Axes, values: Values, dtype: np.dtype) -> jax.Array:
+    """Where a sum would have multiplied a zero by a number that is not finite."""
     array = values[factor.atom].astype(dtype).reshape([axis.size for axis in factor.axes])
-    summed = [n for n, axis in enumerate(factor.axes) if axis not in result]
     array = 1 / array if factor.divides else array
-    # For a product with zero, XLA would store an array of zeros.
-    return align((array - array).sum(summed), among(factor.axes, result), result)
+    # XLA sums this as it reads. For a product with zero, it would store an array of zeros.
+    sums = (array - array).sum([n for n, axis in enumerate(factor.axes) if axis not in result])
+    return align(jnp.isnan(sums), among(factor.axes, result), result)
