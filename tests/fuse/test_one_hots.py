@@ -163,7 +163,7 @@ def test_these_need_no_array_of_ids_by_classes(name):
         lambda x, i: (0.9 * one_hot(i, 1000) + 1e-4) @ x,
         lambda x, i: (i[:, None] == jnp.arange(1000) // 2) @ x,
         lambda x, i: (i[:, None] >= jnp.arange(1000)) @ x,
-        lambda x, i: one_hot(i.astype(np.int8), 1000) @ x,
+        lambda x, i: (i.astype(np.int8)[:, None] == jax.lax.iota(np.int8, 1000)) @ x,
         lambda x, i: (one_hot(i[:1000], 1000) - one_hot(i[1000:], 1000)).T @ x,
     ],
     ids=[
