@@ -9,7 +9,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jgather._fuse import constants, staging
 from jgather._fuse.analysis.cuts import compares_floats
-from jgather._fuse.analysis.one_hots import one_hots
 from jgather._fuse.analysis.primitives import doubt, doubt_on_types, fits_a_region, has_lookups
 from jgather._fuse.graph import Graph, closed, jaxpr_of
 from jgather._fuse.inlining import Inliner, copy_body
@@ -127,7 +126,7 @@ class _Outliner:
         return eqn.replace(params=eqn.params | changed) if changed else eqn
 
     def _as_region(self, eqns: list[JaxprEqn], results: list[Var]) -> list[JaxprEqn]:
-        if not (lookups := [*filter(has_lookups, eqns), *one_hots(eqns)]):
+        if not (lookups := staging.lookups_in(eqns)):
             return []
         made = {var for eqn in eqns for var in eqn.outvars}
         inputs = list(dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made))

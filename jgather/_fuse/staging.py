@@ -27,12 +27,16 @@ class Stage(NamedTuple):
     is_open: bool  # Otherwise it holds barriers, and stays as it is.
 
 
+def lookups_in(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """With the comparisons that may stand for one."""
+    return [*filter(has_lookups, eqns), *one_hots(eqns)]
+
+
 def stages_of(jaxpr: Jaxpr, is_known: Callable[[JaxprEqn], bool], late: Collection[Var]) -> list[Stage]:
     """In order. What depends on the inputs `late` shares no stage with what does not."""
     eqns = live_equations(jaxpr)
     known = {eqn for eqn in eqns if is_known(eqn)}
-    looking_up = known.intersection((*filter(has_lookups, eqns), *one_hots(eqns)))
-    lookups = (var for eqn in looking_up for var in eqn.outvars)
+    lookups = (var for eqn in lookups_in(eqns) if eqn in known for var in eqn.outvars)
     after_lookups, after_late = descendants(eqns, lookups), descendants(eqns, late)
     # Open stages have odd ranks. Barriers that need no lookup, such as random numbers, all come first.
     ranks: dict[JaxprEqn, int] = {}
@@ -96,13 +100,13 @@ def recomputed(
     linear = [eqn for eqn in earlier if kind_of(eqn) == Kind.VIEW or eqn.primitive.name in ("add", "sub")]
     rows = descendants(linear, (eqn.outvars[0] for eqn in lookups))
     has_rows = any(map(is_indexing, stage)) or not descendants(earlier, rows).isdisjoint(needed)
-    cheap = [eqn for eqn in earlier if kind_of(eqn) in (Kind.VIEW, Kind.CHEAP)]
-    hot = descendants(cheap, (eqn.outvars[0] for eqn in one_hots(earlier)))
-    if not has_rows and hot.isdisjoint(needed) and not one_hots([*earlier, *stage]):
+    if not has_rows and not one_hots([*earlier, *stage]):
         return []
     makers = {var: eqn for eqn in earlier for var in eqn.outvars}
     once = set(ties.once)
     if not has_rows:
+        cheap = [eqn for eqn in earlier if kind_of(eqn) in (Kind.VIEW, Kind.CHEAP)]
+        hot = descendants(cheap, (eqn.outvars[0] for eqn in one_hots(earlier)))
         once.update(eqn for eqn in earlier if hot.isdisjoint(eqn.outvars) and not cuts.is_exact(eqn))
     at_stake = sum(cost.nbytes(var) for var in set(needed) if var in makers)
     if memory is None and at_stake < cost.LEAST_SAVED_BY_PRODUCTS:

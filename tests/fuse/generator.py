@@ -4,6 +4,7 @@ Ids are negative and out of range at random, and the data holds NaN and infiniti
 the shape `[groups, run, heads, width]`, so that any piece can follow any other.
 """
 
+import os
 from dataclasses import dataclass, field
 
 import jax
@@ -13,6 +14,12 @@ from jax import lax
 
 ROWS, GROUPS, RUN, HEADS, WIDTH, SEGMENTS = 9, 4, 3, 2, 8, 5
 EDGES, FULL = GROUPS * RUN, (GROUPS, RUN, HEADS, WIDTH)
+
+
+def seeds(count):
+    """The first so many, unless JGATHER_FUSE_SEEDS names others."""
+    first, last = map(int, os.environ.get("JGATHER_FUSE_SEEDS", f"0-{count - 1}").split("-"))
+    return range(first, last + 1)
 
 
 @dataclass

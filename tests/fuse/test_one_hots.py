@@ -1,7 +1,5 @@
 """Products with `one_hot` become gathers and scatters, and keep their values."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ from jax.nn import one_hot
 
 import jgather
 from tests.fuse.comparing import assert_same, fates
-from tests.fuse.generator import SURROUNDINGS, Draw
+from tests.fuse.generator import SURROUNDINGS, Draw, seeds
 from tests.lowering import temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -91,12 +89,7 @@ def program(seed):
     return d.pick(SURROUNDINGS)(d.pick(ends)), d
 
 
-def _seeds():
-    first, last = map(int, os.environ.get("JGATHER_FUSE_SEEDS", "0-29").split("-"))
-    return range(first, last + 1)
-
-
-@pytest.mark.parametrize("seed", _seeds())
+@pytest.mark.parametrize("seed", seeds(30))
 def test_random_products_keep_their_values(seed, any_size):
     f, d = program(seed)
     args, note = (d.floats, d.others), ", ".join(d.words)

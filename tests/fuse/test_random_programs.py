@@ -1,7 +1,5 @@
 """Random programs, with and without `fuse`. JGATHER_FUSE_SEEDS=100-999 tries others."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +11,7 @@ from tests.fuse import generator
 from tests.fuse.comparing import assert_same
 from tests.lowering import compiled
 
-FIRST, LAST = map(int, os.environ.get("JGATHER_FUSE_SEEDS", "0-39").split("-"))
+SEEDS = generator.seeds(40)
 
 
 def with_gradient(f):
@@ -34,7 +32,7 @@ def assert_is_jaxs(got, f, draw):
     assert_same(got[:compared], wanted[:compared], 5e-5, note, draw.regroups)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_values_and_gradients_are_jaxs(seed, any_size, request):
     if seed % 5 == 0:
         request.getfixturevalue("without_kernels")
@@ -72,7 +70,7 @@ def both_ways(seed, f, transform):
     return jax.jit(fused), jax.jit(transform(f))
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1, 5))
+@pytest.mark.parametrize("seed", SEEDS[::5])
 def test_float64_and_second_derivatives(seed, any_size):
     f, draw = generator.program(seed + 10_000)
     dtype, transform, tolerance = (
@@ -84,7 +82,7 @@ def test_float64_and_second_derivatives(seed, any_size):
         assert_same(got, wanted, tolerance, ", ".join(draw.words), draw.regroups)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1, 5))
+@pytest.mark.parametrize("seed", SEEDS[::5])
 def test_half_precision_is_no_less_exact(seed, any_size):
     f, draw = generator.program(4 * seed + 20_000)  # With finite data.
     dtype = (jnp.bfloat16, np.float16)[seed % 2]
@@ -104,7 +102,7 @@ def test_half_precision_is_no_less_exact(seed, any_size):
         assert errors[0] <= 1.5 * errors[1] + 2 * last_digit, draw.words
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1, 2))
+@pytest.mark.parametrize("seed", SEEDS[::2])
 def test_programs_of_real_sizes_need_no_more_memory(seed, on_cpu):
     """With derived and donated tables, loops, and few lookups in large tables."""
     recipe = fused.draw(seed)

@@ -86,13 +86,17 @@ class _Lookups:
         return [*self._product.factors, *(mask.test for mask in self._masks)]
 
     @property
+    def _looked_up(self) -> list[Factor]:
+        return [x for x in self._factors if among(x.axes, self._ids)]
+
+    @property
     def adds_terms(self) -> bool:
         return bool(self._scattered or self._reduced)
 
     @property
     def looks_up_matrices(self) -> bool:
         """Whether it multiplies each row by the matrix that its id names, which a later rule does well."""
-        looked_up = [x for x in self._factors if among(x.axes, self._ids)]
+        looked_up = self._looked_up
         if self.targets or len(self._factors) != 2 or len(looked_up) != 1:
             return False
         window = without(looked_up[0].axes, self._ids)
@@ -111,8 +115,7 @@ class _Lookups:
         edges, terms, rows = size(self._edges), size(self.axes), size(without(self.axes, self._reduced))
         if self.looks_up_matrices:
             return cost.looked_up_matrices(edges, size(self._reduced), max(rows // edges, 1), dtype.itemsize)
-        picked = [x for x in self._factors if among(x.axes, self._ids)]
-        time = sum(cost.picking(edges, size(self._picked_axes(x)), self._pieces(x)) for x in picked)
+        time = sum(cost.picking(edges, size(self._picked_axes(x)), self._pieces(x)) for x in self._looked_up)
         time += cost.ELEMENT[Kind.CHEAP] * terms * len(self._factors)
         stored = 0
         if self._reduced:
@@ -205,7 +208,8 @@ class _Lookups:
 
 def _rewrite(graph: Graph, eqn: Any, terms: Sparse, dims: Dims) -> Rewrite | None:
     (result,) = eqn.outvars
-    parts = [_Lookups(spike, _last_order(graph, result, dims)) for spike in terms.spikes]
+    last_order = _last_order(graph, result, dims)
+    parts = [_Lookups(spike, last_order) for spike in terms.spikes]
     spoilers = {(id(x.atom), x.axes, x.divides): x for x in terms.spoilers if _may_spoil(graph, x)}.values()
     tested = [spoiler.atom for spoiler in spoilers]
     inputs = [*(atom for part in parts for atom in part.atoms()), *tested]
@@ -213,14 +217,14 @@ def _rewrite(graph: Graph, eqn: Any, terms: Sparse, dims: Dims) -> Rewrite | Non
         return None
     if is_float(result) and terms.may_cancel and any(part.adds_terms for part in parts):
         return None
+    scatters = any(part.targets for part in parts)
+    if scatters and any(part.looks_up_matrices for part in parts):
+        return None  # No later rule would see that gather.
     replaced = graph.cut([result], set(variables(inputs)))[1]
     # Other sums that share the array of zeros and ones will probably lose it too.
     before = Cost(
         cost.on_xla(graph, graph.only_for(result, replaced)).time, cost.on_xla(graph, replaced).bytes
     )
-    scatters = any(part.targets for part in parts)
-    if scatters and any(part.looks_up_matrices for part in parts):
-        return None  # No later rule would see that gather.
     passes = [*tested, result] if scatters and tested else tested
     after = cost.total(part.cost(result.aval.dtype) for part in parts) + cost.forcing(graph, tested)
     after += cost.writing(cost.nbytes(result)) + Cost(cost.testing(sum(x.aval.size for x in passes)))

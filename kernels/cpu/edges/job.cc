@@ -141,6 +141,25 @@ bool only_empty_rows_look_empty(const EdgeJob& job, const MayBeEmpty& may_be_emp
   return !has_identity;
 }
 
+// `is_reached` has a spare place, for the edges that are left out.
+void mark_reached_targets(const EdgeJob& job, uint8_t* is_reached) {
+  const int64_t rows = job.problem.target_rows;
+  const int64_t count = job.problem.edges;
+  std::fill_n(is_reached, rows, 0);
+  for (int64_t at = 0; at < count; at += kBlock) {
+    const Range edges{at, std::min(at + kBlock, count)};
+    uint32_t targets[kBlock], sources[kBlock];
+    int32_t has_target[kBlock], has_source[kBlock];
+    if (!job.target.find_rows(edges, targets, has_target) || job.misses_a_source) {
+      job.source.find_rows(edges, sources, has_source);
+      for (int64_t i = 0; i < edges.size(); ++i)
+        targets[i] = has_source[i] & has_target[i] ? targets[i] : rows;
+    }
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < edges.size(); ++i) is_reached[targets[i]] = 1;
+  }
+}
+
 // For an extreme of edges in no order.
 void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch) {
   const EdgeProblem& problem = job.problem;
@@ -152,19 +171,7 @@ void zero_empty_targets(const EdgeJob& job, const Job& scatter, Scratch& scratch
   while (first < rows && !may_be_empty(job.output + first * row_bytes)) ++first;
   if (first == rows) return;
   const bool are_told_apart = only_empty_rows_look_empty(job, may_be_empty);
-  if (!are_told_apart) std::fill_n(is_reached, rows, 0);
-  for (int64_t at = 0; !are_told_apart && at < problem.edges; at += kBlock) {
-    const Range edges{at, std::min(at + kBlock, problem.edges)};
-    uint32_t targets[kBlock], sources[kBlock];
-    int32_t has_target[kBlock], has_source[kBlock];
-    if (!job.target.find_rows(edges, targets, has_target) || job.misses_a_source) {
-      job.source.find_rows(edges, sources, has_source);
-      for (int64_t i = 0; i < edges.size(); ++i)
-        targets[i] = has_source[i] & has_target[i] ? targets[i] : rows;
-    }
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < edges.size(); ++i) is_reached[targets[i]] = 1;
-  }
+  if (!are_told_apart) mark_reached_targets(job, is_reached);
   const int64_t tasks = ceil_div((rows - first) * row_bytes, 2 * kTaskBytes);
   job.machine.threads.for_each(tasks, [&](int64_t task, int64_t) {
     const Range own = Range{first, rows}.part(task, tasks);
