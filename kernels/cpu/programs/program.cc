@@ -363,7 +363,8 @@ class Decoder {
       using Set = decltype(set);
       access.list_terms = find_listing<Set>(instruction.opcode, output.reduction, output.type);
       access.store = find_writing<Set>(Reduction::kNone, bits, listed);
-      return access.reduce_terms = find_term_reduction<Set>(output.reduction, output.type, access.columns);
+      return access.reduce_terms =
+                 find_term_reduction<Set>(instruction.opcode, output.reduction, output.type, access.columns);
     });
   }
 
@@ -379,8 +380,13 @@ class Decoder {
       if (!access.reduce_terms) continue;
       access.term_head = number++ * sizeof(Terms::Head);
       access.term_ids = place(ceil_div(access.most_terms, kTermPadding) * kTermPadding * sizeof(uint32_t));
-      access.term_values =
-          place(access.most_terms * access.columns * bytes_of(program_.outputs[access.array].type));
+      int64_t rows = access.most_terms;
+      if (access.targets > 0 && access.factors > 0) {
+        access.term_factors = place(access.most_terms * sizeof(float));
+        access.term_sources = place(access.most_terms * sizeof(uint32_t));
+        rows = kBlockEdges + access.targets * kMostLongRuns;
+      }
+      access.term_values = place(rows * access.columns * bytes_of(program_.outputs[access.array].type));
       require(program_.term_bytes <= kMaxBytes, "an edge has too many terms");
     }
   }

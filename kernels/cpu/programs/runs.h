@@ -64,7 +64,7 @@ class Runs {
   const uint32_t* ids;  // Of each lane, if there is more than one run.
 
  private:
-  static constexpr int kWords = kBlockEdges / 64, kMostLongRuns = kBlockEdges / 6;
+  static constexpr int kWords = kBlockEdges / 64;
 
   // A bit for each of 32 lanes whose id is not the next one's.
   JGATHER_INLINE uint32_t changes_from(int lane) const {

@@ -22,6 +22,9 @@ constexpr int kMaxColumns = 16;
 // Loops may read and write this far past a register's last lane.
 constexpr int kRegisterPadding = 64;
 
+// A block's runs of equal ids count as long if they are no more than these. See runs.h.
+constexpr int kMostLongRuns = kBlockEdges / 6;
+
 // A list of terms has room for a multiple of this many ids.
 constexpr int kTermPadding = 16;
 
@@ -88,6 +91,7 @@ struct Access {
   int64_t first_row;                         // That of id 0, among the rows of all the program's outputs.
   int64_t most_terms;                        // Of one block.
   int64_t term_head, term_ids, term_values;  // Offsets in a block's terms.
+  int64_t term_factors, term_sources;        // Likewise, of a scaled scatter.
   Loop list_terms;
   Loop store;  // Writes the operands as rows.
   ReduceTerms reduce_terms;
@@ -102,6 +106,7 @@ struct Access {
 };
 
 // What one instruction would have reduced into its output in one block: ids, and a row of values for each.
+// The terms of a scaled scatter share their rows, so each has the number of one, and a factor.
 struct Terms {
   struct Head {
     int32_t count;
@@ -112,11 +117,15 @@ struct Terms {
   __attribute__((always_inline)) Terms(const Access& access, char* terms)
       : head(reinterpret_cast<Head*>(terms + access.term_head)),
         ids(reinterpret_cast<uint32_t*>(terms + access.term_ids)),
-        values(terms + access.term_values) {}
+        values(terms + access.term_values),
+        factors(reinterpret_cast<float*>(terms + access.term_factors)),
+        sources(reinterpret_cast<uint32_t*>(terms + access.term_sources)) {}
 
   Head* head;
   uint32_t* ids;
   char* values;
+  float* factors;
+  uint32_t* sources;
 };
 
 struct RowLoop {
@@ -159,7 +168,7 @@ Loop find_along_rows(Opcode opcode, Reduction reduction, Type type, int stride);
 template <typename InstructionSet>
 Loop find_listing(Opcode opcode, Reduction reduction, Type type);
 template <typename InstructionSet>
-ReduceTerms find_term_reduction(Reduction reduction, Type type, int columns);
+ReduceTerms find_term_reduction(Opcode opcode, Reduction reduction, Type type, int columns);
 template <typename InstructionSet>
 Merge find_merge(Reduction reduction, Type type);
 

@@ -63,7 +63,7 @@ void list_contraction(const Step& step, const Block& block) {
 }
 
 // With `kColumns` of 0, any number of them.
-template <Reduction kReduction, typename T, int kColumns>
+template <Reduction kReduction, typename T, int kColumns, bool kIsScaled = false>
 void reduce_terms(const Access& access, const Terms& terms, Range owned, char* output) {
   constexpr int kBatch = 256;
   const int64_t count = terms.head->count, columns = kColumns ? kColumns : access.columns,
@@ -73,18 +73,27 @@ void reduce_terms(const Access& access, const Terms& terms, Range owned, char* o
   const T* const values = reinterpret_cast<const T*>(terms.values);
   T* const table = reinterpret_cast<T*>(output) + access.column;
   const bool negates = access.negates;
+  const float* const factors = terms.factors;
+  const uint32_t* const sources = terms.sources;
+  const auto values_of = [&](int64_t term)
+                             JGATHER_INLINE { return values + (kIsScaled ? sources[term] : term) * columns; };
   const auto reduce = [&](int64_t term) JGATHER_INLINE {
     T* const row = table + ids[term] * width;
-    const T* const from = values + term * columns;
+    const T* const from = values_of(term);
+    [[maybe_unused]] const float factor = kIsScaled ? factors[term] : 1;
     for_each_vector<T>(columns, [&](auto lanes, int64_t at) JGATHER_INLINE {
       constexpr int N = decltype(lanes)::value;
-      combine_at<kReduction, N>(row + at, negated_if<kReduction>(negates, load<N>(from + at)));
+      if constexpr (kIsScaled) {
+        combine_at<kReduction, N>(row + at, load<N>(from + at) * factor);
+      } else {
+        combine_at<kReduction, N>(row + at, negated_if<kReduction>(negates, load<N>(from + at)));
+      }
     });
   };
   // Another thread wrote the list, and the rows have had time to leave the cache.
   const auto fetch = [&](int64_t term) JGATHER_INLINE {
     prefetch(table + ids[term] * width);
-    if (kColumns >= 8 || kColumns == 0) prefetch(values + term * columns);
+    if (kColumns >= 8 || kColumns == 0) prefetch(values_of(term));
   };
   const auto reduce_all = [&](int64_t total, auto term_of) JGATHER_INLINE {
     constexpr int64_t kAhead = 56;  // Fetching a whole list first is slower.
@@ -125,7 +134,13 @@ Loop find_listing<ThisInstructionSet>(Opcode opcode, Reduction reduction, Type t
 }
 
 template <>
-ReduceTerms find_term_reduction<ThisInstructionSet>(Reduction reduction, Type type, int columns) {
+ReduceTerms find_term_reduction<ThisInstructionSet>(Opcode opcode, Reduction reduction, Type type,
+                                                    int columns) {
+  if (opcode == Opcode::scatter_scaled) {
+    return for_scaled_columns(columns, [](auto known) -> ReduceTerms {
+      return reduce_terms<Reduction::kSum, float, decltype(known)::value, true>;
+    });
+  }
   return for_reduction<ReduceTerms>(reduction, type, [=](auto constant, auto tag) -> ReduceTerms {
     using T = typename decltype(tag)::Type;
     constexpr Reduction kReduction = decltype(constant)::value;

@@ -97,5 +97,12 @@ Function for_columns(int columns, Function otherwise, Find find) {
   }
 }
 
+// Likewise for a scaled scatter, which has 4, 8 or 16.
+template <typename Find>
+auto for_scaled_columns(int columns, Find find) {
+  if (columns == 4) return find(std::integral_constant<int, 4>{});
+  return columns == 8 ? find(std::integral_constant<int, 8>{}) : find(std::integral_constant<int, 16>{});
+}
+
 }  // namespace
 }  // namespace jgather::programs

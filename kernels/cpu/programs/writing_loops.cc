@@ -172,59 +172,83 @@ void scatter(const Step& step, const Block& block) {
   if (block.picked >= 0) pick_rows(*step.access, block);
 }
 
-// Calls `put(id, term)` for each lane of one target, or for each run if those are long.
-template <int kColumns, typename Put>
-JGATHER_INLINE inline void for_each_scaled(const Access& access, const Block& block, int target,
-                                           const float* rows, Put put) {
-  constexpr int N = kColumns < kLanes<float> ? kColumns : kLanes<float>;
-  const float* const factors = register_at<float>(block, access.factor_registers[target]);
-  const auto scaled = [=](int lane, int column)
-                          JGATHER_INLINE { return load<N>(rows + lane * kColumns + column) * factors[lane]; };
-  const Runs runs(access.id_registers[target], block);
-  if (!runs.are_long()) {
+// The rows of a block's lanes, each times its factor for one target.
+template <int kColumns>
+struct Scaled {
+  static constexpr int N = kColumns < kLanes<float> ? kColumns : kLanes<float>;
+
+  JGATHER_INLINE auto sum_of(int begin, int end, int column) const {
+    auto sum = load<N>(rows + begin * kColumns + column) * factors[begin];
+    for (int lane = begin + 1; lane < end; ++lane)
+      sum += load<N>(rows + lane * kColumns + column) * factors[lane];
+    return sum;
+  }
+
+  const float* rows;
+  const float* factors;
+};
+
+template <int kColumns>
+JGATHER_INLINE inline void add_scaled(const Access& access, const Block& block,
+                                      const Columns<float, kColumns>& columns, const float* rows) {
+  constexpr int N = Scaled<kColumns>::N;
+  alignas(kCacheLine) float dropped[kColumns] = {};
+  for (int target = 0; target < access.targets; ++target) {
+    for (int lane = 0; access.is_far && lane < block.count; ++lane)
+      prefetch(columns.row_or(dropped, access.id_registers[target].at(block, lane)));
+    const Scaled<kColumns> scaled{rows, register_at<float>(block, access.factor_registers[target])};
+    const auto add = [&](uint32_t id, int begin, int end) JGATHER_INLINE {
+      float* const to = columns.row_or(dropped, id);
+      for (int column = 0; column < kColumns; column += N)
+        combine_at<Reduction::kSum, N>(to + column, scaled.sum_of(begin, end, column));
+    };
+    const Runs runs(access.id_registers[target], block);
+    if (runs.are_long()) {
+      runs.for_each(add);
+      continue;
+    }
     const uint32_t* const ids = runs.ids;
 #pragma GCC unroll 4
-    for (int lane = 0; lane < kBlockEdges; ++lane)
-      put(ids[lane], [=](int column) JGATHER_INLINE { return scaled(lane, column); });
-    return;
+    for (int lane = 0; lane < kBlockEdges; ++lane) add(ids[lane], lane, lane + 1);
   }
-  runs.for_each([&](uint32_t id, int begin, int end) JGATHER_INLINE {
-    put(id, [=](int column) JGATHER_INLINE {
-      auto sum = scaled(begin, column);
-      for (int lane = begin + 1; lane < end; ++lane) sum += scaled(lane, column);
-      return sum;
+}
+
+// The lanes' rows are the list's first. The sum of a long run is one more, with a factor of 1.
+template <int kColumns>
+JGATHER_INLINE inline void list_scaled(const Access& access, const Block& block) {
+  constexpr int N = Scaled<kColumns>::N;
+  const Terms terms(access, block.terms);
+  float* const rows = reinterpret_cast<float*>(terms.values);
+  int count = 0, row_count = kBlockEdges;
+  for (int target = 0; target < access.targets; ++target) {
+    const Scaled<kColumns> scaled{rows, register_at<float>(block, access.factor_registers[target])};
+    const Runs runs(access.id_registers[target], block);
+    if (!runs.are_long()) {
+      std::memcpy(terms.ids + count, runs.ids, kBlockEdges * sizeof(uint32_t));
+      std::memcpy(terms.factors + count, scaled.factors, kBlockEdges * sizeof(float));
+      for (int lane = 0; lane < kBlockEdges; ++lane) terms.sources[count++] = lane;
+      continue;
+    }
+    runs.for_each([&](uint32_t id, int begin, int end) JGATHER_INLINE {
+      for (int column = 0; column < kColumns; column += N)
+        store<N>(rows + row_count * kColumns + column, scaled.sum_of(begin, end, column));
+      terms.ids[count] = id;
+      terms.factors[count] = 1;
+      terms.sources[count++] = row_count++;
     });
-  });
+  }
+  close(access, terms, count);
 }
 
 // The columns are turned into rows once, for all the targets.
 template <int kColumns>
 void scatter_scaled(const Step& step, const Block& block) {
-  constexpr int N = kColumns < kLanes<float> ? kColumns : kLanes<float>;
   const Access& access = *step.access;
   const Columns<float, kColumns> columns(access, block, 0);
-  alignas(kCacheLine) float rows[kBlockEdges * kColumns], dropped[kColumns] = {};
+  alignas(kCacheLine) float room[kBlockEdges * kColumns];
+  float* const rows = block.terms ? reinterpret_cast<float*>(Terms(access, block.terms).values) : room;
   write_lanes<Reduction::kNone>(columns, [&](int lane) JGATHER_INLINE { return rows + lane * kColumns; });
-  int count = 0;
-  for (int target = 0; target < access.targets; ++target) {
-    if (block.terms) {
-      const Terms terms(access, block.terms);
-      for_each_scaled<kColumns>(access, block, target, rows, [&](uint32_t id, auto term) JGATHER_INLINE {
-        float* const to = reinterpret_cast<float*>(terms.values) + count * kColumns;
-        for (int column = 0; column < kColumns; column += N) store<N>(to + column, term(column));
-        terms.ids[count++] = id;
-      });
-      continue;
-    }
-    for (int lane = 0; access.is_far && lane < block.count; ++lane)
-      prefetch(columns.row_or(dropped, access.id_registers[target].at(block, lane)));
-    for_each_scaled<kColumns>(access, block, target, rows, [&](uint32_t id, auto term) JGATHER_INLINE {
-      float* const to = columns.row_or(dropped, id);
-      for (int column = 0; column < kColumns; column += N)
-        combine_at<Reduction::kSum, N>(to + column, term(column));
-    });
-  }
-  if (block.terms) close(access, Terms(access, block.terms), count);
+  block.terms ? list_scaled<kColumns>(access, block) : add_scaled(access, block, columns, room);
   if (block.picked >= 0) pick_rows(access, block);
 }
 
@@ -310,7 +334,8 @@ Loop find_writing<ThisInstructionSet>(Reduction reduction, Type type, const Acce
 
 template <>
 Loop find_scaled_scatter<ThisInstructionSet>(int columns) {
-  return columns == 4 ? scatter_scaled<4> : columns == 8 ? scatter_scaled<8> : scatter_scaled<16>;
+  return for_scaled_columns(columns,
+                            [](auto known) -> Loop { return scatter_scaled<decltype(known)::value>; });
 }
 
 template <>
