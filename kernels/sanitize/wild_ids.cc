@@ -94,7 +94,7 @@ constexpr Shape kLongShapes[] = {
 
 // The pair, noting whether it partitions.
 struct WatchedFamily : PairFamily {
-  static inline std::atomic<bool> has_partitioned;
+  static inline std::atomic<bool> has_partitioned, has_spared_entries;
   static inline Partition partition;
 
   static void run(const Problem& problem, const Buffers& buffers, const Machine& machine, Scratch& scratch) {
@@ -105,19 +105,22 @@ struct WatchedFamily : PairFamily {
     partition = job.loops.parts.partition;
     job.loops.parts.partition = [](const Segment& segment, Entry* entries, Places& places) {
       has_partitioned.store(true, std::memory_order_relaxed);
-      partition(segment, entries, places);
+      const bool has_entries = partition(segment, entries, places);
+      if (!has_entries) has_spared_entries.store(true, std::memory_order_relaxed);
+      return has_entries;
     };
     jgather::run(job, scratch);
   }
 };
 
 // The popular id gives way to ranks in the first third of the ids, and to ascending ids in the second.
+// A few of those are spelled from the end.
 void vary_ids(std::mt19937_64& random, Bytes& bytes, int64_t rows) {
   int32_t* const ids = reinterpret_cast<int32_t*>(bytes.data());
   const int64_t third = bytes.size() / sizeof(int32_t) / 3;
   for (int64_t i = 0; i < third; ++i) {
     if (ids[i] == rows / 2) ids[i] = random() % rows >> random() % 18;
-    ids[third + i] = i * rows / third;
+    ids[third + i] = i * rows / third - (random() % 20000 == 0) * rows;
   }
 }
 
@@ -190,6 +193,7 @@ int main() {
        {std::pair{0, 2}, {0, 5}, {0, 7}, {1, 1}, {1, 3}, {1, 4}, {1, 9}, {2, 3}, {2, 10}}) {
     check_partitioned(random, kLongShapes[shape], kKinds[kind], 100 * (shape + 1) + kind);
   }
+  require(WatchedFamily::has_spared_entries, "a segment lay in one part");
   const std::set<Method> all{Method::kGather, Method::kStreamed, Method::kInPlace, Method::kBucketed,
                              Method::kSparse};
   require(methods == all, "every method ran");

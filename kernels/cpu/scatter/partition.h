@@ -25,8 +25,9 @@ struct Segment {
 // with bad ids make one more part.
 using Places = uint16_t[kSegment / kBlock + 1][kMaxParts + 1];
 
-// Writes `segment.count` entries, and the places up to the block after the last.
-using Partition = void (*)(const Segment& segment, Entry* entries, Places& places);
+// Writes the places, up to the block after the last, and `segment.count` entries. If all the lookups lie in
+// one part it may write no entries, and then gives false.
+using Partition = bool (*)(const Segment& segment, Entry* entries, Places& places);
 
 // The lookups of one block that fall in a range of rows, which their ids count from.
 struct Selected {

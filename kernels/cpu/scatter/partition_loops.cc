@@ -105,8 +105,34 @@ void place_blocks(const Segment segment, int64_t first, int64_t count, const uin
   }
 }
 
-void partition(const Segment& segment, Entry* entries, Places& places) {
+// As most blocks of sorted ids do, a whole block may lie in one part. Gives that part, or -1.
+int sole_part(const Segment& segment, const int32_t* ids) {
+  const uint32_t row = count_from_start(ids[0], segment.wrap);
+  int part = 0;
+  for (int64_t cut = 1; cut <= segment.parts; ++cut) part += uint32_t(segment.cuts[cut]) <= row;
+  if (part == segment.parts) return -1;
+  const uint32_t first = segment.cuts[part], size = segment.cuts[part + 1] - first;
+  const auto distance = [=](int64_t at) { return count_from_start(ids[at], segment.wrap) - first; };
+  if ((distance(kBlock / 2) >= size) | (distance(kBlock - 1) >= size)) return -1;
+  for (int64_t at = 0; at < kBlock; at += kCacheLine / sizeof(*ids))
+    prefetch(ids + at, 2 * kBlock * sizeof(*ids));
+  uint32_t greatest = 0;
+  for (int64_t at = 0; at < kBlock; ++at) greatest = distance(at) > greatest ? distance(at) : greatest;
+  return greatest < size ? part : -1;
+}
+
+void copy_block(const Segment& segment, int64_t block, const Entry* entries, Entry* to) {
+  constexpr int64_t kStep = 64;
+  for (int64_t at = block * kBlock; at < (block + 1) * kBlock; at += kStep, to += kStep) {
+    for (int64_t line = 0; line < kStep; line += kCacheLine / sizeof(int32_t))
+      fetch_ahead(segment, entries, at + line);
+    make_entries(segment, {at, at + kStep}, to);
+  }
+}
+
+bool partition(const Segment& segment, Entry* entries, Places& places) {
   alignas(kCacheLine) uint8_t parts[kSegment];
+  int sole_parts[kSegment / kBlock] = {};
   const int64_t whole_blocks = segment.count / kBlock, rest = segment.count % kBlock,
                 blocks = whole_blocks + (rest > 0);
   for (int64_t part = 0; part <= segment.parts; ++part) places[0][part] = 0;
@@ -117,27 +143,33 @@ void partition(const Segment& segment, Entry* entries, Places& places) {
       for (int64_t i = 0; i < kBlock; ++i) padded[i] = i < rest ? ids[i] : segment.cuts[segment.parts];
       ids = padded;
     }
-    find_parts(segment, ids, parts + block * kBlock);
+    uint8_t* const own = parts + block * kBlock;
+    const int sole = sole_parts[block] = sole_part(segment, ids);
+    sole < 0 ? find_parts(segment, ids, own) : void(std::memset(own, sole, kBlock));
     for (int64_t part = 0; part <= segment.parts; ++part) {
-      places[block + 1][part] = places[block][part] + count_of(part, parts + block * kBlock);
+      places[block + 1][part] =
+          places[block][part] + (sole < 0 ? count_of(part, own) : (part == sole) * kBlock);
     }
   }
   for (int64_t part = 0, first = 0; part <= segment.parts; ++part) {
     for (int64_t block = 0; block <= blocks; ++block) places[block][part] += first;
     first = places[blocks][part];
   }
-  const uint8_t first_part = parts[0];
-  // As most segments of sorted ids do, this one may lie in one part.
-  if (places[blocks][first_part] - places[0][first_part] == segment.count) {
-    return make_entries(segment, {0, segment.count}, entries);
+  const int first = sole_parts[0];
+  if (first >= 0 && places[blocks][first] - places[0][first] == segment.count) return false;
+  for (int64_t block = 0; block < blocks;) {
+    if (sole_parts[block] >= 0) {
+      copy_block(segment, block, entries, entries + places[block][sole_parts[block]]);
+      ++block;
+    } else if (block + kInterleaved <= whole_blocks && sole_parts[block + 1] < 0) {
+      place_blocks<kInterleaved>(segment, block, kBlock, parts, places, entries);
+      block += kInterleaved;
+    } else {
+      place_blocks<1>(segment, block, block < whole_blocks ? kBlock : rest, parts, places, entries);
+      ++block;
+    }
   }
-  int64_t block = 0;
-  for (; block + kInterleaved <= whole_blocks; block += kInterleaved) {
-    place_blocks<kInterleaved>(segment, block, kBlock, parts, places, entries);
-  }
-  for (; block < blocks; ++block) {
-    place_blocks<1>(segment, block, block < whole_blocks ? kBlock : rest, parts, places, entries);
-  }
+  return true;
 }
 
 int64_t select(const int32_t* ids, const char* values, int64_t count, uint32_t wrap, Range rows,

@@ -23,7 +23,12 @@ constexpr int64_t kLeastStream = 8 * kSegment;
 constexpr int64_t kCopiedBytes = 4096;
 
 using Cuts = std::array<int32_t, kMaxParts + 1>;
-using Starts = std::array<uint16_t, kMaxParts + 1>;
+
+// A partitioned segment.
+struct Lists {
+  std::array<uint16_t, kMaxParts + 1> starts;  // Of each part.
+  bool has_entries;                            // Or else one part has all the lookups.
+};
 
 // The row that is set aside after a stretch (common/drift.h).
 struct Pick {
@@ -51,6 +56,20 @@ class Batch {
     if (count_ + entries.count > kCapacity) flush();
     if (entries.count > kCapacity) return job_.combine(tile_, 0, entries, strides_);
     count_ = std::copy_n(entries.data, entries.count, waiting_ + count_) - waiting_;
+  }
+
+  // These all name rows of the part. `rows` are those of their slice.
+  void add(Range lookups, Range rows) {
+    flush();
+    for (int64_t at = lookups.begin; at < lookups.end; at += kBlock) {
+      const Range block{at, std::min(at + kBlock, lookups.end)};
+      if (carries_ && job_.loops.scatter_straight &&
+          job_.loops.scatter_straight(tile_, job_.values + at * job_.loops.value_bytes, job_.id_of(at),
+                                      block.size(), rows.size(), strides_.far_tile)) {
+        continue;
+      }
+      job_.combine(tile_, 0, job_.loops.decode(job_.ids, block, rows, waiting_), strides_);
+    }
   }
 
   void flush() {
@@ -134,8 +153,8 @@ class Partitioned::Run {
   Entry* entries(int64_t stream, int64_t round, int64_t index) const {
     return reinterpret_cast<Entry*>(method_.entries_[2 * stream + round % 2]) + index * kSegment;
   }
-  Starts& starts(int64_t stream, int64_t round, int64_t index) const {
-    return reinterpret_cast<Starts*>(method_.starts_[2 * stream + round % 2])[index];
+  Lists& lists(int64_t stream, int64_t round, int64_t index) const {
+    return reinterpret_cast<Lists*>(method_.lists_[2 * stream + round % 2])[index];
   }
   Pick* picks(int64_t stream) const { return reinterpret_cast<Pick*>(method_.picks_[stream]); }
 
@@ -167,8 +186,9 @@ class Partitioned::Run {
                           parts_,
                           cuts};
     Places places;
-    job_.loops.parts.partition(segment, entries(number, round, index), places);
-    std::copy_n(places[0], parts_ + 1, starts(number, round, index).begin());
+    Lists& found = lists(number, round, index);
+    found.has_entries = job_.loops.parts.partition(segment, entries(number, round, index), places);
+    std::copy_n(places[0], parts_ + 1, found.starts.begin());
     for (Range left = picks_in(number, own); left.begin < left.end; ++left.begin) {
       const int64_t begin = stream.lookups.begin + left.begin * stretch_, end = begin + stretch_;
       const int64_t position = pick_in({begin, end}, stream.lookups);
@@ -194,23 +214,32 @@ class Partitioned::Run {
 
   void combine(int64_t stream, int64_t round, int64_t part, char* tile) const {
     const Range rows = rows_of(stream, round, part), segments = segments_of(stream, round);
-    int64_t lookups = 0;
-    for (int64_t index = 0; index < segments.size(); ++index)
-      lookups += starts(stream, round, index)[part + 1] - starts(stream, round, index)[part];
-    Batch batch(job_, tile, rows, lookups, carries_);
+    int64_t listed = 0;  // The others are likely to be sorted, and so to hit few of the part's lines.
     for (int64_t index = 0; index < segments.size(); ++index) {
-      const Entry* const list = entries(stream, round, index);
-      int64_t done = starts(stream, round, index)[part];
-      const Range stretches = picks_in(stream, {segments.begin + index, segments.begin + index + 1});
+      const Lists& found = lists(stream, round, index);
+      if (found.has_entries) listed += found.starts[part + 1] - found.starts[part];
+    }
+    Batch batch(job_, tile, rows, listed, carries_);
+    for (int64_t index = 0; index < segments.size(); ++index) {
+      const Lists& found = lists(stream, round, index);
+      const Range segment{segments.begin + index, segments.begin + index + 1};
+      int64_t done = found.starts[part];
+      const auto add_until = [&](int64_t place) {
+        const int64_t from = std::exchange(done, place);
+        if (from == place) return;
+        if (found.has_entries) return batch.add({entries(stream, round, index) + from, place - from});
+        const int64_t first = lookups_of(stream, segment).begin;
+        batch.add({first + from, first + place}, streams_[stream].rows);
+      };
+      const Range stretches = picks_in(stream, segment);
       for (int64_t stretch = stretches.begin; stretch < stretches.end; ++stretch) {
         const Pick pick = picks(stream)[stretch];
         if (pick.row < rows.begin || pick.row >= rows.end) continue;
-        batch.add({list + done, pick.place - done});
+        add_until(pick.place);
         batch.flush();
         method_.accumulator_.set_aside(stream, stretch, tile + pick.row * job_.row_bytes(), job_.width);
-        done = pick.place;
       }
-      batch.add({list + done, starts(stream, round, index)[part + 1] - done});
+      add_until(found.starts[part + 1]);
     }
     batch.flush();
   }
@@ -248,7 +277,7 @@ Partitioned::Partitioned(const Job& job, const Accumulator& accumulator, Scratch
   const int64_t segments = ceil_div(longest, kSegment);
   round_segments_ = std::min(most_threads * kRoundSegments, segments);
   entries_ = scratch.take_slots(2 * streams, round_segments_ * kSegment * sizeof(Entry));
-  starts_ = scratch.take_slots(2 * streams, round_segments_ * sizeof(Starts));
+  lists_ = scratch.take_slots(2 * streams, round_segments_ * sizeof(Lists));
   picks_ = scratch.take_slots(streams, longest / accumulator.stretch() * sizeof(Pick));
 }
 

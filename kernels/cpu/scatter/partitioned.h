@@ -39,7 +39,7 @@ class Partitioned {
   const Accumulator& accumulator_;
   int64_t round_segments_ = 0;  // The most in one stream's round.
   Slots entries_;               // For each stream, of two rounds.
-  Slots starts_;                // Likewise: where each part of each segment starts.
+  Slots lists_;                 // Likewise: where each part of each segment starts.
   Slots picks_;                 // For each stream.
 };
 
