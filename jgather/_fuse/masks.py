@@ -9,9 +9,14 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import select_n_p
 
+from jgather._fuse.analysis.primitives import FLOATS
 from jgather._fuse.graph import changes_nothing
 
-_SELECTED = ("float16", "float32", "float64")  # XLA multiplies bfloat16 as it is written.
+
+def casts_a_test(eqn: Any) -> bool:
+    """Whether XLA makes a `where` of a product with its result. It multiplies bfloat16 as it is written."""
+    is_cast = eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_
+    return is_cast and eqn.outvars[0].aval.dtype.name != "bfloat16"
 
 
 def with_selects(jaxpr: Jaxpr) -> Jaxpr:
@@ -20,8 +25,8 @@ def with_selects(jaxpr: Jaxpr) -> Jaxpr:
     eqn: Any
     for eqn in jaxpr.eqns:
         masks = [atom for atom in eqn.invars if isinstance(atom, Var) and atom in tests]
-        if eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_:
-            if eqn.outvars[0].aval.dtype.name in _SELECTED and isinstance(eqn.invars[0], Var):
+        if casts_a_test(eqn):
+            if eqn.outvars[0].aval.dtype.name in FLOATS and isinstance(eqn.invars[0], Var):
                 tests[eqn.outvars[0]] = eqn.invars[0]
         elif masks and (changes_nothing(eqn) or _is_times_one(eqn)):
             tests[eqn.outvars[0]] = tests[masks[0]]

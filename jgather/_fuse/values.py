@@ -33,6 +33,16 @@ def only_if(is_needed: jax.Array, change: Callable[[jax.Array], jax.Array], arra
     return lax.while_loop(lambda state: state[0], turn, (is_needed, array))[1]
 
 
+def multiplied(first: jax.Array | None, others: Iterable[tuple[Factor, jax.Array]]) -> jax.Array | None:
+    """Times the array of each factor in turn, or over it. None stands for one."""
+    for factor, array in others:
+        if factor.divides:
+            first = (1 if first is None else first) / array
+        else:
+            first = array if first is None else first * array
+    return first
+
+
 class Values:
     def __init__(self, graph: Graph, known: MutableMapping[Var, Any]) -> None:
         self._graph, self._known = graph, known
@@ -49,16 +59,11 @@ class Values:
 
     def product(self, constant: float, factors: Iterable[Factor], axes: Axes, dtype: np.dtype) -> jax.Array:
         """With one axis for each of `axes`, of length 1 where no factor has it. Small factors go first."""
-        result = None if constant == 1 else jnp.full((1,) * len(axes), constant, dtype)
+        first = None if constant == 1 else jnp.full((1,) * len(axes), constant, dtype)
         ordered = sorted(factors, key=lambda factor: (factor.divides, factor.atom.aval.size))
-        for factor in ordered:
-            array = align(self[factor.atom], factor.axes, axes).astype(dtype)
-            if len(ordered) > 1 or constant != 1:
-                array = opaque(array)
-            if factor.divides:
-                result = (1 if result is None else result) / array
-            else:
-                result = array if result is None else result * array
+        arrays = (align(self[factor.atom], factor.axes, axes).astype(dtype) for factor in ordered)
+        is_alone = len(ordered) == 1 and constant == 1
+        result = multiplied(first, zip(ordered, arrays if is_alone else map(opaque, arrays), strict=True))
         return jnp.ones((1,) * len(axes), dtype) if result is None else result
 
     def terms(self, constant: float, factors: Sequence[Factor], axes: Axes, dtype: np.dtype) -> jax.Array:

@@ -57,13 +57,14 @@ class Access:
             numbers = lax.GatherDimensionNumbers((), (0,), (0,))
             every = lax.iota(np.int32, places)
             return lax.gather(every, ids[..., None], numbers, (1,), mode=_Mode.FILL_OR_DROP, fill_value=-1)
-        ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
-        nearest = jnp.clip(ids, 0, places - 1)
-        return (
-            nearest.astype(np.int32)
-            if self.clamps
-            else jnp.where(nearest == ids, nearest.astype(np.int32), -1)
-        )
+        return named_place(ids, places, self.clamps)
+
+
+def named_place(ids: jax.Array, places: int, clamps: bool = False) -> jax.Array:
+    """As int32. An id that is out of range gives -1, unless it is clamped."""
+    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+    nearest = jnp.clip(ids, 0, places - 1)
+    return nearest.astype(np.int32) if clamps else jnp.where(nearest == ids, nearest.astype(np.int32), -1)
 
 
 def is_indexing(eqn: JaxprEqn) -> bool:

@@ -17,6 +17,7 @@ from jgather._fuse.analysis.primitives import is_float
 from jgather._fuse.analysis.reading import MOVES, constant, known_maker, stored
 from jgather._fuse.analysis.terms import Factor, Mask, Product
 from jgather._fuse.graph import Graph
+from jgather._fuse.masks import casts_a_test
 from jgather._jaxpr.walking import descendants, variables
 
 # These bound the work for one value, which keeps the time for a program linear.
@@ -262,12 +263,7 @@ class _Reader:
 
     def _before_its_cast(self, mask: Factor) -> Factor | None:
         eqn: Any = known_maker(self._graph, mask.atom)
-        is_cast = (
-            eqn and eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_
-        )
-        if not is_cast or mask.atom.aval.dtype.name == "bfloat16":
-            return None
-        return stored(self._graph, eqn.invars[0], mask.dims)
+        return stored(self._graph, eqn.invars[0], mask.dims) if eqn and casts_a_test(eqn) else None
 
     def _is_zero(self, atom: Any, unless: Any = None) -> bool:
         """`masks.with_selects` uses the cast of a test for the zeros where it fails."""

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
@@ -51,12 +53,12 @@ def constant(graph: Graph, atom: Atom) -> float | None:
     return None
 
 
-def stored(graph: Graph, atom: Atom, dims: Dims) -> Factor:
+def stored(graph: Graph, atom: Atom, dims: Dims, may_undo: Callable[[Any], bool] = lambda _: True) -> Factor:
     """The array whose elements `atom` only moves or repeats."""
     for _ in range(_MOST_MOVES):
         eqn = known_maker(graph, atom)
         moved = None if eqn is None else before_move(eqn, dims)
-        if eqn is None or moved is None:
+        if eqn is None or moved is None or not may_undo(eqn):
             break
         atom, dims = eqn.invars[0], moved
     return Factor(atom, dims)

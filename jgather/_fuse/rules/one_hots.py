@@ -24,7 +24,8 @@ from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Rewrite, Setting, Step, backwards
 from jgather._fuse.rules.common import PLAN
-from jgather._fuse.values import Values
+from jgather._fuse.values import Values, multiplied
+from jgather._jaxpr.access import named_place
 from jgather._jaxpr.walking import Atom, descendants, variables
 from jgather._primitives import pair
 
@@ -150,24 +151,17 @@ class _Lookups:
         for hot in self._hots:
             ids = self._picked(values, hot.ids, places)
             ids = ids & np.array(np.iinfo(ids.dtype).max, ids.dtype) if hot.ignores_sign_bit else ids
-            ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
-            is_named = (ids >= 0) & (ids < size(hot.classes))
+            ids = named_place(ids, size(hot.classes))
             if without(hot.classes, self.targets):
-                tests.append(is_named)
-            ids = jnp.where(is_named, ids.astype(np.int32), -1)
+                tests.append(ids >= 0)
             for axis in hot.classes[:0:-1]:
                 ids, places[axis] = jnp.divmod(ids, np.int32(axis.size))
             places[hot.classes[0]] = ids
         return places, tests
 
     def _terms(self, values: Values, places: dict[Axis, jax.Array], dtype: np.dtype) -> jax.Array:
-        terms = None
-        for factor in sorted(self._product.factors, key=lambda x: (x.divides, size(self._picked_axes(x)))):
-            array = self._picked(values, factor, places).astype(dtype)
-            if factor.divides:
-                terms = (1 if terms is None else terms) / array
-            else:
-                terms = array if terms is None else terms * array
+        ordered = sorted(self._product.factors, key=lambda x: (x.divides, size(self._picked_axes(x))))
+        terms = multiplied(None, ((x, self._picked(values, x, places).astype(dtype)) for x in ordered))
         terms = jnp.ones((1,) * len(self.axes), dtype) if terms is None else terms
         scale = int(self._product.constant) * self._repeats
         return terms if scale == 1 else terms * np.array(scale).astype(dtype)

@@ -12,10 +12,10 @@ import jax
 from jgather._base.dtypes import accumulator
 from jgather._fuse import cost
 from jgather._fuse.analysis import axes
-from jgather._fuse.analysis.axes import Dims, among, flat, without
+from jgather._fuse.analysis.axes import among, flat, without
 from jgather._fuse.analysis.counters import is_repeated_along
 from jgather._fuse.analysis.primitives import doubt
-from jgather._fuse.analysis.reading import before_move, constant, known_maker
+from jgather._fuse.analysis.reading import constant, known_maker, stored
 from jgather._fuse.analysis.terms import Factor, Place, Product
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
@@ -57,7 +57,8 @@ def _gather_from_copies(graph: Graph, eqn: Any) -> Rewrite | None:
 def _sum_of_copies(graph: Graph, eqn: Any) -> Rewrite | None:
     """For a sum of scatters onto zeros, along some of their batch axes."""
     named = axes.name(eqn.invars[0].aval.shape)
-    tables, dims = _before_moves(graph, eqn.invars[0], named)
+    source = stored(graph, eqn.invars[0], named, lambda move: _only_rearranges(graph, move))
+    tables, dims = source.atom, source.dims
     scatters = _scatters_onto_zeros(graph, tables)
     terms = sum(scatter.invars[2].aval.size for scatter in scatters)
     if not scatters or tables.aval.size < cost.COPIED_PER_TERM * terms:
@@ -92,13 +93,9 @@ def _added(total: jax.Array | None, scatter: Any, copies: Collection[int], value
     return plain.reduce(product, reduction, total, values, accumulator(updates.aval.dtype))
 
 
-def _before_moves(graph: Graph, atom: Any, dims: Dims) -> tuple[Any, Dims]:
-    """The array that was only reshaped or transposed into this one, and that nothing else needs."""
-    while (maker := known_maker(graph, atom)) and graph.is_used_once(atom):
-        if (moved := before_move(maker, dims)) is None or axes.size(flat(moved)) != atom.aval.size:
-            break
-        atom, dims = maker.invars[0], moved
-    return atom, dims
+def _only_rearranges(graph: Graph, move: Any) -> bool:
+    """Whether it repeats nothing, and nothing else needs its result."""
+    return graph.is_used_once(move.outvars[0]) and move.invars[0].aval.size == move.outvars[0].aval.size
 
 
 def _scatters_onto_zeros(graph: Graph, total: Any) -> list[Any]:
