@@ -45,7 +45,10 @@ class Total(NamedTuple):
 
 
 class Contraction(NamedTuple):
-    """Takes `[k, m]` and `[k, n]`, and sums their product `[m, n]` over all edges: a weight's gradient."""
+    """Takes `[k, m]` and `[k, n]`, and sums their product `[m, n]` over all edges: a weight's gradient.
+
+    In tiles all three may have a leading batch axis.
+    """
 
     precision: Any = None  # As `lax.dot_general` takes it.
 

@@ -37,6 +37,11 @@ class LoopPlan(NamedTuple):
         return [eqn for eqn in self.schedule.replaced if self.region.looks_up(eqn)]
 
     @property
+    def lookups_per_edge(self) -> int:
+        ids: list[Any] = [eqn.invars[1].aval for eqn in self.lookups]
+        return max(math.prod(own.shape[:-1]) for own in ids) // self.region.count
+
+    @property
     def is_mostly_dense(self) -> bool:
         """As a cross entropy is, with one lookup among many numbers. XLA is at its best there."""
         made: list[Any] = [
@@ -88,6 +93,7 @@ def plans(
     is_repeatable: bool,
     byte_cost: float,
     site: Site,
+    longest_edge: float = 0,
 ) -> Iterator[LoopPlan]:
     """For each region, the choice of edge axes that seems to gain the most. Large lookups come first."""
     seeds = [eqn for eqn in graph.equations() if is_indexing(eqn) and not cost.is_small([eqn])]
@@ -96,7 +102,7 @@ def plans(
         if seed in tried or not graph.is_live(seed):
             continue
         admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
-        choices = list(_choices_of_edges(seed))
+        choices = list(_choices_of_edges(seed, longest_edge))
         if is_repeatable and cost.nbytes(seed.invars[0]) > cost.FAR_TABLE:
             choices += _led_by_examples(axis_of_examples(graph, seed), choices)
         regions = [EdgeRegion(graph, seed, along, admitted) for along in choices]
@@ -109,14 +115,25 @@ def plans(
                 yield best
 
 
-def _choices_of_edges(seed: JaxprEqn) -> Iterator[list[int]]:
-    """All the axes along which the indices vary, and then fewer: the corners of a cell may be one edge."""
+def _choices_of_edges(seed: JaxprEqn, longest_edge: float) -> Iterator[list[int]]:
+    """All the axes along which the indices vary, and then fewer: the corners of a cell may be one edge.
+
+    A long edge has all the lookups at one place of the leading axes, such as a point's neighbours. It
+    may look up as many as `longest_edge` elements.
+    """
     windows = windows_of(seed)
-    along = [axis for axis in windows.lookups if windows.values[axis] > 1]
+    every = along = [axis for axis in windows.lookups if windows.values[axis] > 1]
+    found = []
     while along and math.prod(windows.values[axis] for axis in along) >= cost.FEWEST_EDGES:
-        yield along
+        found.append(along)
         short = [axis for axis in along if windows.values[axis] <= cost.LONGEST_INNER_AXIS]
         along = [axis for axis in along if axis != short[-1]] if short else []
+    yield from found
+    for count in range(len(every) - 1, 0, -1) if found else ():
+        edges = math.prod(windows.values[axis] for axis in every[:count])
+        fits = edges >= cost.FEWEST_LONG_EDGES and math.prod(windows.values) <= longest_edge * edges
+        if fits and every[:count] not in found:
+            yield every[:count]
 
 
 def _led_by_examples(axis: int | None, choices: list[list[int]]) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """How a pass's results leave its loop, and become the arrays of the program again."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +74,10 @@ def reduction(region: EdgeRegion, eqn: Any) -> Outlet:
         return Outlet(
             loops.Scatter(size(kept), reducer, kept == region.axes[: len(kept)]), by_position, finish, nbytes
         )
-    if eqn.primitive.name == "dot_general" and not eqn.params["dimension_numbers"][1][0]:
+    # Edge programs have no contraction with a batch, and hold no product so large.
+    if eqn.primitive.name == "dot_general" and (
+        not eqn.params["dimension_numbers"][1][0] or result.size > cost.LARGEST_EDGE_PRODUCT
+    ):
         sizes = [size_on_an_edge(atom, own) for atom, own in zip(eqn.invars, region.dims[eqn], strict=False)]
         if result.size > sum(sizes):
             sink = loops.Contraction(eqn.params["precision"])
@@ -88,9 +92,10 @@ def size_on_an_edge(atom: Any, dims: Dims) -> int:
 def _factors(dot: Any, operands: list[jax.Array]) -> list[jax.Array]:
     dtype = accumulator(dot.outvars[0].aval.dtype)
     found = []
-    for array, contracted in zip(operands, dot.params["dimension_numbers"][0], strict=True):
-        rows = int(np.prod([array.shape[axis] for axis in contracted]))
-        found.append(jnp.moveaxis(array, contracted, range(len(contracted))).reshape(rows, -1).astype(dtype))
+    for array, contracted, batch in zip(operands, *dot.params["dimension_numbers"], strict=True):
+        leading = [math.prod(array.shape[axis] for axis in own) for own in (batch, contracted) if own]
+        moved = jnp.moveaxis(array, (*batch, *contracted), range(len(batch) + len(contracted)))
+        found.append(moved.reshape(*leading, -1).astype(dtype))
     return found
 
 

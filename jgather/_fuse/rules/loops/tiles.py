@@ -3,12 +3,15 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 
 from jgather._backends.cpu.calling import usable_cores
 from jgather._base.loops import Loop
 from jgather._fuse import cost
+from jgather._fuse.analysis.edge_regions import EdgeRegion
+from jgather._fuse.analysis.primitives import Kind, kind_of
 from jgather._fuse.cost import Cost
 from jgather._fuse.graph import Graph
 from jgather._fuse.rewriting import Refusal, Rewrite, Setting
@@ -17,6 +20,7 @@ from jgather._fuse.rules.loops.edge_programs import suits_a_program
 from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.planning import LoopPlan, plans
 from jgather._fuse.rules.loops.sharing import shared, why_not_shared
+from jgather._fuse.rules.loops.sinks import size_on_an_edge
 
 
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
@@ -42,7 +46,18 @@ def _plans(graph: Graph, setting: Setting) -> Iterable[LoopPlan]:
     if setting.keeps_bits or setting.site.on_a_shard.partitioned:
         return ()
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
-    return plans(graph, lambda *_: True, is_repeatable=False, byte_cost=byte_cost, site=setting.site)
+    longest_edge = cost.LONGEST_EDGE if setting.memory is None else math.inf
+    return plans(graph, _fits_a_tile, False, byte_cost, setting.site, longest_edge)
+
+
+def _fits_a_tile(region: EdgeRegion, eqn: Any) -> bool:
+    """Not if each edge would need its own copy of a matrix that several share, or that several sum into."""
+    if kind_of(eqn) != Kind.PRODUCT:
+        return True
+    arrays = zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True)
+    sizes = [(size_on_an_edge(atom, dims), region.is_full(dims)) for atom, dims in arrays if any(dims)]
+    _, largest_is_the_edges_own = max(sizes)
+    return largest_is_the_edges_own
 
 
 def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
@@ -52,9 +67,11 @@ def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
     held = max(own.bytes for own in costs)
     widest = max((cost.nbytes(var) for eqns in inner for eqn in eqns for var in eqn.outvars), default=held)
     # With one length for all passes, XLA compiles their equal parts once.
-    turns = _turns(region.count, held, widest, setting)
+    common = [_bytes_for_every_tile(region, own.eqns) for own in plan.schedule.passes]
+    turns = _turns(plan, held, widest, max(common), setting)
     sums = sum(cost.work(eqn) for eqn in region.dims if region.is_sink(eqn))
     after = plan.memory + Cost(sum(own.time + cost.CALL * turns for own in costs) + sums)
+    after += Cost(cost.COMMON_BYTE * sum(common) * (turns - 1))
     stored = passes.stored_bytes(plan.schedule.passes)
     after += Cost(bytes=held // turns, on_huge_pages=0 if setting.why_no_kernels else stored)
     is_needed = setting.memory is not None and max(setting.memory, after.bytes) < plan.before.bytes
@@ -70,12 +87,21 @@ def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
     )
 
 
-def _turns(count: int, held: int, widest: int, setting: Setting) -> int:
+def _bytes_for_every_tile(region: EdgeRegion, eqns: Iterable[Any]) -> int:
+    """Of the weights of products, and of their gradients."""
+    products = (eqn for eqn in eqns if kind_of(eqn) == Kind.PRODUCT)
+    arrays = (x for eqn in products for x in zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True))
+    return sum(cost.nbytes(atom) for atom, dims in arrays if not any(dims))
+
+
+def _turns(plan: LoopPlan, held: int, widest: int, common: int, setting: Setting) -> int:
     """How many tiles there are, if all the edges hold `held` bytes, and `widest` in one array."""
+    count, tile_bytes = plan.region.count, max(cost.TILE_BYTES, cost.TILE_PER_COMMON_BYTE * common)
     for_memory = math.ceil(held / (setting.memory or math.inf))
-    for_cache = math.ceil(held / cost.TILE_BYTES) if setting.site.platform == "cpu" else 1
+    for_cache = math.ceil(held / tile_bytes) if setting.site.platform == "cpu" else 1
     for_threads = widest // (cost.BYTES_PER_THREAD * max(usable_cores(), 2))
-    turns = max(min(max(for_memory, min(for_cache, for_threads)), -(-count // cost.SHORTEST_TILE)), 1)
+    most = min(math.ceil(count * plan.lookups_per_edge / cost.SHORTEST_TILE), count)
+    turns = max(min(max(for_memory, min(for_cache, for_threads)), most), 1)
     # Tiles that divide the edges evenly need no mask.
     return next((n for n in range(turns, max(for_memory - 1, turns * 2 // 3), -1) if count % n == 0), turns)
 

@@ -67,7 +67,7 @@ def _start(sink: Any, *types: Any) -> jax.Array:
     last = types[-1]
     dtype = accumulator(last.dtype)
     if isinstance(sink, loops.Contraction):
-        return jnp.zeros((types[0].shape[1], last.shape[1]), dtype)
+        return jnp.zeros((*last.shape[:-2], types[0].shape[-1], last.shape[-1]), dtype)
     shape = (sink.row_count, last.shape[-1]) if isinstance(sink, loops.Scatter) else last.shape
     return jnp.full(shape, identity(sink.reducer, dtype))
 
@@ -82,7 +82,8 @@ def _added(sink: Sink, result: jax.Array, outputs: list[jax.Array], first: Any, 
         ids, rows = only_counted(outputs[0], np.int32(-1)).ravel(), widened(outputs[1])
         return pair.scatter(result, ids[:, None, None], rows.reshape(len(ids), -1), PLAN, sink.reducer)
     if isinstance(sink, loops.Contraction):
-        left, right = (only_counted(x, 0).reshape(-1, x.shape[-1]) for x in outputs)
-        return result + jnp.matmul(left.T, right, precision=sink.precision)
+        by_batch = (jnp.moveaxis(only_counted(x, 0), 0, -3) for x in outputs)
+        left, right = (lax.collapse(x, -3, -1) for x in by_batch)
+        return result + jnp.matmul(left.mT, right, precision=sink.precision)
     terms = only_counted(widened(outputs[0]), identity(sink.reducer, result.dtype))
     return COMBINE[sink.reducer](result, REDUCE[sink.reducer](terms, axis=0).astype(result.dtype))
