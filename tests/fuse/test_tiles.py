@@ -89,3 +89,9 @@ def test_a_bound_on_memory_holds_for_a_few_long_lists_of_lookups(on_cpu):
     f, args = product(PRODUCTS["a matrix for each point"], n=16, k=8192, d=64, c=64)
     step = with_gradients(f)
     assert temporary_bytes(jgather.fuse(step, memory=2**23), *args) < 2**24 < temporary_bytes(step, *args) / 4
+
+
+@pytest.mark.optimized
+def test_results_are_not_stored_in_another_order_and_then_transposed(on_cpu):
+    f, args = product("nkd,ndc->nkc", n=4, k=32_000, d=32, c=64)
+    assert temporary_bytes(jgather.fuse(f), *args) <= temporary_bytes(f, *args)

@@ -203,8 +203,14 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan
 
 def _transposed(region: EdgeRegion, schedule: passes.Schedule) -> list[Var]:
     """What the loops store in another order than the program's."""
-    stores = (var for own in schedule.passes for var in own.stores)
-    return [var for var in stores if flat(region.result_dims(var)) != region.axes]
+
+    def leads_with_the_edges(var: Any) -> bool:
+        dims = [
+            dim for dim, length in zip(region.result_dims(var), var.aval.shape, strict=True) if length > 1
+        ]
+        return flat(itertools.takewhile(bool, dims)) == region.axes
+
+    return [var for own in schedule.passes for var in own.stores if not leads_with_the_edges(var)]
 
 
 def _before_a_transpose(graph: Graph, table: Var) -> Any:
