@@ -1,5 +1,6 @@
 """Finds an edge region: the equations around a lookup whose values all run along the same edges."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +60,11 @@ class EdgeRegion:
 
     def result_dims(self, var: Var) -> Dims:
         return self._made[var]
+
+    def leads_with_edges(self, var: Any) -> bool:
+        """Whether an array that the region makes has the edges' axes first, and in their order."""
+        dims = (dim for dim, length in zip(self._made[var], var.aval.shape, strict=True) if length > 1)
+        return flat(itertools.takewhile(bool, dims)) == self.axes
 
     def looks_up(self, eqn: JaxprEqn) -> bool:
         """Whether it is a gather or scatter whose indices run along the edges, and not one within an edge."""

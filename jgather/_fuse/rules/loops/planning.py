@@ -93,7 +93,7 @@ def plans(
     is_repeatable: bool,
     byte_cost: float,
     site: Site,
-    longest_edge: float = 0,
+    allows_long_edges: Callable[[EdgeRegion], bool] | None = None,
 ) -> Iterator[LoopPlan]:
     """For each region, the choice of edge axes that seems to gain the most. Large lookups come first."""
     seeds = [eqn for eqn in graph.equations() if is_indexing(eqn) and not cost.is_small([eqn])]
@@ -102,10 +102,13 @@ def plans(
         if seed in tried or not graph.is_live(seed):
             continue
         admitted = lambda region, eqn: _can_loop(region, eqn) and fits(region, eqn)  # noqa: E731
-        choices = list(_choices_of_edges(seed, longest_edge))
+        choices = list(_choices_of_edges(seed))
         if is_repeatable and cost.nbytes(seed.invars[0]) > cost.FAR_TABLE:
             choices += _led_by_examples(axis_of_examples(graph, seed), choices)
         regions = [EdgeRegion(graph, seed, along, admitted) for along in choices]
+        if allows_long_edges:
+            long = (EdgeRegion(graph, seed, along, admitted) for along in _long_choices(seed, choices))
+            regions += filter(allows_long_edges, long)
         found = [_plan(region, is_repeatable, byte_cost) for region in regions if region.dims]
         # A mesh probably splits the examples, so there they stay among the edges' axes, however few they are.
         found = [plan for plan in found if site.stand_ins and plan.has_separate_examples] or found
@@ -115,25 +118,23 @@ def plans(
                 yield best
 
 
-def _choices_of_edges(seed: JaxprEqn, longest_edge: float) -> Iterator[list[int]]:
-    """All the axes along which the indices vary, and then fewer: the corners of a cell may be one edge.
-
-    A long edge has all the lookups at one place of the leading axes, such as a point's neighbours. It
-    may look up as many as `longest_edge` elements.
-    """
+def _choices_of_edges(seed: JaxprEqn) -> Iterator[list[int]]:
+    """All the axes along which the indices vary, and then fewer: the corners of a cell may be one edge."""
     windows = windows_of(seed)
-    every = along = [axis for axis in windows.lookups if windows.values[axis] > 1]
-    found = []
+    along = [axis for axis in windows.lookups if windows.values[axis] > 1]
     while along and math.prod(windows.values[axis] for axis in along) >= cost.FEWEST_EDGES:
-        found.append(along)
+        yield along
         short = [axis for axis in along if windows.values[axis] <= cost.LONGEST_INNER_AXIS]
         along = [axis for axis in along if axis != short[-1]] if short else []
-    yield from found
-    for count in range(len(every) - 1, 0, -1) if found else ():
-        edges = math.prod(windows.values[axis] for axis in every[:count])
-        fits = edges >= cost.FEWEST_LONG_EDGES and math.prod(windows.values) <= longest_edge * edges
-        if fits and every[:count] not in found:
-            yield every[:count]
+
+
+def _long_choices(seed: JaxprEqn, choices: list[list[int]]) -> Iterator[list[int]]:
+    """A long edge has all the lookups at one place of the leading axes, such as a point's neighbours."""
+    shape = values_of(seed).aval.shape
+    for count in range(len(choices[0]) - 1, 0, -1) if choices else ():
+        along = choices[0][:count]
+        if along not in choices and math.prod(shape[axis] for axis in along) >= cost.FEWEST_LONG_EDGES:
+            yield along
 
 
 def _led_by_examples(axis: int | None, choices: list[list[int]]) -> list[list[int]]:
@@ -203,14 +204,7 @@ def _plan(region: EdgeRegion, is_repeatable: bool, byte_cost: float) -> LoopPlan
 
 def _transposed(region: EdgeRegion, schedule: passes.Schedule) -> list[Var]:
     """What the loops store in another order than the program's."""
-
-    def leads_with_the_edges(var: Any) -> bool:
-        dims = [
-            dim for dim, length in zip(region.result_dims(var), var.aval.shape, strict=True) if length > 1
-        ]
-        return flat(itertools.takewhile(bool, dims)) == region.axes
-
-    return [var for own in schedule.passes for var in own.stores if not leads_with_the_edges(var)]
+    return [var for own in schedule.passes for var in own.stores if not region.leads_with_edges(var)]
 
 
 def _before_a_transpose(graph: Graph, table: Var) -> Any:

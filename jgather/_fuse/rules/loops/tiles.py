@@ -21,6 +21,7 @@ from jgather._fuse.rules.loops.emitting import Run, steps_of, stores_of
 from jgather._fuse.rules.loops.planning import LoopPlan, plans
 from jgather._fuse.rules.loops.sharing import shared, why_not_shared
 from jgather._fuse.rules.loops.sinks import size_on_an_edge
+from jgather._jaxpr.access import values_of
 
 
 def tiles(graph: Graph, setting: Setting) -> Iterator[Rewrite | Refusal]:
@@ -46,8 +47,20 @@ def _plans(graph: Graph, setting: Setting) -> Iterable[LoopPlan]:
     if setting.keeps_bits or setting.site.on_a_shard.partitioned:
         return ()
     byte_cost = cost.SAVED_BYTE if setting.memory is None else cost.BOUNDED_BYTE
-    longest_edge = cost.LONGEST_EDGE if setting.memory is None else math.inf
-    return plans(graph, _fits_a_tile, False, byte_cost, setting.site, longest_edge)
+    allows_long_edges = _suits_long_edges if setting.memory is None else lambda _: True
+    return plans(graph, _fits_a_tile, False, byte_cost, setting.site, allows_long_edges)
+
+
+def _suits_long_edges(region: EdgeRegion) -> bool:
+    """Not if its arithmetic has other axes outermost, as attention with a looked-up bias has its heads.
+
+    Each tile would transpose those arrays, which XLA may not even store in the plain program.
+    """
+    looked_up = (values_of(eqn).aval.size for eqn in region.dims if region.looks_up(eqn))
+    arithmetic = (x for x in region.dims if kind_of(x) in (Kind.CHEAP, Kind.COSTLY) and not region.is_sink(x))
+    return max(looked_up, default=0) <= cost.LONGEST_EDGE * region.count and all(
+        region.leads_with_edges(var) for eqn in arithmetic for var in eqn.outvars
+    )
 
 
 def _fits_a_tile(region: EdgeRegion, eqn: Any) -> bool:
