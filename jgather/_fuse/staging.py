@@ -16,7 +16,7 @@ from jgather._fuse.analysis.cuts import Makers
 from jgather._fuse.analysis.one_hots import one_hots
 from jgather._fuse.analysis.primitives import Kind, has_lookups, kind_of
 from jgather._fuse.analysis.ties import Tie, Ties, ties_in
-from jgather._jaxpr.access import is_indexing
+from jgather._jaxpr.access import is_indexing, values_of
 from jgather._jaxpr.walking import descendants, live_equations, variables
 
 _ELEMENTWISE = (Kind.VIEW, Kind.CHEAP, Kind.COSTLY)
@@ -114,6 +114,8 @@ def recomputed(
     if memory is None and cost.is_small(filter(is_indexing, (*earlier, *stage))):
         # Probably no rule will apply, and XLA may then compute such a function twice, in a slower way.
         once.update(eqn for eqn in earlier if kind_of(eqn) == Kind.COSTLY)
+    if memory is None and has_rows:
+        once.update(_dense_work(earlier, stage, rows))
     together: set[Var] = set()  # Copies that are made again, from one version of what they copy.
 
     def storing(var: Var) -> float:
@@ -139,6 +141,19 @@ def recomputed(
             return again
         together |= copies
         once |= stored
+
+
+def _dense_work(earlier: Sequence[Any], stage: Sequence[JaxprEqn], rows: set[Var]) -> list[JaxprEqn]:
+    """What is slow to compute again, and so large beside the lookups that no rule will take it."""
+    dear = [eqn for eqn in earlier if kind_of(eqn) in (Kind.COSTLY, Kind.PRODUCT)]
+    of_rows = (
+        eqn for eqn in dear if kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
+    )
+    # With one matrix for all the rows, a product may move to the table and so become a lookup itself.
+    lookups = [eqn.outvars[0] for eqn in of_rows if not eqn.params["dimension_numbers"][1][0]]
+    lookups += [values_of(eqn) for eqn in (*earlier, *stage) if is_indexing(eqn)]
+    most = cost.DENSE_PER_LOOKED_UP * sum(var.aval.size for var in lookups)
+    return [eqn for eqn in dear if eqn.outvars[0].aval.size > most]
 
 
 def _is_by_a_matrix(product: Any) -> bool:

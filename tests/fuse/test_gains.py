@@ -363,3 +363,38 @@ def test_a_sum_beside_the_kernels_writes_out_no_broadcast():
     args = jnp.ones((50, 4, 16)), jnp.ones((4, 16)), jnp.ones((4, 16)), np.zeros((2000, 8), np.int32)
     assert temporary_bytes(jgather.fuse(f), *args) < 2000 * 64
     assert_same(jgather.fuse(f)(*args), f(*args))
+
+
+@pytest.mark.optimized
+def test_a_table_of_single_numbers_is_not_copied_for_an_edge_program():
+    def f(first, second, places):
+        volumes = (first @ second.T).reshape(-1, 40, 40)
+        return jax.vmap(lambda v, p: jax.scipy.ndimage.map_coordinates(v, tuple(p), 1))(volumes, places)
+
+    rng = np.random.default_rng(0)
+    args = *rng.random((2, 1600, 8), np.float32), 39 * rng.random((1600, 2, 9, 9), np.float32)
+    assert set(fates(f, *args)) == {"edge program"}
+    assert temporary_bytes(jgather.fuse(f), *args) < 1.2 * 4 * 1600**2
+    assert_same(jgather.fuse(f)(*args), f(*args))
+
+
+@pytest.mark.optimized
+def test_attention_with_a_looked_up_bias_is_left_to_xla():
+    def f(queries, keys, values, biases, ids):
+        return jax.nn.softmax(queries @ keys.mT + biases[ids].transpose(2, 0, 1)) @ values
+
+    args = *[jnp.ones((8, 8, 256, 64))] * 3, jnp.ones((32, 8)), np.zeros((256, 256), np.int32)
+    assert temporary_bytes(jgather.fuse(f), *args) <= temporary_bytes(f, *args)
+
+
+@pytest.mark.optimized
+def test_dense_work_that_no_rule_takes_is_not_done_twice():
+    def splats(centres, shapes, colours, pixels, ids):
+        offsets = pixels[:, :, None] - centres[ids][:, None]
+        distances = jnp.einsum("tpgi,tgij,tpgj->tpg", offsets, shapes[ids] @ shapes[ids].mT, offsets)
+        cover = jax.nn.sigmoid(colours[ids, 0])[:, None] * jnp.exp(-distances)
+        return jnp.sin((cover * jnp.cumprod(1 - cover / 2, -1)) @ colours[ids]).sum()
+
+    step = jax.grad(splats, (0, 1, 2, 3))
+    args = *map(jnp.ones, [(5000, 2), (5000, 2, 2), (5000, 3), (256, 256, 2)]), np.zeros((256, 64), np.int32)
+    assert temporary_bytes(jgather.fuse(step), *args) <= temporary_bytes(step, *args)

@@ -155,7 +155,8 @@ def _inputs(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
 def _as_read(input: Input, array: jax.Array) -> jax.Array:
     if array.dtype == np.bool_ and input.dtype == np.uint32:
         return jnp.where(array, np.uint32(2**32 - 1), np.uint32(0))
-    return (array.transpose(input.axes) if input.axes else array).astype(input.dtype)
+    array = (array.transpose(input.axes) if input.axes else array).astype(input.dtype)
+    return array.ravel() if array.shape[1:] == (1,) else array  # XLA may copy a column to lay it out.
 
 
 def _as_written(output: sinks.Output, groups: int) -> jax.ShapeDtypeStruct:
