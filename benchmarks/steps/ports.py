@@ -86,6 +86,18 @@ def forest(rng: Generator, scale: float) -> Call:
     return total, (normal(rng, scaled(8192, scale), 32), *trees)
 
 
+def mapped_retrieval(rng: Generator, scale: float) -> Call:
+    """Each word of a query scores its best match among a document's words, as in ColBERT."""
+    pairs = scaled(1024, scale)
+
+    def loss(words: jax.Array, queries: jax.Array, documents: jax.Array) -> jax.Array:
+        scores = jax.vmap(lambda query, ids: (query @ words[ids].T).max(1).sum())(queries, documents)
+        return jnp.mean(jax.nn.softplus(-scores / 32))
+
+    arguments = normal(rng, 20_000, 64) / 8, normal(rng, pairs, 32, 64), _ids(rng, 20_000, pairs, 128)
+    return jax.value_and_grad(loss, (0, 1)), arguments
+
+
 def one_hot_embedding(rng: Generator, scale: float) -> Call:
     """An embedding as it is written for a TPU."""
 
@@ -122,6 +134,7 @@ PROGRAMS = {
         mapped_matrix,
         mapped_sum,
         forest,
+        mapped_retrieval,
         one_hot_embedding,
         one_hot_experts,
     )
