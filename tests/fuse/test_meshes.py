@@ -125,3 +125,35 @@ def test_each_example_keeps_its_own_table(table_spec, any_size):
     if table_spec == P("x"):
         assert "jgather_cpu_programs" in kernels_compiled(program)
         assert not collectives_in(program)
+
+
+def split_along_sequences(spec, table, *arrays):
+    mesh = make_mesh(AxisType.Auto)
+    return jax.device_put(table, NamedSharding(mesh, P())), *jax.device_put(arrays, NamedSharding(mesh, spec))
+
+
+SEQUENCES = [P(None, ("x", "y")), P("x", "y")]
+
+
+@pytest.mark.parametrize("spec", SEQUENCES)
+def test_rows_that_are_split_along_a_sequence_stay_where_they_are(spec, on_cpu):
+    rng = np.random.default_rng(0)
+    table, rows = (rng.standard_normal(shape, np.float32) for shape in [(8000, 256), (8, 2048, 256)])
+    args = table, rows, rng.integers(-8100, 8100, (8, 2048), np.int32)
+    f, split = lambda table, rows, ids: table.at[ids].add(rows), split_along_sequences(spec, *args)
+    program = jax.jit(jgather.fuse(f)).lower(*split).compile()
+    assert_same(program(*split), jax.jit(f)(*args))
+    assert fates(f, *split) == ["scatter sum onto an array"]
+    assert {name for name, _ in collectives_in(program)} == {"all-reduce"}
+
+
+@pytest.mark.parametrize("spec", SEQUENCES)
+def test_devices_share_a_loop_whose_ids_are_split_along_a_sequence(spec, any_size):
+    rng = np.random.default_rng(0)
+    args = rng.standard_normal((10, 3), np.float32), *rng.integers(-12, 12, (2, 8, 20), np.int32)
+    step = jax.value_and_grad(lambda x, i, j: jnp.sin((x[i] * jnp.cos(x[j])).sum(-1)).sum())
+    split = split_along_sequences(spec, *args)
+    program = jax.jit(jgather.fuse(step)).lower(*split).compile()
+    assert_same(program(*split), jax.jit(step)(*args))
+    calls = [line for line in program.as_text().splitlines() if 'target="jgather_cpu_programs"' in line]
+    assert {("[40]" in line, "[160]" in line) for line in calls} == {(True, False)}  # A quarter of the edges.

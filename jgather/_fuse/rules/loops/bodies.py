@@ -85,6 +85,10 @@ class Body:
             *(sinks.scatters(region, eqns) for eqns in self.scatters),
         ]
 
+    def prepared(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """The loop's operands, from the program's arrays."""
+        return [x.prepared(array, self._region.count) for x, array in zip(self.operands, arrays, strict=True)]
+
     def loop(self) -> Loop:
         count = self._region.count
         types = [

@@ -32,20 +32,16 @@ def steps_of(plan: LoopPlan, runs: Sequence[Run]) -> list[Step]:
         sums = [Var(table.update(dtype=accumulator(table.dtype))) for table in tables]
         results = [*(stored[var] for var in own.stores), *(eqn.outvars[0] for eqn in body.reductions), *sums]
         inputs = [stored[x.var] if x.var in own.given else x.var for x in body.operands]
-        steps.append(
-            Step(results, inputs, functools.partial(_looped, plan.region.count, body, inputs, run), "loop")
-        )
+        steps.append(Step(results, inputs, functools.partial(_looped, body, inputs, run), "loop"))
         for eqns, total in zip(body.scatters, sums, strict=True):
             # The last of a group gets the sums of all, since the others may be its start.
             steps += [_onto_start(plan.region.graph, eqn, total if eqn is eqns[-1] else None) for eqn in eqns]
     return steps
 
 
-def _looped(count: int, body: Body, inputs: list[Var], run: Run, values: Values) -> list[jax.Array]:
-    arrays = [
-        operand.prepared(values[var], count) for operand, var in zip(body.operands, inputs, strict=True)
-    ]
-    return [outlet.finish(result) for outlet, result in zip(body.outlets, run(arrays), strict=True)]
+def _looped(body: Body, inputs: list[Var], run: Run, values: Values) -> list[jax.Array]:
+    results = run([values[var] for var in inputs])
+    return [outlet.finish(result) for outlet, result in zip(body.outlets, results, strict=True)]
 
 
 def _onto_start(graph: Graph, scatter: Any, sums: Any) -> Step:

@@ -44,16 +44,18 @@ def why_not_shared(region: EdgeRegion, site: Site) -> str | None:
 
 
 def shared(body: Body, alone: Run, prepare: Prepare, site: Site) -> Run:
-    """What runs the body's loop at this site. `alone` does so on one device."""
+    """What runs the body's loop at this site, from the program's arrays. `alone` runs it on one device."""
     if not site.stand_ins:
-        return alone
+        return lambda arrays: alone(body.prepared(arrays))
 
-    def run(operands: Arrays) -> Arrays:
-        loop, groups = body.loop(), body.groups()
+    def run(arrays: Arrays) -> Arrays:
+        loop, groups, operands = body.loop(), body.groups(), body.prepared(arrays)
         split = functools.partial(_split, loop, groups, prepare)
+        # Once the edges are one axis, it no longer shows a split of an inner one, such as a sequence's.
+        unflattened = [x for x in arrays[: loop.streamed] if len(x) < loop.count][:1]
         program = on_one_device(lambda *operands: alone(operands), operands)
         pairs = zip(_on_xla(loop, groups, operands), program.out_avals, strict=True)
-        return take_over([x.astype(like.dtype) for x, like in pairs], operands, split, site)
+        return take_over([x.astype(like.dtype) for x, like in pairs], [*operands, *unflattened], split, site)
 
     return run
 
@@ -137,13 +139,19 @@ def _split(
     loop: Loop,
     groups: Sequence[int],
     prepare: Prepare,
-    operands: Sequence[Any],
+    given: Sequence[Any],
     results: Sequence[Any],
     mesh: AbstractMesh,
 ) -> ByShard:
+    taken = len(groups) - len(results)
+    operands, unflattened = given[:taken], given[taken:]
     arrays = [*operands, *results]
     leading = (spec_of(x)[0] for x, count in zip(arrays, groups, strict=True) if count > 1)
     axes = max(leading, key=len, default=())
+    shown = [name for x in arrays for name in mesh_axes(spec_of(x))]
+    wider = (*axes, *(name for x in unflattened for name in mesh_axes(spec_of(x)) if name not in shown))
+    if all(own == 1 or own % math.prod(mesh.shape[name] for name in wider) == 0 for own in groups):
+        axes = wider
     parts = math.prod(mesh.shape[name] for name in axes)
     is_shared_out = [count > 1 and count % parts == 0 for count in groups]
     specs: list[Spec] = [
@@ -164,10 +172,11 @@ def _split(
 
     def on_shards(*shards: jax.Array) -> Arrays:
         assert run
-        made = run([*shards, lax.axis_index(axes) if axes else lax.full((), 0, np.int32)])
+        made = run([*shards[:taken], lax.axis_index(axes) if axes else lax.full((), 0, np.int32)])
         return [
             x if is_own or not axes else over_devices(getattr(sink, "reducer", "sum"), x, axes)
-            for x, sink, is_own in zip(made, loop.sinks, is_shared_out[len(shards) :], strict=True)
+            for x, sink, is_own in zip(made, loop.sinks, is_shared_out[taken:], strict=True)
         ]
 
-    return ByShard(on_shards, specs[: len(operands)], specs[len(operands) :], suits_xla=run is None)
+    needed = [*specs[:taken], *map(spec_of, unflattened)]
+    return ByShard(on_shards, needed, specs[taken:], suits_xla=run is None)

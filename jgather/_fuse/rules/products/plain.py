@@ -61,9 +61,9 @@ def _scatter(
     """Scatters along the axes `kept`, and repeats the result along the others."""
     before, after = among(target.before, kept), among(without(target.shared, target.before), kept)
     ends = [(axis,) for axis in before], [(axis,) for axis in after]
-    dims, table_dims = (
-        [*ends[0], middle, *ends[1]] for middle in (without(target.axes, target.shared), target.indexed)
-    )
+    # The lookups keep their axes, since a mesh may split any of them.
+    lookups: list[Axes] = [(axis,) for axis in without(target.axes, target.shared)]
+    dims, table_dims = ([*ends[0], *middle, *ends[1]] for middle in (lookups or [()], [target.indexed]))
     identity, is_sum = IDENTITY[reduction.combine], reduction.combine == "sum"
     terms = values.terms(product.constant, product.factors, reduction.axes, accumulator(dtype))
     if product.masks:
