@@ -127,8 +127,7 @@ def recomputed(
         is_dear = kind_of(eqn) in (None, Kind.SCATTER) and together.isdisjoint(eqn.outvars)
         if is_dear or eqn in once:
             return cuts.NEVER / 1e3
-        is_moved = kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
-        return cost.work(eqn) * (cost.MOVED_PRODUCT if is_moved else 1)
+        return cost.work(eqn) * (cost.MOVED_PRODUCT if _multiplies_rows(eqn, rows) else 1)
 
     while True:
         chosen = cuts.cheapest_cut(needed, makers, lambda eqn: variables(eqn.invars), storing, computing)
@@ -146,14 +145,16 @@ def recomputed(
 def _dense_work(earlier: Sequence[Any], stage: Sequence[JaxprEqn], rows: set[Var]) -> list[JaxprEqn]:
     """What is slow to compute again, and so large beside the lookups that no rule will take it."""
     dear = [eqn for eqn in earlier if kind_of(eqn) in (Kind.COSTLY, Kind.PRODUCT)]
-    of_rows = (
-        eqn for eqn in dear if kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
-    )
+    of_rows = (eqn for eqn in dear if _multiplies_rows(eqn, rows))
     # With one matrix for all the rows, a product may move to the table and so become a lookup itself.
     lookups = [eqn.outvars[0] for eqn in of_rows if not eqn.params["dimension_numbers"][1][0]]
     lookups += [values_of(eqn) for eqn in (*earlier, *stage) if is_indexing(eqn)]
     most = cost.DENSE_PER_LOOKED_UP * sum(var.aval.size for var in lookups)
     return [eqn for eqn in dear if eqn.outvars[0].aval.size > most]
+
+
+def _multiplies_rows(eqn: JaxprEqn, rows: set[Var]) -> bool:
+    return kind_of(eqn) == Kind.PRODUCT and not rows.isdisjoint(variables(eqn.invars))
 
 
 def _is_by_a_matrix(product: Any) -> bool:

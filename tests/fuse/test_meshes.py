@@ -1,7 +1,6 @@
 """Fused programs whose arrays JAX splits over devices."""
 
 import math
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,6 @@ from tests.fuse import generator
 from tests.fuse.comparing import assert_same, fates
 from tests.fuse.test_random_programs import assert_is_jaxs, with_gradient
 from tests.lowering import collectives_in, kernels_compiled
-
-FIRST, LAST = map(int, os.environ.get("JGATHER_FUSE_SEEDS", "0-2").split("-"))
 
 
 def split_at_random(rng, mesh, arrays):
@@ -38,7 +35,7 @@ def make_mesh(kind, shape=(2, 2)):
     return jax.make_mesh(shape, ("x", "y"), (kind,) * 2, devices=jax.devices("cpu")[:4])
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+@pytest.mark.parametrize("seed", generator.seeds(3))
 def test_random_programs(seed, any_size, request):
     if seed % 5 == 0:
         request.getfixturevalue("without_kernels")

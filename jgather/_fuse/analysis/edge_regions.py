@@ -58,6 +58,10 @@ class EdgeRegion:
     def is_full(self, dims: Dims) -> bool:
         return self.edges_in(dims) == self.count
 
+    def arrays_of(self, eqn: JaxprEqn) -> Iterator[tuple[Any, Dims]]:
+        """Each operand and result, with its dims."""
+        return zip((*eqn.invars, *eqn.outvars), self.dims[eqn], strict=True)
+
     def result_dims(self, var: Var) -> Dims:
         return self._made[var]
 

@@ -86,7 +86,7 @@ def _obstacle(plan: LoopPlan) -> str:
 
 
 def _fits_a_program(region: EdgeRegion, eqn: Any) -> bool:
-    arrays = zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True)
+    arrays = region.arrays_of(eqn)
     largest = max(sinks.size_on_an_edge(atom, dims) for atom, dims in arrays if region.is_full(dims))
     return largest <= cost.LARGEST_EDGE_VALUE and suits_a_program(region, eqn)
 

@@ -135,6 +135,18 @@ def _on_xla(loop: Loop, groups: Sequence[int], operands: Arrays) -> Arrays:
     ]
 
 
+def _axes_of_edges(
+    arrays: Sequence[Any], unflattened: Sequence[Any], groups: Sequence[int], mesh: AbstractMesh
+) -> tuple[str, ...]:
+    """The mesh axes that share the edges, with those that flattening hid if they divide all the groups."""
+    leading = (spec_of(x)[0] for x, count in zip(arrays, groups, strict=True) if count > 1)
+    axes = max(leading, key=len, default=())
+    shown, before = (mesh_axes(names for x in own for names in spec_of(x)) for own in (arrays, unflattened))
+    wider = (*axes, *sharding.without(before, shown))
+    parts = math.prod(mesh.shape[name] for name in wider)
+    return wider if all(count == 1 or count % parts == 0 for count in groups) else axes
+
+
 def _split(
     loop: Loop,
     groups: Sequence[int],
@@ -146,12 +158,7 @@ def _split(
     taken = len(groups) - len(results)
     operands, unflattened = given[:taken], given[taken:]
     arrays = [*operands, *results]
-    leading = (spec_of(x)[0] for x, count in zip(arrays, groups, strict=True) if count > 1)
-    axes = max(leading, key=len, default=())
-    shown = [name for x in arrays for name in mesh_axes(spec_of(x))]
-    wider = (*axes, *(name for x in unflattened for name in mesh_axes(spec_of(x)) if name not in shown))
-    if all(own == 1 or own % math.prod(mesh.shape[name] for name in wider) == 0 for own in groups):
-        axes = wider
+    axes = _axes_of_edges(arrays, unflattened, groups, mesh)
     parts = math.prod(mesh.shape[name] for name in axes)
     is_shared_out = [count > 1 and count % parts == 0 for count in groups]
     specs: list[Spec] = [

@@ -67,7 +67,7 @@ def _fits_a_tile(region: EdgeRegion, eqn: Any) -> bool:
     """Not if each edge would need its own copy of a matrix that several share, or that several sum into."""
     if kind_of(eqn) != Kind.PRODUCT:
         return True
-    arrays = zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True)
+    arrays = region.arrays_of(eqn)
     sizes = [(size_on_an_edge(atom, dims), region.is_full(dims)) for atom, dims in arrays if any(dims)]
     _, largest_is_the_edges_own = max(sizes)
     return largest_is_the_edges_own
@@ -79,8 +79,8 @@ def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
     costs = [cost.on_xla(region.graph, eqns, cost.CACHED_BYTE) for eqns in inner]
     held = max(own.bytes for own in costs)
     widest = max((cost.nbytes(var) for eqns in inner for eqn in eqns for var in eqn.outvars), default=held)
-    # With one length for all passes, XLA compiles their equal parts once.
     common = [_bytes_for_every_tile(region, own.eqns) for own in plan.schedule.passes]
+    # With one length for all passes, XLA compiles their equal parts once.
     turns = _turns(plan, held, widest, max(common), setting)
     sums = sum(cost.work(eqn) for eqn in region.dims if region.is_sink(eqn))
     after = plan.memory + Cost(sum(own.time + cost.CALL * turns for own in costs) + sums)
@@ -103,8 +103,7 @@ def _rewrite(plan: LoopPlan, setting: Setting) -> Rewrite:
 def _bytes_for_every_tile(region: EdgeRegion, eqns: Iterable[Any]) -> int:
     """Of the weights of products, and of their gradients."""
     products = (eqn for eqn in eqns if kind_of(eqn) == Kind.PRODUCT)
-    arrays = (x for eqn in products for x in zip((*eqn.invars, *eqn.outvars), region.dims[eqn], strict=True))
-    return sum(cost.nbytes(atom) for atom, dims in arrays if not any(dims))
+    return sum(cost.nbytes(atom) for eqn in products for atom, dims in region.arrays_of(eqn) if not any(dims))
 
 
 def _turns(plan: LoopPlan, held: int, widest: int, common: int, setting: Setting) -> int:
